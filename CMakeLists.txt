@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.22)
+project(hysparse VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+include(GNUInstallDirs)
+include(cmake/Targets.cmake)
+
+option(HYSPARSE_CPU "Build the cpu back end (needs oneDNN and Highway)" ON)
+set(HYSPARSE_CUDA AUTO CACHE STRING "Build the cuda back end: ON, OFF, or AUTO if there is a CUDA compiler")
+option(HYSPARSE_TESTS "Build the tests and benchmarks" OFF)
+option(HYSPARSE_SANITIZE "Build with ASan and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Back ends are found beside the binary that opens them.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(HYSPARSE_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address,undefined;-fno-sanitize-recover=all;-O1;-g1>")
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+if(HYSPARSE_CUDA STREQUAL "AUTO")
+  check_language(CUDA)
+  set(HYSPARSE_CUDA ${CMAKE_CUDA_COMPILER})
+endif()
+if(HYSPARSE_CUDA)
+  enable_language(CUDA)
+endif()
+
+find_package(Threads REQUIRED)
+
+foreach(layer base plan checkpoint backend cache scheduler model engine compress)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
+    add_subdirectory(src/${layer})
+  endif()
+endforeach()
+
+if(HYSPARSE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/bench/CMakeLists.txt)
+    add_subdirectory(bench)
+  endif()
+endif()

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "hysparse/error.h"
+#include "hysparse/options.h"
+#include "hysparse/request.h"
+
+namespace hysparse {
+
+class Channel;
+class Loop;
+
+// A request under way. Its methods may be called from any thread. Destroying it cancels the request.
+class HYSPARSE_API Generation {
+ public:
+  Generation(Generation&&) noexcept = default;
+  Generation& operator=(Generation&&) = delete;
+  ~Generation();
+
+  // Waits for news. After an update with a finish reason there is no more. Throws if the request failed.
+  Update next();
+  std::optional<Update> next(std::chrono::milliseconds timeout);
+
+  // Waits for the end, and returns all that `next` has not.
+  Update wait();
+
+  // For a masked request: the next token is one whose bit is set, bit `id % 32` of word `id / 32`.
+  void allow(std::vector<uint32_t> mask);
+
+  // Ends the request, with the reason `stop`, once it has this many tokens.
+  void finish_at(int64_t completion_tokens);
+
+  // Ends the request after the current step. What was computed stays cached.
+  void cancel();
+
+ private:
+  friend class Engine;
+  explicit Generation(std::shared_ptr<Channel> channel);
+  std::shared_ptr<Channel> channel_;
+};
+
+struct EngineInfo {
+  Device device = Device::automatic;
+  std::string device_name;
+  Precision dtype = Precision::automatic;
+  Reuse reuse = Reuse::off;  // what this model gets
+  int32_t vocab_size = 0;
+  int64_t max_context = 0;
+  int64_t cache_capacity = 0;  // tokens that fit in memory, over all requests
+  int64_t weight_bytes = 0;
+  std::vector<Token> eos_tokens;
+};
+
+struct EngineStats {
+  int64_t running = 0;
+  int64_t waiting = 0;
+  int64_t cache_tokens = 0;  // held in memory now
+  int64_t preemptions = 0;
+};
+
+// A loaded model, and a thread that runs its requests in batches. Thread-safe.
+class HYSPARSE_API Engine {
+ public:
+  explicit Engine(const EngineOptions& options);
+  Engine(Engine&&) noexcept;
+  Engine& operator=(Engine&&) noexcept;
+  ~Engine();  // cancels what is running
+
+  // Checks the request and queues it.
+  Generation submit(Request request);
+
+  const EngineInfo& info() const;
+  EngineStats stats() const;
+
+ private:
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace hysparse {
+
+using Token = int32_t;
+
+constexpr int kMaxTopLogprobs = 128;
+
+// Applied in this order: penalties and biases, the mask, temperature, top-k, top-p, min-p.
+struct Sampling {
+  float temperature = 0;  // 0: greedy
+  int top_k = 0;          // 0: no limit
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;  // divides the logits of tokens in the prompt or the output
+  float presence_penalty = 0;    // subtracted from tokens in the output
+  float frequency_penalty = 0;   // subtracted for each time that a token is in the output
+  std::map<Token, float> logit_bias;
+  std::optional<uint64_t> seed;
+};
+
+struct Request {
+  std::vector<Token> prompt;
+  int64_t max_tokens = 256;  // generation also ends where the context does
+  Sampling sampling;
+  std::vector<Token> stop_tokens;  // besides the model's end-of-sequence tokens
+  bool ignore_eos = false;
+  int top_logprobs = 0;  // alternatives reported for each token
+  bool prompt_logprobs = false;
+  bool masked = false;     // each token waits for Generation::allow
+  std::string cache_salt;  // requests share caches only if this is equal
+};
+
+struct Alternative {
+  Token id = 0;
+  float logprob = 0;
+};
+
+// Log-probabilities are the model's own, before anything in Sampling.
+struct ScoredToken {
+  Token id = 0;
+  float logprob = 0;
+  std::vector<Alternative> top;  // most likely first
+};
+
+enum class FinishReason { stop, length, cancelled };
+
+struct Usage {
+  int64_t prompt_tokens = 0;
+  int64_t completion_tokens = 0;
+  int64_t cached_tokens = 0;  // prompt tokens whose cache entries came from earlier requests
+  int64_t cache_bytes = 0;    // of this request's context
+  double prefill_seconds = 0;
+  double decode_seconds = 0;
+};
+
+// What happened to a request since the last update.
+struct Update {
+  int64_t prefilled_tokens = 0;              // of the prompt, in all
+  std::vector<ScoredToken> prompt_logprobs;  // the next ones, starting at the prompt's second token
+  std::vector<ScoredToken> tokens;           // the next ones; a stop token is the last of them
+  std::optional<FinishReason> finish_reason;
+  Usage usage;  // so far
+};
+
+}  // namespace hysparse

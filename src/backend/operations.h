@@ -1,0 +1,172 @@
+// The arguments of each operation. reference/ states the arithmetic. Unless noted, Rows have the back end's
+// activation type, a null member is left out, and sizes are arbitrary.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "backend/views.h"
+#include "hysparse/request.h"
+#include "plan/plan.h"
+
+namespace hysparse {
+
+// Fills every stream of a row with its token's row of the table, times `scale`.
+struct Embed {
+  const Weight* table = nullptr;
+  const Token* tokens = nullptr;
+  float scale = 1;
+  Rows streams;  // f32, [rows, streams * table's cols]
+};
+
+// Ends one sublayer and begins the next: adds `update` to the streams, mixes them, and normalises.
+struct MixNorm {
+  Rows streams;  // f32, [rows, stream_count * hidden]
+  int stream_count = 1;
+  Rows update;                         // [rows, hidden]
+  const float* update_norm = nullptr;  // [hidden]: the update is first normalised, with this weight
+  // [rows, stream_count], if there are several streams: read as the update's share for each stream, then, if
+  // there is a `mix_weight`, overwritten with the next update's.
+  float* shares = nullptr;
+  const float* mix_weight = nullptr;  // [2 * stream_count, stream_count * hidden]; null sums the streams
+  const float* mix_bias = nullptr;
+  const float* norm_weight = nullptr;
+  float epsilon = 0;
+  Rows output;  // [rows, hidden]
+  Rows unit;    // the output before `norm_weight`, for as many rows; optional
+};
+
+// output = input times a weight for each column.
+struct ScaleColumns {
+  Rows input;
+  const float* weight = nullptr;
+  Rows output;
+};
+
+struct Product {
+  const Weight* weight = nullptr;
+  const float* bias = nullptr;
+  Rows output;  // may be f32 whatever the activation type, and may have fewer rows than the input
+};
+
+// Products that share an input.
+struct Linear {
+  Rows input;
+  std::span<const Product> products;  // the host's
+};
+
+// The cosine and sine of position * frequency, worked out in f64, times `amplitude`.
+struct Angles {
+  const int32_t* positions = nullptr;
+  const double* frequencies = nullptr;
+  double amplitude = 1;
+  Rows output;  // f32, [rows, 2 * pairs]: the cosines, then the sines
+};
+
+// Each head is normalised if there is a `norm_weight`, then rotated if there are `angles`.
+struct Heads {
+  Rows input;  // [rows, heads * dim]
+  int dim = 0;
+  const float* norm_weight = nullptr;  // [dim]
+  Rows angles;
+};
+
+// Finishes queries, and finishes and stores keys and values. Either half may be absent; their rows may
+// differ.
+struct RotateStore {
+  Heads queries;
+  Rows query_output;  // may be the input
+  Heads keys;
+  Heads values;
+  const int32_t* slots = nullptr;  // for each row of `keys`; kNoSlot stores nothing
+  CacheView cache;
+  float epsilon = 0;
+};
+
+// Attention of each row over its own position and earlier ones, whose entries are already stored.
+struct Attend {
+  Rows queries;  // [rows, heads * key_dim]
+  Spans spans;
+  CacheView cache;
+  int window = 0;           // if not 0, only the last `window` positions, through Span::window_slots
+  SelectionView selection;  // if set, only these slots
+  float scale = 0;
+  const float* sinks = nullptr;  // [heads]
+  Rows gates;                    // logits: [rows, heads] or [rows, heads * value_dim]
+  bool accumulate = false;       // add to the output
+  Rows output;                   // [rows, heads * value_dim]
+};
+
+// Full attention that also selects for its first `rows` rows, which end where a span does.
+struct AttendSelect {
+  Attend attend;
+  SelectionPlan plan;
+  int rows = 0;
+  SelectionView output;
+};
+
+// Chooses the experts with the best score + bias, the lower index on a tie, best first.
+struct Route {
+  Rows input;
+  const Weight* router = nullptr;  // logits stay in f32
+  const float* bias = nullptr;
+  RoutingPlan plan;
+  int32_t* experts = nullptr;  // [rows, chosen]
+  float* weights = nullptr;    // [rows, chosen]
+};
+
+// down * (activation(gate * input) ⊙ (up * input))
+struct GatedWeights {
+  const Weight* gate_up = nullptr;
+  const Weight* down = nullptr;
+
+  explicit operator bool() const { return gate_up != nullptr; }
+};
+
+// The dense FFN plus the weighted sum of each row's experts. Either may be absent.
+struct FeedForward {
+  Rows input;
+  Activation activation = Activation::silu;
+  GatedWeights dense;
+  GatedWeights experts;
+  int chosen = 0;
+  const int32_t* chosen_experts = nullptr;  // [rows, chosen], distinct within a row
+  const float* chosen_weights = nullptr;
+  Rows output;
+};
+
+// logit = (logit > 0 ? logit / divisor : logit * divisor) + offset
+struct LogitEdit {
+  Token token = 0;
+  float divisor = 1;
+  float offset = 0;
+};
+
+constexpr Token kSampled = -1;
+
+// How to choose one row's token. Ranks go by edited logit, the lower id first on a tie.
+struct Draw {
+  Token forced = kSampled;  // a prompt's token is only scored
+  float temperature = 0;    // 0 takes the first rank
+  int32_t top_k = 0;        // 0 for no limit
+  float top_p = 1;          // keeps the fewest ranks that hold this share of what top-k kept
+  float min_p = 0;          // keeps what is at least this share as likely as the first rank
+  float uniform = 0;        // in [0, 1): where the token lies in the kept mass, summed in the order of ids
+  int32_t top_count = 0;    // alternatives to report
+  int32_t edit_count = 0;
+  const LogitEdit* edits = nullptr;  // of distinct tokens
+  const uint32_t* mask = nullptr;    // a bit for each id below `token_count`; at least one is set
+};
+
+struct Sample {
+  Rows logits;          // f32; overwritten
+  float logit_cap = 0;  // applied first
+  int token_count = 0;  // later ids count in log-probabilities, but are never drawn or listed
+  const Draw* draws = nullptr;
+  // [rows, stride]: the token, then its `top_count` alternatives, with log-probabilities before any edit.
+  // Logits that are not finite give some valid id with a log-probability of NaN.
+  Alternative* results = nullptr;
+  int stride = 0;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,88 @@
+// What operations read and write. Pointers are into the back end's own memory unless marked as the host's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/dtype.h"
+#include "base/matrix.h"
+
+namespace hysparse {
+
+// A dense row-major block of activations.
+struct Rows {
+  void* data = nullptr;
+  DType type = DType::f32;
+  int rows = 0;
+  int cols = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  void* row(int64_t index) const { return static_cast<std::byte*>(data) + bytes_of(type, index * cols); }
+  Rows slice(int first, int count) const { return {row(first), type, count, cols}; }
+  template <typename T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+};
+
+// One cache's entries, as [slot, head, dim]. A slot that holds no entry may hold anything, NaN too.
+struct CacheView {
+  void* keys = nullptr;
+  void* values = nullptr;
+  DType type = DType::f32;  // the back end's `cache_type`, or fp8 with a scale of one
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  int64_t slots = 0;
+};
+
+constexpr int32_t kNoSlot = -1;
+
+// Consecutive rows that hold consecutive positions of one sequence.
+struct Span {
+  int32_t first_row = 0;
+  int32_t rows = 0;
+  int32_t first_position = 0;
+  int32_t window_start = 0;
+  const int32_t* growing_slots = nullptr;  // position p is in slot growing_slots[p]...
+  const int32_t* window_slots = nullptr;   // ...and in window caches, in window_slots[p - window_start]
+};
+
+// The spans that cover an operation's rows, in the rows' order.
+struct Spans {
+  const Span* data = nullptr;
+  // The host's copy. A replayed step has other positions and tables than this, but the same rows, so a
+  // launch may depend only on `first_row`, `rows` and `context_bound`.
+  std::span<const Span> host;
+  int32_t context_bound = 0;  // no row's position reaches this
+};
+
+// For each row and KV head, the slots that sparse reads attend to, in any order.
+struct SelectionView {
+  int32_t* slots = nullptr;   // [row, kv head, capacity]
+  int32_t* counts = nullptr;  // [row, kv head]
+  int capacity = 0;
+};
+
+enum class WeightUse {
+  product,
+  table,    // rows are looked up, and it may serve in products too
+  gate_up,  // of a gated FFN: in each matrix, the gate's rows and then as many of the up projection
+};
+
+// A matrix in the layout that its back end prefers.
+class Weight {
+ public:
+  Weight(MatrixShape shape, MatrixFormat format) : shape_(shape), format_(format) {}
+  virtual ~Weight() = default;
+
+  const MatrixShape& shape() const { return shape_; }
+  const MatrixFormat& format() const { return format_; }
+
+ private:
+  MatrixShape shape_;
+  MatrixFormat format_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,123 @@
+#include "base/dtype.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+namespace hysparse {
+namespace {
+
+// A float narrower than f32, with subnormals. Encoding saturates at `Largest`.
+template <typename Bits, int Mantissa, int Bias, unsigned Largest>
+struct SmallFloat {
+  static constexpr int kSignShift = sizeof(Bits) * 8 - 1;
+  static constexpr uint32_t kMagnitude = (1U << kSignShift) - 1;
+  static constexpr int kDropped = 23 - Mantissa;
+  static constexpr float kRebias = std::bit_cast<float>(uint32_t{254 - Bias} << 23);
+  static constexpr float kSmallest = std::bit_cast<float>(uint32_t{128 - Bias - Mantissa} << 23);
+
+  static float decode(Bits bits) {
+    const uint32_t magnitude = bits & kMagnitude;
+    float value = std::numeric_limits<float>::quiet_NaN();
+    if (magnitude < (1U << Mantissa)) {
+      value = static_cast<float>(magnitude) * kSmallest;
+    } else if (magnitude <= Largest) {
+      value = std::bit_cast<float>(magnitude << kDropped) * kRebias;
+    }
+    return (bits >> kSignShift) != 0 ? -value : value;
+  }
+
+  static Bits encode(float value) {
+    if (std::isnan(value)) return kMagnitude;
+    const auto bits = std::bit_cast<uint32_t>(std::fabs(value));
+    const uint32_t rounded = (bits + (1U << (kDropped - 1)) - 1 + ((bits >> kDropped) & 1)) >> kDropped;
+    const uint32_t magnitude = std::fabs(value) < kSmallest * (1 << Mantissa)
+                                   ? static_cast<uint32_t>(std::rint(std::fabs(value) / kSmallest))
+                                   : std::min(rounded - ((127U - Bias) << Mantissa), Largest);
+    return static_cast<Bits>(magnitude | (std::signbit(value) ? 1U << kSignShift : 0));
+  }
+};
+
+using Half = SmallFloat<uint16_t, 10, 15, 0x7bff>;
+using Fp8 = SmallFloat<uint8_t, 3, 7, 0x7e>;
+
+float decode_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+
+uint16_t encode_bf16(float value) {
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return std::isnan(value) ? 0x7fc0 : static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+}
+
+int round_within(float value, float limit) {
+  return static_cast<int>(std::rint(std::fmin(std::fmax(value, -limit), limit - 1)));
+}
+
+// Through memcpy, since tensors in a file need not be aligned.
+template <typename From, typename To, typename Convert>
+void convert(const void* source, int64_t count, void* target, Convert function) {
+  for (int64_t i = 0; i < count; ++i) {
+    From from;
+    std::memcpy(&from, static_cast<const char*>(source) + i * sizeof(From), sizeof(From));
+    const auto to = static_cast<To>(function(from));
+    std::memcpy(static_cast<char*>(target) + i * sizeof(To), &to, sizeof(To));
+  }
+}
+
+constexpr auto kSame = [](auto value) { return value; };
+
+}  // namespace
+
+const char* name_of(DType type) {
+  switch (type) {
+    case DType::f32: return "f32";
+    case DType::f16: return "f16";
+    case DType::bf16: return "bf16";
+    case DType::fp8: return "fp8";
+    case DType::int8: return "int8";
+    case DType::int4: return "int4";
+  }
+  return "";
+}
+
+void decode(DType type, const void* source, int64_t count, float* target) {
+  switch (type) {
+    case DType::f32: return convert<float, float>(source, count, target, kSame);
+    case DType::f16: return convert<uint16_t, float>(source, count, target, Half::decode);
+    case DType::bf16: return convert<uint16_t, float>(source, count, target, decode_bf16);
+    case DType::fp8: return convert<uint8_t, float>(source, count, target, Fp8::decode);
+    case DType::int8: return convert<int8_t, float>(source, count, target, kSame);
+    case DType::int4:
+      for (int64_t i = 0; i < count; ++i) {
+        target[i] =
+            static_cast<float>(((static_cast<const uint8_t*>(source)[i / 2] >> (i % 2 * 4)) & 15) - 8);
+      }
+  }
+}
+
+void encode(DType type, const float* source, int64_t count, void* target) {
+  switch (type) {
+    case DType::f32: return convert<float, float>(source, count, target, kSame);
+    case DType::f16: return convert<float, uint16_t>(source, count, target, Half::encode);
+    case DType::bf16: return convert<float, uint16_t>(source, count, target, encode_bf16);
+    case DType::fp8: return convert<float, uint8_t>(source, count, target, Fp8::encode);
+    case DType::int8:
+      return convert<float, int8_t>(source, count, target, [](float x) { return round_within(x, 128); });
+    case DType::int4:
+      for (int64_t i = 0; i < count; i += 2) {
+        const int low = round_within(source[i], 8) + 8;
+        const int high = i + 1 < count ? round_within(source[i + 1], 8) + 8 : 8;
+        static_cast<uint8_t*>(target)[i / 2] = static_cast<uint8_t>(low | high << 4);
+      }
+  }
+}
+
+float round_to(DType type, float value) {
+  uint32_t bits = 0;
+  encode(type, &value, 1, &bits);
+  decode(type, &bits, 1, &value);
+  return value;
+}
+
+}  // namespace hysparse

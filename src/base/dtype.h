@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+namespace hysparse {
+
+enum class DType {
+  f32,
+  f16,
+  bf16,
+  fp8,  // E4M3, saturating at ±448
+  int8,
+  int4,  // value + 8 in a nibble, the even element in the low one
+};
+
+constexpr int bits_of(DType type) {
+  switch (type) {
+    case DType::f32: return 32;
+    case DType::f16:
+    case DType::bf16: return 16;
+    case DType::fp8:
+    case DType::int8: return 8;
+    case DType::int4: return 4;
+  }
+  return 0;
+}
+
+constexpr int64_t bytes_of(DType type, int64_t count) { return (count * bits_of(type) + 7) / 8; }
+
+const char* name_of(DType type);
+
+// Converts `count` elements to and from floats. Encoding rounds to nearest, ties to even.
+void decode(DType type, const void* source, int64_t count, float* target);
+void encode(DType type, const float* source, int64_t count, void* target);
+
+float round_to(DType type, float value);
+
+}  // namespace hysparse

@@ -1,0 +1,1 @@
+hysparse_layer(plan USES hysparse_base)

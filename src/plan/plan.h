@@ -1,0 +1,112 @@
+// A model as data: what each layer caches, what it reads, and its FFN. Nothing here names a family.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace hysparse {
+
+constexpr int kNoRotation = -1;
+
+// Turns dimensions d and d + frequencies.size() by position * frequencies[d]; leaves the rest alone.
+struct Rotation {
+  std::vector<double> frequencies;
+  double amplitude = 1;  // multiplies the cosine and the sine
+
+  bool operator==(const Rotation&) const = default;
+};
+
+// How one kind of head is finished after its projection: normalised, then rotated.
+struct HeadPlan {
+  int dim = 0;
+  bool bias = false;
+  bool norm = false;           // RMS norm over the head, with a weight
+  int rotation = kNoRotation;  // index into Plan::rotations
+};
+
+// Keys and values, kept for every token or for a window of them.
+struct CachePlan {
+  int layer = 0;   // whose weights project them
+  int source = 0;  // whose input they are projected from; an earlier layer if bridged
+  int window = 0;  // tokens read, counting the reader itself; 0 if the cache grows
+  int heads = 0;
+  HeadPlan key;
+  HeadPlan value;
+
+  bool grows() const { return window == 0; }
+  bool bridged() const { return source != layer; }
+  int entry_elements() const { return heads * (key.dim + value.dim); }
+};
+
+enum class Gate { none, head, element };
+
+// One softmax over one cache. A layer adds up its reads before the output projection.
+struct ReadPlan {
+  int cache = 0;               // index into Plan::caches; it may belong to an earlier layer
+  bool sparse = false;         // only the tokens of the latest selection
+  int rotation = kNoRotation;  // of the queries
+  bool sink = false;
+  Gate gate = Gate::none;
+};
+
+// Each row and KV head takes its best `tokens / block` blocks, and always its last `recent` tokens.
+struct SelectionPlan {
+  int tokens = 0;
+  int block = 1;
+  int recent = 0;
+
+  int capacity() const { return tokens + recent; }
+};
+
+enum class Activation { silu, gelu_tanh };
+enum class RouterScore { sigmoid, softmax };
+
+struct RoutingPlan {
+  int experts = 0;
+  int chosen = 0;
+  RouterScore score = RouterScore::sigmoid;
+  bool normalize = true;  // the chosen experts' weights sum to one...
+  float scale = 1;        // ...and are then multiplied by this
+};
+
+// A gated FFN that every token takes, routed experts, or the sum of both.
+struct FfnPlan {
+  Activation activation = Activation::silu;
+  int dense_width = 0;
+  int expert_width = 0;
+  RoutingPlan routing;
+
+  bool routed() const { return routing.experts > 0; }
+};
+
+struct LayerPlan {
+  int heads = 0;  // consecutive ones share a KV head
+  bool query_bias = false;
+  bool query_norm = false;
+  bool output_bias = false;
+  float score_scale = 0;
+  std::vector<ReadPlan> reads;
+  std::optional<SelectionPlan> selection;  // made by the first read, for the sparse reads that follow
+  bool output_norms = false;               // each sublayer's output is normalised before it is added
+  FfnPlan ffn;
+};
+
+struct Plan {
+  int vocab_size = 0;
+  int hidden = 0;
+  int streams = 1;
+  float norm_epsilon = 0;
+  float embedding_scale = 1;
+  float logit_cap = 0;  // logits become cap * tanh(logit / cap); 0 for none
+  bool tied_embeddings = false;
+  int64_t max_context = 0;
+  std::vector<Rotation> rotations;
+  std::vector<CachePlan> caches;
+  std::vector<LayerPlan> layers;
+
+  int layer_count() const { return static_cast<int>(layers.size()); }
+  const CachePlan& cache_of(const LayerPlan& layer) const { return caches[layer.reads.front().cache]; }
+};
+
+}  // namespace hysparse
