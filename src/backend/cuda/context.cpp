@@ -1,0 +1,67 @@
+#include "backend/cuda/context.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+
+namespace hysparse::cuda {
+namespace {
+
+int attribute(cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, 0));
+  return value;
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the next launch would report it again
+  if (status == cudaErrorMemoryAllocation) fail(ErrorKind::out_of_memory, "the GPU is out of memory");
+  fail(ErrorKind::device, "CUDA failed: ", cudaGetErrorString(status));
+}
+
+Buffer allocate_device(int64_t bytes) {
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, std::max<int64_t>(bytes, 1));
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    fail(ErrorKind::out_of_memory, "the GPU is out of memory: cannot allocate ", bytes, " bytes with ", free,
+         " of ", total, " free");
+  }
+  check(status);
+  return {static_cast<std::byte*>(memory), [](std::byte* pointer) { cudaFree(pointer); }};
+}
+
+Context::Context(const BackendOptions& options) {
+  int devices = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&devices); status != cudaSuccess)
+    fail(ErrorKind::device, "no usable CUDA GPU: ", cudaGetErrorString(status));
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  if (major < 8) fail(ErrorKind::device, "no usable CUDA GPU: compute capability ", major, " is below 8");
+  sm_count = attribute(cudaDevAttrMultiProcessorCount);
+  shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  hopper = major == 9 && !options.portable_kernels;
+  overlap_launches = major >= 9 && !options.portable_kernels;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+}
+
+Context::~Context() { cudaStreamDestroy(stream); }
+
+void* Context::scratch(int64_t bytes) {
+  if (bytes > scratch_bytes_ || !scratch_) {
+    constexpr int64_t kGranule = int64_t{16} << 20;
+    const int64_t size = round_up(bytes + bytes / 8 + 1, kGranule);
+    ++scratch_version_;
+    scratch_.reset();  // waits for the kernels that use it
+    scratch_ = allocate_device(size);
+    scratch_bytes_ = size;
+  }
+  return scratch_.get();
+}
+
+}  // namespace hysparse::cuda
