@@ -1,0 +1,32 @@
+#pragma once
+
+#include "backend/host_backend.h"
+
+namespace hysparse {
+
+// Every operation in plain loops and f64: the definition that the other back ends are tested against.
+class ReferenceBackend final : public HostBackend {
+ public:
+  explicit ReferenceBackend(const BackendOptions& options);
+
+  const BackendTraits& traits() const override { return traits_; }
+  DeviceLimits measure_limits() override;
+  std::unique_ptr<Weight> prepare(const Matrix& matrix, WeightUse use) override;
+
+  void embed(const Embed& op) override;
+  void mix_norm(const MixNorm& op) override;
+  void scale_columns(const ScaleColumns& op) override;
+  void linear(const Linear& op) override;
+  void angles(const Angles& op) override;
+  void rotate_store(const RotateStore& op) override;
+  void attend(const Attend& op) override;
+  void attend_select(const AttendSelect& op) override;
+  void route(const Route& op) override;
+  void feed_forward(const FeedForward& op) override;
+  void sample(const Sample& op) override;
+
+ private:
+  BackendTraits traits_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,8 @@
+find_package(GTest REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(hysparse_test_support STATIC ${support_sources})
+target_include_directories(hysparse_test_support PUBLIC .)
+target_link_libraries(hysparse_test_support PUBLIC hysparse_backend GTest::gtest_main)
+
+hysparse_test(backend)

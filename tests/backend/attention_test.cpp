@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "support/attention_rig.h"
+
+namespace hysparse::test {
+namespace {
+
+HYSPARSE_OPERATION_SUITE(Attention);
+
+constexpr std::array kShapes{HeadShape{4, 1, 64, 64},    HeadShape{6, 2, 64, 64},   HeadShape{4, 2, 128, 128},
+                             HeadShape{16, 1, 192, 128}, HeadShape{3, 1, 256, 256}, HeadShape{3, 3, 10, 7}};
+
+// Early rows average few values, so they are up to four times the size of a typical output, and so are their
+// errors.
+constexpr int kRoundings = 16;
+
+void add_sink_and_gate(Rig& rig, Attend& op, const HeadShape& shape, bool element_gates) {
+  op.sinks = rig.put(rig.normal(shape.heads, 2));
+  op.gates = rig.input(op.output.rows, element_gates ? op.output.cols : shape.heads);
+}
+
+TEST_P(Attention, Full) {
+  for (const HeadShape& shape : kShapes) {
+    for (const auto& tails : {std::vector<Tail>{{1, 1}, {37, 37}, {200, 9}}, {{701, 1}, {64, 1}}}) {
+      for (const bool fp8 : {false, true}) {
+        SCOPED_TRACE(
+            concat(shape.heads, " heads of ", shape.key_dim, ", ", tails.size(), " sequences, fp8 ", fp8));
+        expect_agreement(kRoundings, [&](Rig& rig) {
+          const AttentionRig made(rig, shape, tails, fp8);
+          rig->attend(made.op);
+          return rig.get(made.op.output);
+        });
+      }
+    }
+  }
+}
+
+TEST_P(Attention, Window) {
+  for (const HeadShape& shape : kShapes) {
+    for (const int window : {1, 3, 128}) {
+      SCOPED_TRACE(concat(shape.heads, " heads of ", shape.key_dim, ", window ", window));
+      expect_agreement(kRoundings, [&](Rig& rig) {
+        AttentionRig made(rig, shape, {{300, 1}, {20, 20}, {170, 45}}, window == 3, window);
+        add_sink_and_gate(rig, made.op, shape, window == 3);
+        made.op.accumulate = window == 3;
+        if (made.op.accumulate) made.op.output = rig.input(made.op.output.rows, made.op.output.cols);
+        rig->attend(made.op);
+        return rig.get(made.op.output);
+      });
+    }
+  }
+}
+
+TEST_P(Attention, Sparse) {
+  constexpr int kCapacity = 150;
+  for (const HeadShape& shape : kShapes) {
+    for (const bool fp8 : {false, true}) {
+      SCOPED_TRACE(concat(shape.heads, " heads of ", shape.key_dim, ", fp8 ", fp8));
+      expect_agreement(kRoundings, [&](Rig& rig) {
+        AttentionRig made(rig, shape, {{400, fp8 ? 1 : 11}}, fp8);
+        std::vector<int32_t> slots;
+        std::vector<int32_t> counts;
+        for (int i = 0; i < made.op.queries.rows * shape.kv_heads; ++i) {
+          std::shuffle(made.slots[0].begin(), made.slots[0].end(), rig.random());
+          counts.push_back(i == 0 ? kCapacity : 1 + static_cast<int>(rig.random()() % kCapacity));
+          slots.insert(slots.end(), made.slots[0].begin(), made.slots[0].begin() + counts.back());
+          slots.resize(counts.size() * kCapacity, 1 << 30);
+        }
+        made.op.selection = {rig.put(slots), rig.put(counts), kCapacity};
+        add_sink_and_gate(rig, made.op, shape, fp8);
+        rig->attend(made.op);
+        return rig.get(made.op.output);
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hysparse::test
