@@ -1,0 +1,76 @@
+#include "checkpoint/checkpoint.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <algorithm>
+
+#include "checkpoint/tensor_store.h"
+
+namespace hysparse {
+namespace {
+
+Matrix apply_source(Matrix matrix, const TensorSource& source) {
+  if (source.scale == 1 && source.offset == 0) return matrix;
+  if (matrix.format.quantized() && source.offset == 0) {
+    for (float& scale : matrix.scales) scale *= source.scale;
+    return matrix;
+  }
+  std::vector<float> values = floats_of(matrix);
+  for (float& value : values) value = value * source.scale + source.offset;
+  return encode_matrix(values, matrix.shape, {});
+}
+
+uint64_t hash_text(const std::string& text, uint64_t seed) {
+  return XXH3_64bits_withSeed(text.data(), text.size(), seed);
+}
+
+}  // namespace
+
+struct Checkpoint::Files : TensorStore {
+  using TensorStore::TensorStore;
+  std::vector<Rotation> rotations;  // an override changes them without changing any file
+};
+
+Checkpoint::Checkpoint(const std::string& folder, const Plan& plan) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(folder, ignored)) {
+    fail(ErrorKind::checkpoint, folder, " is not a checkpoint folder, so it has no weights");
+  }
+  files_ = std::make_unique<Files>(folder);
+  files_->rotations = plan.rotations;
+  for (const TensorSpec& tensor : tensors_of(plan)) {
+    for (const TensorPart& part : files_->parts_of(tensor)) files_->open(part);
+  }
+}
+
+Checkpoint::~Checkpoint() = default;
+
+Matrix Checkpoint::read(const TensorSpec& tensor) const {
+  std::vector<Matrix> parts;
+  for (const TensorPart& part : files_->parts_of(tensor)) parts.push_back(files_->open(part).read());
+  if (parts.empty())
+    parts.push_back(encode_matrix(std::vector<float>(tensor.shape.elements()), tensor.shape, {}));
+  return apply_source(parts.size() == 1 ? std::move(parts.front()) : stack_rows(parts, tensor.shape),
+                      files_->source_of(tensor));
+}
+
+uint64_t Checkpoint::fingerprint() const {
+  uint64_t hash = hash_text(files_->config().whole.dump(), 0);
+  for (const Rotation& rotation : files_->rotations) {
+    hash =
+        XXH3_64bits_withSeed(rotation.frequencies.data(), rotation.frequencies.size() * sizeof(double), hash);
+    hash = XXH3_64bits_withSeed(&rotation.amplitude, sizeof(double), hash);
+  }
+  constexpr int64_t kResident = 16 << 20;
+  for (const auto& [name, tensor] : files_->files().all()) {
+    hash = hash_text(name + tensor.dtype, hash);
+    for (int64_t done = 0; done < tensor.bytes; done += kResident) {
+      const int64_t size = std::min(kResident, tensor.bytes - done);
+      hash = XXH3_64bits_withSeed(tensor.file->borrow(tensor.offset + done, size).get(), size, hash);
+    }
+  }
+  return hash;
+}
+
+}  // namespace hysparse

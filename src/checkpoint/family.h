@@ -1,0 +1,39 @@
+// A family is a translation of its config.json and its tensors' names. It has no arithmetic of its own.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/json.h"
+#include "plan/plan.h"
+#include "plan/tensors.h"
+
+namespace hysparse {
+
+// The plan's tensor is the stored one times `scale`, plus `offset`.
+struct TensorSource {
+  std::string name;  // empty if nothing is stored, which reads as zeros
+  float scale = 1;
+  float offset = 0;
+};
+
+struct Family {
+  std::string_view model_type;
+  std::string_view models;  // for people
+  Plan (*translate)(const Json& config);
+  TensorSource (*locate)(const Json& config, const TensorSpec& tensor) = nullptr;  // if names differ
+};
+
+std::span<const Family> families();
+
+// A config.json, with the family that reads it.
+struct ModelConfig {
+  Json whole;
+  Json text;  // the language model's part, which is the whole unless the model also sees or hears
+  const Family* family = nullptr;
+
+  explicit ModelConfig(const Json& config);
+};
+
+}  // namespace hysparse

@@ -1,0 +1,65 @@
+#include "checkpoint/presets.h"
+
+namespace hysparse {
+namespace {
+
+// The key `layer_types`: every layer is of the `usual` type, but those that `is_full` picks.
+template <typename IsFull, typename Usual>
+std::string layer_types(int layers, IsFull is_full, Usual usual) {
+  std::string list;
+  for (int layer = 0; layer < layers; ++layer) {
+    list += concat(layer == 0 ? "\"" : ", \"", is_full(layer) ? "full" : usual(layer), "_attention\"");
+  }
+  return "\"layer_types\": [" + list + "]";
+}
+
+const char* sliding(int /*layer*/) { return "sliding"; }
+const char* sparse(int /*layer*/) { return "sparse"; }
+
+Preset preset(const std::string& name, const std::vector<std::string>& groups) {
+  std::string members;
+  for (const std::string& group : groups) members += (members.empty() ? "" : ",") + group;
+  return {name, Json::parse("{" + members + "}", name)};
+}
+
+constexpr const char* kPaper = R"(
+  "model_type": "hysparse", "vocab_size": 151936, "hidden_size": 2048, "num_attention_heads": 64,
+  "sliding_window": 128, "rotary_dim": 64, "rope_theta": 10000, "attention_gate": "head",
+  "residual_streams": 4, "num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512,
+  "shared_expert_intermediate_size": 512, "max_position_embeddings": 2097152)";
+
+constexpr const char* kPaperBaseline = R"(
+  "num_key_value_heads": 4, "head_dim": 192, "v_head_dim": 128, "global_rope_theta": 640000)";
+
+constexpr const char* kQwen3 = R"(
+  "vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "rope_theta": 1000000,
+  "max_position_embeddings": 40960)";
+
+}  // namespace
+
+std::vector<Preset> presets() {
+  return {
+      preset("hysparse2-80b",
+             {kPaper,
+              layer_types(
+                  49, [](int layer) { return layer == 12 || (layer >= 25 && layer % 6 == 1); },
+                  [](int layer) { return layer < 25 ? "sliding" : "sparse"; }),
+              R"("kv_bridge": {"25": 12, "31": 12, "37": 12, "43": 12}, "num_key_value_heads": 1,
+                 "head_dim": 256, "sparse_top_k": 1024, "sparse_local": "forced")"}),
+      preset("hysparse-80b", {kPaper, kPaperBaseline,
+                              layer_types(
+                                  49, [](int layer) { return layer % 12 == 0; }, sparse),
+                              R"("sparse_top_k": 1024, "sparse_block_size": 64, "sparse_local": "gated")"}),
+      preset("hybrid-swa-80b", {kPaper, kPaperBaseline,
+                                layer_types(
+                                    49, [](int layer) { return layer % 6 == 0; }, sliding)}),
+      preset("qwen3-8b", {kQwen3, R"("model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096,
+                                     "num_key_value_heads": 8, "intermediate_size": 12288)"}),
+      preset("qwen3-30b-a3b",
+             {kQwen3, R"("model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048,
+                         "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
+                         "moe_intermediate_size": 768, "norm_topk_prob": true)"}),
+  };
+}
+
+}  // namespace hysparse

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/family.h"
+#include "checkpoint/stored_matrix.h"
+
+namespace hysparse {
+
+// Some consecutive rows of a plan's tensor, under the name that a file gives them.
+struct TensorPart {
+  std::string name;
+  MatrixShape shape;
+};
+
+// Experts as separate projections, `experts.N.gate_proj.weight` and so on, in the order of their rows.
+std::vector<TensorPart> split_experts(const std::string& fused_name, MatrixShape shape);
+
+// Finds a plan's tensors among a folder's.
+class TensorStore {
+ public:
+  explicit TensorStore(const std::filesystem::path& folder);
+
+  const ModelConfig& config() const { return config_; }
+  const Safetensors& files() const { return files_; }
+
+  TensorSource source_of(const TensorSpec& tensor) const;
+  std::vector<TensorPart> parts_of(const TensorSpec& tensor) const;  // none if nothing is stored
+  StoredMatrix open(const TensorPart& part) const { return {files_, scheme_, part.name, part.shape}; }
+
+ private:
+  ModelConfig config_;
+  QuantizationScheme scheme_;
+  Safetensors files_;
+};
+
+}  // namespace hysparse
