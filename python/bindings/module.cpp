@@ -1,0 +1,249 @@
+// The public C++ interface, as the module hysparse._native. Every call that can wait releases the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+
+#include "hysparse/cost.h"
+#include "hysparse/engine.h"
+
+namespace hysparse {
+namespace {
+
+namespace nb = nanobind;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Lets Python free the model at a moment of its choosing, even while other threads are calling it.
+class EngineHandle {
+ public:
+  explicit EngineHandle(const EngineOptions& options) : engine_(std::make_shared<Engine>(options)) {}
+
+  Generation submit(Request& request) const {
+    const std::shared_ptr<Engine> engine = open();
+    const nb::gil_scoped_release released;
+    return engine->submit(std::move(request));
+  }
+
+  EngineInfo info() const { return open()->info(); }
+  EngineStats stats() const { return open()->stats(); }
+
+  void close() {
+    std::shared_ptr<Engine> engine = std::move(engine_);
+    const nb::gil_scoped_release released;
+    engine.reset();
+  }
+
+ private:
+  const std::shared_ptr<Engine>& open() const {
+    if (!engine_) throw Error(ErrorKind::invalid_argument, "the engine is closed");
+    return engine_;
+  }
+
+  std::shared_ptr<Engine> engine_;  // guarded by the GIL
+};
+
+void translate_error(const std::exception_ptr& thrown, void* /*payload*/) {
+  static constexpr std::array kKinds{"invalid_argument", "checkpoint", "context_length",
+                                     "out_of_memory",    "queue_full", "device"};
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object type = nb::module_::import_("hysparse.error").attr("Error");
+    const nb::object message = nb::bytes(error.what()).attr("decode")("utf-8", "replace");
+    PyErr_SetObject(type.ptr(), type(message, kKinds.at(static_cast<size_t>(error.kind()))).ptr());
+  }
+}
+
+void bind_enumerations(nb::module_& module) {
+  nb::enum_<Device>(module, "Device")
+      .value("auto", Device::automatic)
+      .value("cpu", Device::cpu)
+      .value("cuda", Device::cuda)
+      .value("reference", Device::reference);
+  nb::enum_<Precision>(module, "Precision")
+      .value("auto", Precision::automatic)
+      .value("f32", Precision::f32)
+      .value("bf16", Precision::bf16);
+  nb::enum_<CachePrecision>(module, "CachePrecision")
+      .value("auto", CachePrecision::automatic)
+      .value("fp8", CachePrecision::fp8);
+  nb::enum_<Quantization>(module, "Quantization")
+      .value("none", Quantization::none)
+      .value("fp8", Quantization::fp8)
+      .value("int8", Quantization::int8)
+      .value("int4", Quantization::int4);
+  nb::enum_<Prefill>(module, "Prefill")
+      .value("demand", Prefill::demand)
+      .value("exit", Prefill::exit)
+      .value("all", Prefill::all);
+  nb::enum_<Reuse>(module, "Reuse")
+      .value("off", Reuse::off)
+      .value("prefix", Reuse::prefix)
+      .value("full", Reuse::full);
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("stop", FinishReason::stop)
+      .value("length", FinishReason::length)
+      .value("cancelled", FinishReason::cancelled);
+}
+
+void bind_options(nb::module_& module) {
+  nb::class_<WeightFormats>(module, "WeightFormats")
+      .def_rw("dense", &WeightFormats::dense)
+      .def_rw("experts", &WeightFormats::experts)
+      .def_rw("group_size", &WeightFormats::group_size);
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init<>())
+      .def_rw("model", &EngineOptions::model)
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("kv_dtype", &EngineOptions::kv_dtype)
+      .def_rw("prefill", &EngineOptions::prefill)
+      .def_rw("reuse", &EngineOptions::reuse)
+      .def_rw("quantize", &EngineOptions::quantize)
+      .def_rw("quantize_activations", &EngineOptions::quantize_activations)
+      .def_rw("random_weights", &EngineOptions::random_weights)
+      .def_rw("portable_kernels", &EngineOptions::portable_kernels)
+      .def_rw("rope_scaling", &EngineOptions::rope_scaling)
+      .def_rw("threads", &EngineOptions::threads)
+      .def_rw("chunk_size", &EngineOptions::chunk_size)
+      .def_rw("max_batch", &EngineOptions::max_batch)
+      .def_rw("max_queue", &EngineOptions::max_queue)
+      .def_rw("max_context", &EngineOptions::max_context)
+      .def_rw("memory_bytes", &EngineOptions::memory_bytes)
+      .def_rw("token_count", &EngineOptions::token_count)
+      .def_rw("cache_dir", &EngineOptions::cache_dir)
+      .def_rw("cache_dir_bytes", &EngineOptions::cache_dir_bytes);
+}
+
+void bind_request(nb::module_& module) {
+  using Ids = nb::ndarray<const Token, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+  module.attr("MAX_TOP_LOGPROBS") = kMaxTopLogprobs;
+  nb::class_<Sampling>(module, "Sampling")
+      .def_rw("temperature", &Sampling::temperature)
+      .def_rw("top_k", &Sampling::top_k)
+      .def_rw("top_p", &Sampling::top_p)
+      .def_rw("min_p", &Sampling::min_p)
+      .def_rw("repetition_penalty", &Sampling::repetition_penalty)
+      .def_rw("presence_penalty", &Sampling::presence_penalty)
+      .def_rw("frequency_penalty", &Sampling::frequency_penalty)
+      .def_rw("logit_bias", &Sampling::logit_bias)
+      .def_rw("seed", &Sampling::seed);
+  nb::class_<Request>(module, "Request")
+      .def("__init__",
+           [](Request* self, const Ids& ids) {
+             new (self) Request{.prompt = std::vector<Token>(ids.data(), ids.data() + ids.size())};
+           })
+      .def_rw("max_tokens", &Request::max_tokens)
+      .def_rw("sampling", &Request::sampling)
+      .def_rw("stop_tokens", &Request::stop_tokens)
+      .def_rw("ignore_eos", &Request::ignore_eos)
+      .def_rw("top_logprobs", &Request::top_logprobs)
+      .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("masked", &Request::masked)
+      .def_rw("cache_salt", &Request::cache_salt);
+}
+
+void bind_update(nb::module_& module) {
+  nb::class_<Alternative>(module, "Alternative")
+      .def_ro("id", &Alternative::id)
+      .def_ro("logprob", &Alternative::logprob);
+  nb::class_<ScoredToken>(module, "ScoredToken")
+      .def_ro("id", &ScoredToken::id)
+      .def_ro("logprob", &ScoredToken::logprob)
+      .def_ro("top", &ScoredToken::top);
+  nb::class_<Usage>(module, "Usage")
+      .def(nb::init<>())
+      .def_ro("prompt_tokens", &Usage::prompt_tokens)
+      .def_rw("completion_tokens", &Usage::completion_tokens)
+      .def_ro("cached_tokens", &Usage::cached_tokens)
+      .def_ro("cache_bytes", &Usage::cache_bytes)
+      .def_ro("prefill_seconds", &Usage::prefill_seconds)
+      .def_ro("decode_seconds", &Usage::decode_seconds);
+  nb::class_<Update>(module, "Update")
+      .def_ro("prefilled_tokens", &Update::prefilled_tokens)
+      .def_ro("prompt_logprobs", &Update::prompt_logprobs)
+      .def_ro("tokens", &Update::tokens)
+      .def_ro("finish_reason", &Update::finish_reason)
+      .def_ro("usage", &Update::usage);
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<Generation>(module, "Generation")
+      .def(
+          "next",
+          [](Generation& self, int64_t timeout_ms) {
+            return self.next(std::chrono::milliseconds(timeout_ms));
+          },
+          WithoutGil())
+      .def("allow",
+           [](Generation& self, const nb::bytes& mask) {
+             std::vector<uint32_t> words((mask.size() + 3) / 4);
+             std::copy_n(mask.c_str(), mask.size(), reinterpret_cast<char*>(words.data()));
+             self.allow(std::move(words));
+           })
+      .def("finish_at", &Generation::finish_at)
+      .def("cancel", &Generation::cancel);
+  nb::class_<EngineInfo>(module, "EngineInfo")
+      .def_ro("device", &EngineInfo::device)
+      .def_ro("device_name", &EngineInfo::device_name)
+      .def_ro("dtype", &EngineInfo::dtype)
+      .def_ro("reuse", &EngineInfo::reuse)
+      .def_ro("vocab_size", &EngineInfo::vocab_size)
+      .def_ro("max_context", &EngineInfo::max_context)
+      .def_ro("cache_capacity", &EngineInfo::cache_capacity)
+      .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("eos_tokens", &EngineInfo::eos_tokens);
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("running", &EngineStats::running)
+      .def_ro("waiting", &EngineStats::waiting)
+      .def_ro("cache_tokens", &EngineStats::cache_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions);
+  nb::class_<EngineHandle>(module, "Engine")
+      .def(nb::init<const EngineOptions&>(), WithoutGil())
+      .def("submit", &EngineHandle::submit, nb::keep_alive<0, 1>())
+      .def("info", &EngineHandle::info)
+      .def("stats", &EngineHandle::stats)
+      .def("close", &EngineHandle::close);
+}
+
+void bind_cost(nb::module_& module) {
+  nb::class_<Cost>(module, "Cost")
+      .def_ro("cache_bytes", &Cost::cache_bytes)
+      .def_ro("demand_flops", &Cost::demand_flops)
+      .def_ro("exit_flops", &Cost::exit_flops)
+      .def_ro("all_flops", &Cost::all_flops)
+      .def_ro("decode_weight_bytes", &Cost::decode_weight_bytes)
+      .def_ro("decode_cache_bytes", &Cost::decode_cache_bytes)
+      .def_ro("weight_bytes", &Cost::weight_bytes)
+      .def_ro("expert_bytes", &Cost::expert_bytes)
+      .def_ro("active_expert_bytes", &Cost::active_expert_bytes)
+      .def_ro("total_parameters", &Cost::total_parameters)
+      .def_ro("active_parameters", &Cost::active_parameters);
+  nb::class_<CostReport>(module, "CostReport")
+      .def_ro("model", &CostReport::model)
+      .def_ro("full_attention", &CostReport::full_attention);
+  nb::class_<DeviceLimits>(module, "DeviceLimits")
+      .def_ro("flops_per_second", &DeviceLimits::flops_per_second)
+      .def_ro("bytes_per_second", &DeviceLimits::bytes_per_second);
+  module.def("estimate_cost", &estimate_cost, WithoutGil());
+  module.def("measure_limits", &measure_limits, WithoutGil());
+}
+
+}  // namespace
+}  // namespace hysparse
+
+NB_MODULE(_native, module) {
+  nanobind::set_leak_warnings(false);  // daemon threads may hold objects at exit
+  nanobind::register_exception_translator(hysparse::translate_error);
+  hysparse::bind_enumerations(module);
+  hysparse::bind_options(module);
+  hysparse::bind_request(module);
+  hysparse::bind_update(module);
+  hysparse::bind_engine(module);
+  hysparse::bind_cost(module);
+}

@@ -1,0 +1,3 @@
+from hysparse.cli import main
+
+main()

@@ -1,0 +1,169 @@
+"""The C++ interface, documented in include/hysparse."""
+
+import enum
+from array import array
+
+MAX_TOP_LOGPROBS: int
+
+class Device(enum.Enum):
+    auto = 0
+    cpu = 1
+    cuda = 2
+    reference = 3
+
+class Precision(enum.Enum):
+    auto = 0
+    f32 = 1
+    bf16 = 2
+
+class CachePrecision(enum.Enum):
+    auto = 0
+    fp8 = 1
+
+class Quantization(enum.Enum):
+    none = 0
+    fp8 = 1
+    int8 = 2
+    int4 = 3
+
+class Prefill(enum.Enum):
+    demand = 0
+    exit = 1
+    all = 2
+
+class Reuse(enum.Enum):
+    off = 0
+    prefix = 1
+    full = 2
+
+class FinishReason(enum.Enum):
+    stop = 0
+    length = 1
+    cancelled = 2
+
+class WeightFormats:
+    dense: Quantization
+    experts: Quantization
+    group_size: int
+
+class EngineOptions:
+    model: str
+    device: Device
+    dtype: Precision
+    kv_dtype: CachePrecision
+    prefill: Prefill
+    reuse: Reuse
+    quantize: WeightFormats
+    quantize_activations: bool
+    random_weights: bool
+    portable_kernels: bool
+    rope_scaling: str
+    threads: int
+    chunk_size: int
+    max_batch: int
+    max_queue: int
+    max_context: int
+    memory_bytes: int
+    token_count: int
+    cache_dir: str
+    cache_dir_bytes: int
+
+class Sampling:
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: dict[int, float]
+    seed: int | None
+
+class Request:
+    def __init__(self, prompt: array[int]) -> None: ...
+    max_tokens: int
+    sampling: Sampling
+    stop_tokens: list[int]
+    ignore_eos: bool
+    top_logprobs: int
+    prompt_logprobs: bool
+    masked: bool
+    cache_salt: str
+
+class Alternative:
+    id: int
+    logprob: float
+
+class ScoredToken:
+    id: int
+    logprob: float
+    top: list[Alternative]
+
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    cache_bytes: int
+    prefill_seconds: float
+    decode_seconds: float
+
+class Update:
+    prefilled_tokens: int
+    prompt_logprobs: list[ScoredToken]
+    tokens: list[ScoredToken]
+    finish_reason: FinishReason | None
+    usage: Usage
+
+class Generation:
+    def next(self, timeout_ms: int) -> Update | None: ...
+    def allow(self, mask: bytes) -> None: ...
+    def finish_at(self, completion_tokens: int) -> None: ...
+    def cancel(self) -> None: ...
+
+class EngineInfo:
+    device: Device
+    device_name: str
+    dtype: Precision
+    reuse: Reuse
+    vocab_size: int
+    max_context: int
+    cache_capacity: int
+    weight_bytes: int
+    eos_tokens: list[int]
+
+class EngineStats:
+    running: int
+    waiting: int
+    cache_tokens: int
+    preemptions: int
+
+class Engine:
+    def __init__(self, options: EngineOptions) -> None: ...
+    def submit(self, request: Request) -> Generation: ...
+    def info(self) -> EngineInfo: ...
+    def stats(self) -> EngineStats: ...
+    def close(self) -> None: ...
+
+class Cost:
+    cache_bytes: int
+    demand_flops: float
+    exit_flops: float
+    all_flops: float
+    decode_weight_bytes: int
+    decode_cache_bytes: int
+    weight_bytes: int
+    expert_bytes: int
+    active_expert_bytes: int
+    total_parameters: int
+    active_parameters: int
+
+class CostReport:
+    model: Cost
+    full_attention: Cost
+
+class DeviceLimits:
+    flops_per_second: float
+    bytes_per_second: float
+
+def estimate_cost(options: EngineOptions, context: int) -> CostReport: ...
+def measure_limits(options: EngineOptions) -> DeviceLimits: ...

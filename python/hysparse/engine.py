@@ -1,0 +1,120 @@
+"""A loaded model that takes text, chat messages or token ids."""
+
+import dataclasses
+import os
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+from hysparse import _native
+from hysparse.checkpoint import locate, read_settings
+from hysparse.error import Error
+from hysparse.options import EngineOptions, Sampling, assign
+from hysparse.stream import Output, Stream
+from hysparse.text.decoder import Decoder, StopStrings
+from hysparse.text.special import well_formed
+from hysparse.text.tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class Engine:
+    """Runs requests in batches on a thread of its own. Thread-safe.
+
+    `Engine("folder or Hub id", device="cpu")` takes the fields of `EngineOptions` as keywords.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | EngineOptions | None = None, **options: Any) -> None:
+        if not isinstance(model, EngineOptions):
+            model = EngineOptions(model=None if model is None else os.fspath(model))
+        self.options = dataclasses.replace(model, **options)
+        self.folder = locate(self.options)
+        self._tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").is_file() else None
+        self._sampling = Sampling.from_generation_config(read_settings(self.folder / "generation_config.json"))
+        token_count = self._tokenizer.size if self._tokenizer else 0
+        self._engine = _native.Engine(self.options.to_native(self.folder, token_count))
+        self.info = self._engine.info()
+        self.eos_tokens = set(self.info.eos_tokens)
+        if self._tokenizer and self._tokenizer.eos_id is not None:
+            self.eos_tokens.add(self._tokenizer.eos_id)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise Error(f"{self.folder} has no tokenizer.json, so it takes token ids only", "checkpoint")
+        return self._tokenizer
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = 256,
+        sampling: Sampling | None = None,
+        stop: str | Sequence[str] = (),
+        stop_tokens: Sequence[int] = (),
+        ignore_eos: bool = False,
+        top_logprobs: int = 0,
+        prompt_logprobs: bool = False,
+        masked: bool = False,
+        keep_special: bool = False,
+        cache_salt: str = "",
+    ) -> Stream:
+        """Check a request and queue it.
+
+        A string is continued as it is; messages go through the chat template. `max_tokens=None` allows the rest of
+        the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens in the
+        text. Requests share caches only if their `cache_salt` is equal.
+        """
+        ids = self._encode(prompt)
+        stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
+        request = _native.Request(ids)
+        assign(
+            request,
+            max_tokens=self.info.max_context if max_tokens is None else max_tokens,
+            stop_tokens=list(stop_ids),
+            ignore_eos=ignore_eos,
+            top_logprobs=top_logprobs,
+            prompt_logprobs=prompt_logprobs,
+            masked=masked,
+            cache_salt=well_formed(cache_salt),
+        )
+        self._sampling.apply_to(request.sampling)
+        if sampling:
+            sampling.apply_to(request.sampling)
+        decoder = self._decoder(ids, keep_special) if self._tokenizer or stop else None
+        stops = StopStrings([well_formed(each) for each in ([stop] if isinstance(stop, str) else stop)])
+        return Stream(self._engine.submit(request), decoder, stops, stop_ids)
+
+    def generate(self, prompt: Prompt, **settings: Any) -> Output:
+        """Run a request to its end. Takes the keywords of `stream`."""
+        return self.stream(prompt, **settings).result()
+
+    def stats(self) -> _native.EngineStats:
+        return self._engine.stats()
+
+    def close(self) -> None:
+        """Cancel what is running, and free the model."""
+        self._engine.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, prompt: Prompt) -> "array[int]":
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt)
+        if len(prompt) and isinstance(prompt[0], Mapping):
+            return self.tokenizer.encode_chat(cast(Sequence[Message], prompt))
+        try:
+            return array("i", cast(Sequence[int], prompt))
+        except (TypeError, OverflowError):
+            raise Error(f"token ids must be whole numbers below {self.info.vocab_size}") from None
+
+    def _decoder(self, prompt: "array[int]", keep_special: bool) -> Decoder:
+        # Text that goes on from an ordinary token keeps its leading space; a reply that follows a special one does not.
+        context = [token for token in prompt[-1:] if token >= 0 and token not in self.tokenizer.special_ids]
+        if "\ufffd" in self.tokenizer.decode(context):
+            context = []
+        return Decoder(self.tokenizer, context, keep_special)

@@ -1,0 +1,99 @@
+"""Settings of an engine and of sampling. The commands make their options from these fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from hysparse import _native
+from hysparse.error import Error
+
+DEFAULT_MODEL = Path(__file__).parent / "models" / "needle-4m"
+
+WeightFormat = Literal["none", "fp8", "int8", "int4"]
+T = TypeVar("T")
+
+
+def setting(default: T, description: str, metavar: str | None = None) -> T:
+    return field(default=default, metadata={"help": description, "metavar": metavar})
+
+
+def assign(target: object, **values: Any) -> None:
+    """Set the fields of a C++ struct, by name for enumerations. None keeps the struct's default."""
+    for name, value in values.items():
+        if value is None:
+            continue
+        members = getattr(type(getattr(target, name)), "__members__", None)
+        try:
+            setattr(target, name, members[value] if members else value)
+        except (KeyError, TypeError):
+            choices = f"; it is one of {', '.join(members)}" if members else ""
+            raise Error(f"{name} cannot be {value!r:.60}{choices}") from None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    model: str | None = setting(
+        None, "A checkpoint folder or a Hub id. The default is a demonstration that looks facts up.", "DIR_OR_HUB_ID"
+    )
+    device: Literal["auto", "cpu", "cuda", "reference"] = setting("auto", "Where the model runs.")
+    dtype: Literal["auto", "f32", "bf16"] = setting("auto", "Activations and cache; auto is bf16 on CUDA, else f32.")
+    kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
+    prefill: Literal["demand", "exit", "all"] = setting("demand", "Rows that prefill computes; same answer for each.")
+    reuse: Literal["off", "prefix", "full"] = setting("full", "What a prompt may take from earlier ones.")
+    quantize: WeightFormat = setting("none", "Quantise the weights on loading.")
+    quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
+    group_size: int = setting(128, "Columns that share an INT4 scale.")
+    quantize_activations: bool = setting(False, "Give quantised products 8-bit inputs.")
+    rope_scaling: str | None = setting(None, "Replaces the checkpoint's RoPE scaling.", "JSON")
+    max_context: int | None = setting(None, "The longest context; by default the model's own.", "TOKENS")
+    memory: int | None = setting(None, "Memory for caches, such as 8GB; by default what is free.", "SIZE")
+    cache_dir: Path | None = setting(None, "A folder where contexts survive restarts.", "DIR")
+    cache_dir_size: int | None = setting(None, "The most that --cache-dir holds; by default 16GiB.", "SIZE")
+    threads: int | None = setting(None, "CPU threads; by default one for each core.")
+    chunk_size: int | None = setting(None, "The most rows in one step.")
+    max_batch: int = setting(64, "Requests that run at once.")
+    max_queue: int = setting(1024, "Requests that may wait.")
+    random_weights: bool = setting(False, "Make the weights up, to time a shape with no checkpoint.")
+    portable_kernels: bool = setting(False, "Avoid the kernels that only the newest hardware runs.")
+
+    def to_native(self, model: Path, token_count: int = 0) -> _native.EngineOptions:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        options = _native.EngineOptions()
+        assign(
+            options.quantize,
+            dense=values.pop("quantize"),
+            experts=values.pop("quantize_experts") or self.quantize,
+            group_size=values.pop("group_size"),
+        )
+        values["memory_bytes"] = values.pop("memory")
+        values["cache_dir_bytes"] = values.pop("cache_dir_size")
+        values["cache_dir"] = self.cache_dir and str(self.cache_dir)
+        assign(options, **values | {"model": str(model), "token_count": token_count})
+        return options
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How tokens are chosen. None follows the model's generation_config.json; without one, choice is greedy."""
+
+    temperature: float | None = setting(None, "0 is greedy.")
+    top_k: int | None = setting(None, "Sample from this many tokens; 0 for all.")
+    top_p: float | None = setting(None, "Sample from the likeliest tokens that add up to this.")
+    min_p: float | None = setting(None, "Drop tokens below this share of the best one's probability.")
+    repetition_penalty: float | None = setting(None, "Divides the logits of tokens already seen.")
+    presence_penalty: float | None = setting(None, "Subtracted from tokens already written.")
+    frequency_penalty: float | None = setting(None, "Subtracted for each time that a token was written.")
+    seed: int | None = setting(None, "Makes sampling repeatable.")
+    logit_bias: Mapping[int, float] | None = None
+
+    @classmethod
+    def from_generation_config(cls, config: Mapping[str, Any]) -> "Sampling":
+        return cls(
+            temperature=config.get("temperature", 1.0) if config.get("do_sample") else None,
+            **{name: config.get(name) for name in ("top_k", "top_p", "min_p", "repetition_penalty")},
+        )
+
+    def apply_to(self, sampling: _native.Sampling) -> None:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        assign(sampling, **values | {"seed": self.seed and self.seed % 2**64})

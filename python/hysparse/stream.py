@@ -1,0 +1,108 @@
+"""A request under way."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from hysparse import _native
+from hysparse._native import ScoredToken, Usage
+from hysparse.text.decoder import Decoder, StopStrings
+
+_SIGNAL_INTERVAL = 0.1  # seconds; Python handles Ctrl-C only between waits
+
+
+@dataclass
+class Output:
+    """What a request has produced: since the last output when streaming, else in all."""
+
+    text: str = ""
+    tokens: list[ScoredToken] = field(default_factory=list)  # a stop token is the last, and has no text
+    prompt_logprobs: list[ScoredToken] = field(default_factory=list)  # from the prompt's second token on
+    prefilled_tokens: int = 0  # so far
+    usage: Usage = field(default_factory=Usage)  # so far
+    finish_reason: str | None = None  # "stop", "length" or "cancelled"
+    stop_string: str | None = None  # the one that ended the text
+
+    @classmethod
+    def join(cls, parts: Iterable["Output"]) -> "Output":
+        whole, texts = cls(), []
+        for part in parts:
+            texts.append(part.text)
+            whole.tokens += part.tokens
+            whole.prompt_logprobs += part.prompt_logprobs
+            whole.prefilled_tokens, whole.usage = part.prefilled_tokens, part.usage
+            whole.finish_reason, whole.stop_string = part.finish_reason, part.stop_string
+        whole.text = "".join(texts)
+        return whole
+
+
+class Stream:
+    """Yields outputs; the last has a finish reason. Leaving its `with` block, or dropping it, cancels the request.
+
+    One thread at a time may read it. Any thread may call `cancel` and `allow`.
+    """
+
+    def __init__(
+        self, generation: _native.Generation, decoder: Decoder | None, stops: StopStrings, stop_tokens: set[int]
+    ) -> None:
+        self._generation = generation
+        self._decoder = decoder
+        self._stops = stops
+        self._stop_tokens = stop_tokens
+        self._token_count = 0
+        self.finished = False
+
+    def poll(self, timeout: float) -> Output | None:
+        """The next output, or None if there is none within `timeout` seconds. Releases the GIL."""
+        update = None if self.finished else self._generation.next(round(timeout * 1000))
+        if update is None:
+            return None
+        output = Output("", [], update.prompt_logprobs, update.prefilled_tokens, update.usage)
+        for token in update.tokens:
+            if self._stops.found is None:
+                output.tokens.append(token)
+                output.text += self._add(token.id)
+        output.usage.completion_tokens = self._token_count  # the engine can run a little past a stop string
+        if update.finish_reason is not None:
+            self.finished = True
+            if self._decoder and self._stops.found is None:
+                output.text += self._stops.add(self._decoder.rest()) + self._stops.held
+            output.stop_string = self._stops.found
+            output.finish_reason = "stop" if output.stop_string else update.finish_reason.name
+        return output
+
+    def __iter__(self) -> Iterator[Output]:
+        while not self.finished:
+            if output := self.poll(_SIGNAL_INTERVAL):
+                yield output
+
+    def result(self) -> Output:
+        """Wait for the end, and return all that has not been read."""
+        with self:
+            return Output.join(self)
+
+    def allow(self, mask: bytes) -> None:
+        """For a masked request: the next token is one whose bit is set, bit `id % 8` of byte `id // 8`."""
+        self._generation.allow(mask)
+
+    def finish(self) -> None:
+        """End the request at the tokens read so far, with the reason "stop"."""
+        self._generation.finish_at(self._token_count)
+
+    def cancel(self) -> None:
+        """End the request after the current step. What was computed stays cached."""
+        self._generation.cancel()
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def _add(self, token: int) -> str:
+        self._token_count += 1
+        if self._decoder is None or token in self._stop_tokens:
+            return ""
+        text = self._stops.add(self._decoder.add(token))
+        if self._stops.found:
+            self.finish()
+        return text
