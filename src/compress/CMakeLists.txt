@@ -1,0 +1,1 @@
+hysparse_layer(compress USES hysparse_checkpoint)

@@ -1,0 +1,27 @@
+// The layout of the compressed-tensors library: weights only, symmetric, with bf16 scales.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/matrix.h"
+#include "checkpoint/json.h"
+#include "compress/safetensors_writer.h"
+
+namespace hysparse {
+
+struct QuantizedWeight {
+  std::string name;  // ends in ".weight"
+  MatrixShape shape;
+  MatrixFormat format;
+};
+
+std::vector<SafetensorsWriter::Entry> entries_of(const QuantizedWeight& weight);
+
+void write_weight(SafetensorsWriter& writer, const QuantizedWeight& weight, const Matrix& matrix);
+
+// The `quantization_config` for these weights, beside the tensors that were `kept` as they are.
+Json describe_quantization(const std::vector<QuantizedWeight>& weights,
+                           const std::vector<SafetensorsWriter::Entry>& kept);
+
+}  // namespace hysparse
