@@ -5,5 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS module.cpp)
 target_link_libraries(_native PRIVATE hysparse)
+set_target_properties(_native PROPERTIES INSTALL_RPATH $ORIGIN)
+add_dependencies(_native ${HYSPARSE_LIBRARIES})
 
 install(TARGETS _native ${HYSPARSE_LIBRARIES} LIBRARY DESTINATION hysparse COMPONENT python EXCLUDE_FROM_ALL)

@@ -1,6 +1,7 @@
 // The public C++ interface, as the module hysparse._native. Every call that can wait releases the GIL.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -11,6 +12,8 @@
 
 #include "hysparse/cost.h"
 #include "hysparse/engine.h"
+#include "hysparse/models.h"
+#include "hysparse/quantize.h"
 
 namespace hysparse {
 namespace {
@@ -234,6 +237,15 @@ void bind_cost(nb::module_& module) {
   module.def("measure_limits", &measure_limits, WithoutGil());
 }
 
+void bind_checkpoints(nb::module_& module) {
+  nb::class_<FamilyInfo>(module, "FamilyInfo")
+      .def_ro("model_type", &FamilyInfo::model_type)
+      .def_ro("models", &FamilyInfo::models);
+  module.def("supported_families", &supported_families);
+  module.def("preset_names", &preset_names);
+  module.def("quantize_checkpoint", &quantize_checkpoint, WithoutGil());
+}
+
 }  // namespace
 }  // namespace hysparse
 
@@ -246,4 +258,5 @@ NB_MODULE(_native, module) {
   hysparse::bind_update(module);
   hysparse::bind_engine(module);
   hysparse::bind_cost(module);
+  hysparse::bind_checkpoints(module);
 }

@@ -2,6 +2,7 @@
 
 import enum
 from array import array
+from collections.abc import Callable
 
 MAX_TOP_LOGPROBS: int
 
@@ -167,3 +168,13 @@ class DeviceLimits:
 
 def estimate_cost(options: EngineOptions, context: int) -> CostReport: ...
 def measure_limits(options: EngineOptions) -> DeviceLimits: ...
+
+class FamilyInfo:
+    model_type: str
+    models: str
+
+def supported_families() -> list[FamilyInfo]: ...
+def preset_names() -> list[str]: ...
+def quantize_checkpoint(
+    model: str, output: str, formats: WeightFormats, progress: Callable[[int, int], None]
+) -> None: ...

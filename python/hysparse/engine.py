@@ -30,6 +30,7 @@ class Engine:
         self.options = dataclasses.replace(model, **options)
         self.folder = locate(self.options)
         self._tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").is_file() else None
+        self.has_tokenizer = self._tokenizer is not None
         self._sampling = Sampling.from_generation_config(read_settings(self.folder / "generation_config.json"))
         token_count = self._tokenizer.size if self._tokenizer else 0
         self._engine = _native.Engine(self.options.to_native(self.folder, token_count))

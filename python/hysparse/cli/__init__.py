@@ -1,26 +1,34 @@
 """The `hysparse` command."""
 
+import io
 import sys
-from collections.abc import Callable
 
 import typer
 
+from hysparse.cli.bench import bench
+from hysparse.cli.cost import cost
+from hysparse.cli.models import models
 from hysparse.cli.options import with_settings
+from hysparse.cli.quantize import quantize
+from hysparse.cli.run import run
 from hysparse.error import Error
 
-app = typer.Typer(
-    help="Run long-context language models on CPUs and NVIDIA GPUs.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-COMMANDS: list[Callable[..., None]] = []
-for command in COMMANDS:
+app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
+for command in (run, cost, bench, quantize, models):
     app.command()(with_settings(command))
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal's encoding lacks
     try:
-        app(prog_name="hysparse")
-    except (Error, OSError) as error:
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="hysparse", standalone_mode=False))
+    except typer.TyperException as error:
+        print("hysparse:", *error.format_message().split(), file=sys.stderr)
+        sys.exit(error.exit_code)
+    except OSError as error:
+        sys.exit(f"hysparse: {error.filename}: {error.strerror}" if error.filename else f"hysparse: {error}")
+    except MemoryError:
+        sys.exit("hysparse: out of memory")
+    except Error as error:
         sys.exit(f"hysparse: {error}")

@@ -1,0 +1,78 @@
+# `make` builds .venv/bin/hysparse. `make demo` and `make test` build it too. Each installs what is missing.
+PYTHON ?= python3
+CUDA ?= AUTO
+JOBS ?= $(shell nproc)
+
+export PATH := $(PATH):/usr/local/cuda/bin
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libdnnl-dev ocl-icd-opencl-dev libhwy-dev \
+                  nlohmann-json3-dev libxxhash-dev libgtest-dev
+LINT_PACKAGES := clang-format clang-tidy libomp-dev
+
+BIN := .venv/bin
+PIP := $(BIN)/pip --disable-pip-version-check
+CCACHE := $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+# One release tree, build/, serves the command, the tests, the wheel and the C++ package.
+SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
+               $(addprefix --config-settings=cmake.define.,HYSPARSE_TESTS=ON HYSPARSE_CUDA=$(CUDA) $(CCACHE))
+CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+# clang-tidy cannot parse current CUDA headers.
+TIDY_FILES = $(shell find src python/bindings -name '*.cpp' -not -path '*/cuda/*')
+
+.PHONY: all demo test lint test-cpp test-sanitized test-python test-install wheel format tools clean
+.NOTPARALLEL:
+
+all: $(BIN)/pip
+	@cmake/install-packages.sh $(BUILD_PACKAGES)
+	$(PIP) install --quiet scikit-build-core nanobind
+	@echo "Compiling. The first time takes some minutes."
+	$(PIP) install --quiet $(SHARED_TREE) --editable '.$(EXTRAS)'
+
+$(BIN)/pip:
+	@cmake/install-packages.sh $(BUILD_PACKAGES)
+	$(PYTHON) -m venv .venv
+
+demo: all
+	$(BIN)/python examples/demo.py
+
+test: lint test-cpp test-sanitized test-python test-install
+
+tools:
+	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
+	@$(MAKE) --no-print-directory all EXTRAS='[test]'
+
+lint: tools
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@echo $(TIDY_FILES) | xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
+
+format: tools
+	@clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+
+test-cpp: all
+	cmake --build build
+	ctest --test-dir build --output-on-failure --parallel $(JOBS)
+
+test-sanitized:
+	@cmake/install-packages.sh $(BUILD_PACKAGES)
+	cmake -B build-sanitized -G Ninja -DHYSPARSE_TESTS=ON -DHYSPARSE_SANITIZE=ON -DHYSPARSE_CUDA=OFF \
+	  $(addprefix -D,$(CCACHE))
+	cmake --build build-sanitized
+	ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
+
+test-python: tools
+	$(BIN)/pytest --quiet
+
+wheel: all
+	rm -rf dist
+	$(PIP) wheel --quiet $(SHARED_TREE) --no-deps --wheel-dir dist .
+
+test-install: wheel
+	tests/install/check.sh $(BIN)/python
+
+clean:
+	rm -rf build build-sanitized dist .venv

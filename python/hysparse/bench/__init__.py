@@ -1,0 +1,1 @@
+"""Workloads that time the engine as its users see it."""

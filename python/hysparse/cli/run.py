@@ -1,0 +1,190 @@
+"""`hysparse run`: answer one message, or chat."""
+
+import contextlib
+import functools
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar, read_text, scaled
+from hysparse.engine import Engine, Prompt
+from hysparse.error import Error
+from hysparse.options import EngineOptions, Sampling
+from hysparse.stream import Output, Stream
+
+DEFAULT_MODEL_NOTICE = (
+    'The default model is a demonstration that can only look facts up: given text with a sentence like "The port for '
+    'billing is 48213.", it answers "What is the port for billing?". It knows the nouns code, password, port, key, '
+    "token, id, owner and version, and answers wrongly if the fact is absent. Choose another with --model."
+)
+Conversation = list[dict[str, str]]
+
+
+def run(
+    options: EngineOptions,
+    sampling: Sampling,
+    question: Annotated[str | None, typer.Argument(help="Follows the files' text in the message.")] = None,
+    file: Annotated[
+        list[Path] | None, typer.Option(help="Text to read first; - is standard input. Repeatable.")
+    ] = None,
+    tokens: Annotated[Path | None, typer.Option(metavar="IDS.json", help="A JSON array of ids, not text.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The longest reply.")] = 1024,
+    stop: Annotated[list[str] | None, typer.Option(help="End the reply before this text. Repeatable.")] = None,
+    stop_token: Annotated[list[int] | None, typer.Option(help="End the reply at this id. Repeatable.")] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence tokens.")] = False,
+    logprobs: Annotated[int, typer.Option(min=0, metavar="K", help="Report the K best tokens of each step.")] = 0,
+    prompt_logprobs: Annotated[bool, typer.Option("--prompt-logprobs", help="Score the prompt's tokens.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one object. Log-probabilities imply it.")] = False,
+) -> None:
+    """Answer a question about some files. With no input on a terminal, chat."""
+    given = _read_input(question, file or [], tokens)
+    as_json = as_json or prompt_logprobs or logprobs > 0
+    if given is None and (as_json or raw):
+        raise Error("a chat has no JSON or raw form: give a question, --file or --tokens")
+    with killed_by_ctrl_c():
+        engine = Engine(options)
+    with engine:
+        start = functools.partial(
+            engine.stream,
+            max_tokens=max_tokens,
+            sampling=sampling,
+            stop=stop or (),
+            stop_tokens=stop_token or (),
+            ignore_eos=ignore_eos,
+            top_logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+        history = [] if system is None else [{"role": "system", "content": system}]
+        if given is None:
+            _announce(options)
+            _chat(start, history)
+            return
+        stream = start(_prompt(engine, given, history, raw) if isinstance(given, str) else given)
+        _announce(options)
+        output = _follow(stream, echo=not as_json and engine.has_tokenizer)
+        if as_json:
+            print(json.dumps(_report(output, prompt_logprobs)))
+        elif not engine.has_tokenizer:
+            print([token.id for token in output.tokens])
+        note(f"{_summary(output)}, on {engine.info.device_name}")
+
+
+def _read_input(question: str | None, files: list[Path], tokens: Path | None) -> str | list[int] | None:
+    if tokens is not None:
+        if question is not None or files:
+            raise Error("--tokens is the whole prompt: give no question or --file with it")
+        return _read_ids(tokens)
+    if question is None and not files:
+        if sys.stdin.isatty():
+            return None
+        files = [Path("-")]
+    message = "\n".join([read_text(path) for path in files] + ([] if question is None else [question]))
+    if not message:
+        raise Error("there is nothing to read: give a question, --file or --tokens")
+    return message
+
+
+def _read_ids(path: Path) -> list[int]:
+    try:
+        ids = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(ids, list) or any(type(each) is not int for each in ids):
+        raise Error(f"{path} must hold one array of whole numbers")
+    return ids
+
+
+def _prompt(engine: Engine, text: str, history: Conversation, raw: bool) -> Prompt:
+    _refuse_if_far_too_long(engine, text)
+    if history and raw:
+        raise Error("--system needs the chat template, which --raw leaves out")
+    if raw or (not history and engine.tokenizer.chat_template() is None):
+        return text
+    return [*history, {"role": "user", "content": text}]
+
+
+def _refuse_if_far_too_long(engine: Engine, text: str) -> None:
+    """Counting every token of a gigabyte would take minutes."""
+    limit, piece, count = engine.info.max_context, 1 << 18, 0
+    if len(text) <= max(4 * limit, piece):
+        return
+    for start in range(0, len(text), piece):
+        count += len(engine.tokenizer.encode(text[start : start + piece]))
+        if count > 1.1 * limit:  # the margin covers the cuts between pieces
+            message = f"the prompt is too long: its {len(text)} characters exceed the context of {limit} tokens"
+            raise Error(message, "context_length")
+
+
+def _announce(options: EngineOptions) -> None:
+    if options.model is None:
+        note(DEFAULT_MODEL_NOTICE)
+
+
+def _follow(stream: Stream, echo: bool) -> Output:
+    parts: list[Output] = []
+    with stream:
+        with progress_bar("Reading") as advance:
+            for part in stream:
+                parts.append(part)
+                advance(part.prefilled_tokens, part.usage.prompt_tokens)
+                if part.tokens:
+                    break
+        if not echo:
+            return Output.join([*parts, *stream])
+        try:
+            print(Output.join(parts).text, end="", flush=True)
+            for part in stream:
+                parts.append(part)
+                print(part.text, end="", flush=True)
+        finally:
+            print(flush=True)
+    return Output.join(parts)
+
+
+def _chat(start: Callable[[Prompt], Stream], history: Conversation) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing)
+    note("Ctrl-C stops a reply, and Ctrl-D leaves.")
+    while True:
+        try:
+            message = {"role": "user", "content": input("> ")}
+        except EOFError:
+            print()
+            return
+        if message["content"].strip():
+            with contextlib.suppress(KeyboardInterrupt):
+                reply = _follow(start([*history, message]), echo=True)
+                history += [message, {"role": "assistant", "content": reply.text}]
+                note(_summary(reply))
+
+
+def _report(output: Output, prompt_logprobs: bool) -> dict[str, Any]:
+    usage = output.usage
+    counts = ("prompt_tokens", "completion_tokens", "cached_tokens")
+    return {
+        "text": output.text,
+        "tokens": [token.id for token in output.tokens],
+        "top_logprobs": [[{"id": each.id, "logprob": each.logprob} for each in token.top] for token in output.tokens],
+        "prompt_logprobs": [token.logprob for token in output.prompt_logprobs] if prompt_logprobs else None,
+        "finish_reason": output.finish_reason,
+        "usage": {name: getattr(usage, name) for name in counts},
+        "timing": {"prefill_s": usage.prefill_seconds, "decode_s": usage.decode_seconds},
+        "cache_bytes": usage.cache_bytes,
+    }
+
+
+def _summary(output: Output) -> str:
+    usage = output.usage
+    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    limited = " (the length limit)" if output.finish_reason == "length" else ""
+    return (
+        f"Read {usage.prompt_tokens:,} tokens{cached} in {usage.prefill_seconds:.2f} s, "
+        f"wrote {usage.completion_tokens:,}{limited} in {usage.decode_seconds:.2f} s, "
+        f"with a cache of {scaled(usage.cache_bytes, 'B')}"
+    )

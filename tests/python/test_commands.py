@@ -1,0 +1,95 @@
+"""`hysparse cost`, `models`, `quantize` and `bench`."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from hysparse.options import DEFAULT_MODEL
+
+
+def test_cost_gives_the_papers_figures(command):
+    presets = ["hysparse2-80b", "hysparse-80b", "hybrid-swa-80b"]
+    costs = [command.json("cost", preset, "--context", 1048576, "--kv-dtype", "fp8") for preset in presets]
+    assert [round(cost["cache_bytes"] / 1e9, 2) for cost in costs] == [2.69, 6.72, 12.09]
+    flops = [cost["prefill_flops"]["exit"] for cost in costs]
+    assert [each / flops[0] for each in flops] == pytest.approx([1, 2.92, 5.02], rel=0.02)
+    assert costs[0]["full_attention"]["cache_bytes"] == 49 * 512 * 2**20
+
+
+def test_cost_counts_the_contexts_beside_the_weights(command):
+    formats = ["--kv-dtype", "fp8", "--quantize", "fp8", "--quantize-experts", "int4"]
+    cost = command.json("cost", "hysparse2-80b", "--context", "1M", "--memory", "80GiB", *formats)
+    assert 40e9 < cost["weight_bytes"] < 50e9
+    assert 0 <= 80 * 2**30 - cost["weight_bytes"] - cost["contexts_that_fit"] * cost["cache_bytes"] < 2.69e9
+    assert "2.69 GB" in command.output("cost", "hysparse2-80b", *formats)
+
+
+def test_cost_reads_a_bare_config(command):
+    stored = (DEFAULT_MODEL / "model.safetensors").stat().st_size
+    cost = command.json("cost", DEFAULT_MODEL / "config.json", "--context", "2k")
+    assert 2 * cost["total_parameters"] == pytest.approx(stored, rel=0.01)
+
+
+def test_models_lists_families_and_presets(command):
+    listing = command.output("models")
+    assert all(name in listing for name in ("hysparse", "qwen3_moe", "hybrid-swa-80b"))
+
+
+def test_a_quantised_checkpoint_is_smaller_and_answers(command, tmp_path):
+    report = command.json("quantize", DEFAULT_MODEL, "--to", "int8", "-o", tmp_path / "out", "--text-tokens", 300)
+    assert report["weight_bytes"]["after"] < 0.6 * report["weight_bytes"]["before"]
+    assert 0 < abs(report["perplexity"]["after"] / report["perplexity"]["before"] - 1) < 0.1
+    message = "The key for mail is x7f2.\nWhat is the key for mail?"
+    assert command.output("run", message, "--model", tmp_path / "out") == "The key for mail is x7f2.\n"
+    assert "out" in command.refusal("quantize", DEFAULT_MODEL, "--to", "int8", "-o", tmp_path / "out")
+
+
+def test_bench_measures_and_extrapolates(command, tmp_path):
+    arguments = ["--context", "256,1M", "--measure-up-to", 256, "--batch", "1,2", "--decode-tokens", 4]
+    report = command.json("bench", "--model", DEFAULT_MODEL / "config.json", *arguments, "--plot", tmp_path / "p.svg")
+    assert report["random_weights"]
+    one, two, far = report["rows"]
+    assert (one["batch"], two["batch"], two["cache_bytes"]) == (1, 2, 2 * one["cache_bytes"])
+    assert all(row["prefill_share"] > 0 and row["decode_share"] > 0 for row in (one, two))
+    assert far["note"] == "extrapolated"
+    assert far["first_token_s"] > 1000 * one["first_token_s"]
+    assert "random weights" in (tmp_path / "p.svg").read_text()
+
+
+def test_bench_replays_a_trace_with_each_kind_of_reuse(command):
+    off, prefix, full = command.json("bench", "trace", "--context", "4k", "--turns", 12)["rows"]
+    assert off["prompt_tokens"] == prefix["prompt_tokens"] == full["prompt_tokens"]
+    assert off["prompt_tokens"] == off["computed_tokens"] > prefix["computed_tokens"] > full["computed_tokens"]
+
+
+def test_bench_edits_recompute_little(command):
+    cold, *edits, append = command.json("bench", "edit", "--context", "4k")["rows"]
+    assert cold["computed_tokens"] == 4096
+    assert all(0 < edit["computed_tokens"] < 1000 for edit in edits)
+    assert 512 <= append["computed_tokens"] < 1000
+
+
+def test_bench_prints_a_table(command):
+    assert "longest gap" in command.output("bench", "mixed", "--context", "512", "--batch", 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["cost", "absent-80b"], "absent-80b"),
+        (["cost", "--context", "0"], "length"),
+        (["bench", "--context", "4M"], "limit"),
+        (["bench", "trace", "--modes", "most"], "most"),
+        (["bench", "--plot", "plot.txt"], "plot.txt"),
+        (["quantize", DEFAULT_MODEL, "-o", "out"], "--to"),
+    ],
+)
+def test_bad_input_gets_one_line(command, arguments, cause):
+    assert cause in command.refusal(*arguments)
+
+
+def test_the_recall_benchmark_runs(checkout):
+    arguments = [sys.executable, checkout / "bench/recall.py", "--context", "1k", "--questions", "8"]
+    assert json.loads(subprocess.check_output(arguments))["correct"] == 8

@@ -1,0 +1,127 @@
+"""`hysparse run`."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+FACT = "The port for billing is 48213."
+QUESTION = "What is the port for billing?"
+NOTES = f"import os\n{FACT}\nThe port for search is 9207.\ncafé <|end|>\n"
+CASES = sorted((Path(__file__).parents[1] / "data/cases").iterdir())
+
+
+def test_the_answer_is_alone_on_standard_output(command):
+    done = command("run", "--file", "-", QUESTION, stdin=NOTES.encode())
+    assert (done.returncode, done.stdout) == (0, FACT + "\n")
+    assert "demonstration" in done.stderr
+    assert f"Read {len(NOTES.encode()) + 1 + len(QUESTION) + 3} tokens" in done.stderr
+
+
+def test_json_has_the_documented_fields(command):
+    report = command.json("run", "--logprobs", 2, stdin=(NOTES + QUESTION).encode())
+    assert report.pop("timing").keys() == {"prefill_s", "decode_s"}
+    assert report.pop("cache_bytes") > 0
+    assert [[each.keys() for each in top] for top in report.pop("top_logprobs")] == [[{"id", "logprob"}] * 2] * 31
+    assert report == {
+        "text": FACT,
+        "tokens": [*FACT.encode(), 258],
+        "prompt_logprobs": None,
+        "finish_reason": "stop",
+        "usage": {"prompt_tokens": len((NOTES + QUESTION).encode()) + 3, "completion_tokens": 31, "cached_tokens": 0},
+    }
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\n"), ("utf-8", "\r\n"), ("utf-16", "\r\n")])
+def test_byte_order_marks_and_line_ends_change_nothing(command, tmp_path, encoding, newline):
+    path = tmp_path / "notes.txt"
+    path.write_text(NOTES, encoding, newline=newline)
+    report = command.json("run", "--file", path, "--file", path, QUESTION)
+    assert report["text"] == FACT
+    assert report["usage"]["prompt_tokens"] == len(f"{NOTES}\n{NOTES}\n{QUESTION}".encode()) + 3
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_cases_agree_with_float64(command, case):
+    expected = json.loads((case / "expected.json").read_text())[-1]
+    arguments = ["--model", case, "--tokens", "-", "--dtype", "f32", "--max-tokens", 6, "--logprobs", 5]
+    report = command.json("run", *arguments, "--prompt-logprobs", stdin=json.dumps(expected["prompt"]).encode())
+    assert report["tokens"] == expected["tokens"]
+    assert report["prompt_logprobs"] == pytest.approx(expected["prompt_logprobs"], abs=1e-4)
+    for ours, theirs in zip(report["top_logprobs"], expected["top_logprobs"], strict=True):
+        assert ours == [pytest.approx(each, abs=1e-4) for each in theirs]
+
+
+@pytest.mark.parametrize(
+    "options", ["--device reference --prefill all", "--kv-dtype fp8 --prefill exit", "--quantize int8 --threads 1"]
+)
+def test_engine_options_keep_the_answer(command, options):
+    assert command.output("run", f"{FACT}\n{QUESTION}", *options.split()) == FACT + "\n"
+
+
+def test_a_cache_folder_serves_the_next_run(command, tmp_path):
+    text = (NOTES * 40).encode()
+    runs = [command.json("run", "--file", "-", QUESTION, "--cache-dir", tmp_path, stdin=text) for _ in range(2)]
+    assert [run["text"] for run in runs] == [FACT, FACT]
+    assert runs[0]["usage"]["cached_tokens"] == 0
+    assert runs[1]["usage"]["cached_tokens"] > 0.8 * len(text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "cause"),
+    [
+        ([], "", "nothing to read"),
+        (["--file", "absent.log"], "", "absent.log"),
+        (["--file", "/"], "", "directory"),
+        (["hi", "--model", "/absent/model"], "", "/absent/model"),
+        (["hi", "--model", CASES[0]], "", "tokenizer.json"),
+        (["hi", "--device", "tpu"], "", "tpu"),
+        (["hi", "--memory", "lots"], "", "lots"),
+        (["hi", "--temperature", "-1"], "", "temperature"),
+        (["hi", "--rope-scaling", "{"], "", "JSON"),
+        (["--tokens", "-"], "[1, 2", "JSON"),
+        (["--tokens", "-"], "[1, true]", "whole numbers"),
+        (["--tokens", "-"], "[1, 264]", "264"),
+        (["--tokens", "-", "hi"], "[1]", "--tokens"),
+        (["--max-context", "64"], "a" * 100, "too long"),
+        (["--max-context", "64k"], "a" * 500_000, "too long"),
+        (["--memory", "10MB"], "a" * 100_000, "memory"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_bad_input_gets_one_line(command, arguments, stdin, cause):
+    assert cause in command.refusal("run", *arguments, stdin=stdin.encode())
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_a_cut_off_file_is_named(command, model_copy, name):
+    os.truncate(model_copy / name, (model_copy / name).stat().st_size // 2)
+    assert name in command.refusal("run", "hi", "--model", model_copy)
+
+
+def test_ctrl_c_stops_a_long_prefill(command, tmp_path):
+    (tmp_path / "long.txt").write_text("a b c d " * 60_000)
+    arguments = [command.program, "run", "--file", tmp_path / "long.txt", "--device", "cpu", "--prefill", "all"]
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+        try:
+            assert b"demonstration" in process.stderr.readline()  # follows the request's submission
+            process.send_signal(signal.SIGINT)
+            assert process.wait(timeout=60) == 130  # the whole prefill would take hours
+            assert process.stderr.read() == b""
+        finally:
+            process.kill()
+
+
+def test_a_terminal_gets_a_chat_that_remembers(command):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, f"{FACT} {QUESTION}\n{QUESTION}\n\x04".encode())
+    done = subprocess.run([command.program, "run"], stdin=terminal, capture_output=True, text=True, timeout=60)
+    os.close(keyboard)
+    os.close(terminal)
+    assert done.returncode == 0
+    assert done.stdout.count(FACT) == 2
+    assert "cached)" in done.stderr
