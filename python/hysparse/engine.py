@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 from hysparse import _native
@@ -57,14 +57,14 @@ class Engine:
         top_logprobs: int = 0,
         prompt_logprobs: bool = False,
         masked: bool = False,
-        keep_special: bool = False,
+        keep_special: bool | Collection[int] = False,
         cache_salt: str = "",
     ) -> Stream:
         """Check a request and queue it.
 
         A string is continued as it is; messages go through the chat template. `max_tokens=None` allows the rest of
-        the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens in the
-        text. Requests share caches only if their `cache_salt` is equal.
+        the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens, all or
+        those with the given ids, in the text. Requests share caches only if their `cache_salt` is equal.
         """
         ids = self._encode(prompt)
         stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
@@ -113,9 +113,11 @@ class Engine:
         except (TypeError, OverflowError):
             raise Error(f"token ids must be whole numbers below {self.info.vocab_size}") from None
 
-    def _decoder(self, prompt: "array[int]", keep_special: bool) -> Decoder:
+    def _decoder(self, prompt: "array[int]", keep_special: bool | Collection[int]) -> Decoder:
         # Text that goes on from an ordinary token keeps its leading space; a reply that follows a special one does not.
         context = [token for token in prompt[-1:] if token >= 0 and token not in self.tokenizer.special_ids]
         if "\ufffd" in self.tokenizer.decode(context):
             context = []
-        return Decoder(self.tokenizer, context, keep_special)
+        return Decoder(
+            self.tokenizer, context, self.tokenizer.special_ids if keep_special is True else keep_special or ()
+        )

@@ -29,14 +29,18 @@ def run(
     sampling: Sampling,
     question: Annotated[str | None, typer.Argument(help="Follows the files' text in the message.")] = None,
     file: Annotated[
-        list[Path] | None, typer.Option(help="Text to read first; - is standard input. Repeatable.")
+        list[Path] | None, typer.Option(metavar="PATH", help="Text to read first; - is standard input. Repeatable.")
     ] = None,
     tokens: Annotated[Path | None, typer.Option(metavar="IDS.json", help="A JSON array of ids, not text.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     max_tokens: Annotated[int, typer.Option(min=0, help="The longest reply.")] = 1024,
-    stop: Annotated[list[str] | None, typer.Option(help="End the reply before this text. Repeatable.")] = None,
-    stop_token: Annotated[list[int] | None, typer.Option(help="End the reply at this id. Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End the reply before this text. Repeatable.")
+    ] = None,
+    stop_token: Annotated[
+        list[int] | None, typer.Option(metavar="ID", help="End the reply at this id. Repeatable.")
+    ] = None,
     ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past end-of-sequence tokens.")] = False,
     logprobs: Annotated[int, typer.Option(min=0, metavar="K", help="Report the K best tokens of each step.")] = 0,
     prompt_logprobs: Annotated[bool, typer.Option("--prompt-logprobs", help="Score the prompt's tokens.")] = False,

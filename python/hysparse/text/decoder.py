@@ -1,6 +1,6 @@
 """Turning tokens into text as they arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from hysparse.text.tokenizer import Tokenizer
 
@@ -8,14 +8,14 @@ from hysparse.text.tokenizer import Tokenizer
 class Decoder:
     """Gives whole characters only. `context` is the tokens just before, which decide on a leading space."""
 
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), keep_special: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = (), keep_special: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._keep_special = keep_special
+        self._hidden = tokenizer.special_ids.difference(keep_special)
         self._context = list(context)
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
-        if token in self._tokenizer.special_ids and not self._keep_special:
+        if token in self._hidden:
             return ""
         self._pending.append(token)
         text = self.rest()
