@@ -6,3 +6,4 @@ target_include_directories(hysparse_test_support PUBLIC .)
 target_link_libraries(hysparse_test_support PUBLIC hysparse_backend GTest::gtest_main)
 
 hysparse_test(backend)
+hysparse_test(checkpoint hysparse_compress GTest::gmock)

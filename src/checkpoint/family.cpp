@@ -14,6 +14,10 @@ std::span<const Family> families() {
       Family{"qwen2", "Qwen2, Qwen2.5", translate_qwen2},
       Family{"qwen3", "Qwen3", translate_qwen3},
       Family{"qwen3_moe", "Qwen3-MoE", translate_qwen3_moe},
+      Family{"gemma3_text", "Gemma 3 270M and 1B", translate_gemma3, locate_gemma3, kGemma3Defaults},
+      Family{"gemma3", "Gemma 3 4B, 12B and 27B, text only", translate_gemma3, locate_gemma3,
+             kGemma3Defaults},
+      Family{"mimo_v2_flash", "MiMo-V2-Flash", translate_mimo, locate_mimo},
   };
   return kFamilies;
 }
@@ -22,6 +26,10 @@ ModelConfig::ModelConfig(const Json& config) : whole(config), text(config["text_
   std::vector<std::string_view> types;
   for (const Family& known : families()) types.push_back(known.model_type);
   family = &families()[config["model_type"].choice(types)];
+  const Json defaults = Json::parse(family->defaults, "the family's defaults");
+  for (const std::string& key : defaults.keys()) {
+    if (!text.has(key)) text = text.with(key, defaults[key]);
+  }
 }
 
 }  // namespace hysparse

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "checkpoint/json.h"
+#include "checkpoint/stored_matrix.h"
 #include "plan/plan.h"
 #include "plan/tensors.h"
 
@@ -16,6 +17,7 @@ struct TensorSource {
   std::string name;  // empty if nothing is stored, which reads as zeros
   float scale = 1;
   float offset = 0;
+  FusedHeads fused;
 };
 
 struct Family {
@@ -23,6 +25,7 @@ struct Family {
   std::string_view models;  // for people
   Plan (*translate)(const Json& config);
   TensorSource (*locate)(const Json& config, const TensorSpec& tensor) = nullptr;  // if names differ
+  std::string_view defaults = "{}";  // JSON: the values of keys that published configs leave out
 };
 
 std::span<const Family> families();

@@ -32,10 +32,23 @@ void require_shape(const StoredTensor& tensor, const Dimensions& dimensions) {
 
 int64_t packed_words(DType type, int cols) { return ceil_div(bytes_of(type, cols), 4); }
 
+const StoredTensor& scales_of(const Safetensors& files, const std::string& name) {
+  // Despite its name, an inverse scale multiplies too.
+  const StoredTensor& scales = files.at(name + (files.has(name + "_scale_inv") ? "_scale_inv" : "_scale"));
+  if (bits_of(type_of(scales)) <= 8) scales.refuse("must have the type F32, F16 or BF16");
+  return scales;
+}
+
+void append_floats(const StoredTensor& tensor, std::vector<float>& values) {
+  const int64_t count = tensor.bytes / bytes_of(type_of(tensor), 1);
+  values.resize(values.size() + count);
+  decode(type_of(tensor), tensor.data().get(), count, &values[values.size() - count]);
+}
+
 }  // namespace
 
 StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& scheme,
-                           const std::string& name, MatrixShape shape)
+                           const std::string& name, MatrixShape shape, const FusedHeads& fused)
     : shape_(shape),
       packed_(files.has(name + "_packed")),
       values_(&files.at(packed_ ? name + "_packed" : name)) {
@@ -50,18 +63,35 @@ StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& s
   require_shape(*values_, {shape.count, shape.rows, packed_ ? packed_words(type_, shape.cols) : shape.cols});
   if (bits_of(type_) > 8) return;
   if (!scheme.quantized) values_->refuse("is quantised, but config.json has no quantization_config");
-  find_scales(files, scheme, name);
+  scales_ = &scales_of(files, name);
+  if (!find_fused_scales(files, scheme, fused)) find_blocks(scheme);
 }
 
 bool StoredMatrix::exists(const Safetensors& files, const std::string& name) {
   return files.has(name) || files.has(name + "_packed");
 }
 
-void StoredMatrix::find_scales(const Safetensors& files, const QuantizationScheme& scheme,
-                               const std::string& name) {
-  // Despite its name, an inverse scale multiplies too.
-  scales_ = &files.at(name + (files.has(name + "_scale_inv") ? "_scale_inv" : "_scale"));
-  if (bits_of(type_of(*scales_)) <= 8) scales_->refuse("must have the type F32, F16 or BF16");
+bool StoredMatrix::find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme,
+                                     const FusedHeads& fused) {
+  if (scheme.block_rows == 0 || !files.has(fused.keys + "_scale_inv")) return false;
+  const StoredTensor& key_scales = scales_of(files, fused.keys);
+  const int64_t key_blocks = ceil_div(fused.key_rows, scheme.block_rows);
+  const int64_t grid_cols = ceil_div(shape_.cols, scheme.block_cols);
+  const bool telling = fused.heads * key_blocks != ceil_div(fused.heads * fused.key_rows, scheme.block_rows);
+  if (!telling || !has_shape(key_scales, {fused.heads * key_blocks, grid_cols})) return false;
+  block_rows_ = scheme.block_rows;
+  block_cols_ = scheme.block_cols;
+  runs_ = fused.heads;
+  if (scales_ == &key_scales) return true;
+  lead_rows_ = fused.key_rows;
+  lead_scales_ = &key_scales;
+  require_shape(*scales_,
+                {runs_ * (ceil_div(lead_rows_ + shape_.rows / runs_, block_rows_) - key_blocks), grid_cols});
+  return true;
+}
+
+void StoredMatrix::find_blocks(const QuantizationScheme& scheme) {
+  runs_ = shape_.count;
   const auto covers = [&](int rows, int cols) {
     block_rows_ = rows;
     block_cols_ = cols;
@@ -90,22 +120,32 @@ std::shared_ptr<const std::byte> StoredMatrix::read_values() const {
   return {bytes, bytes->data()};
 }
 
+// Counting the leading tensor's rows of scales first.
+int64_t StoredMatrix::grid_row(int64_t row) const {
+  const int64_t run_rows = shape_.total_rows() / runs_;
+  const int64_t run = row / run_rows;
+  const int64_t block = (lead_rows_ + row % run_rows) / block_rows_;
+  const int64_t lead_blocks = ceil_div(lead_rows_, block_rows_);
+  if (block < lead_blocks) return run * lead_blocks + block;
+  const int64_t own_blocks = ceil_div(lead_rows_ + run_rows, block_rows_) - lead_blocks;
+  return runs_ * lead_blocks + run * own_blocks + block - lead_blocks;
+}
+
 Matrix StoredMatrix::read() const {
   Matrix matrix{shape_, {type_}, read_values(), {}};
   if (scales_ == nullptr) return matrix;
 
-  const int64_t grid_rows = ceil_div(shape_.rows, block_rows_);
+  std::vector<float> grid;
+  if (lead_scales_ != nullptr) append_floats(*lead_scales_, grid);
+  append_floats(*scales_, grid);
   const int64_t grid_cols = ceil_div(shape_.cols, block_cols_);
-  std::vector<float> grid(shape_.count * grid_rows * grid_cols);
-  decode(type_of(*scales_), scales_->data().get(), std::ssize(grid), grid.data());
-
   const int group = grid_cols == 1 ? shape_.cols : std::gcd(block_cols_, shape_.cols);
   matrix.format.group = group;
   matrix.scales.reserve(shape_.total_rows() * matrix.groups());
   for (int64_t row = 0; row < shape_.total_rows(); ++row) {
-    const int64_t grid_row = row / shape_.rows * grid_rows + row % shape_.rows / block_rows_;
+    const float* scales = &grid[grid_row(row) * grid_cols];
     for (int col = 0; col < shape_.cols; col += group) {
-      matrix.scales.push_back(grid[grid_row * grid_cols + col / block_cols_]);
+      matrix.scales.push_back(scales[col / block_cols_]);
     }
   }
   // No kernel takes narrower groups.

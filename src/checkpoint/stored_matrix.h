@@ -8,12 +8,20 @@
 
 namespace hysparse {
 
+// Some checkpoints were quantised with each head's keys and values as one matrix, and split afterwards. Their
+// blocks of scales restart at each head, and a head's first values share the block of its last keys.
+struct FusedHeads {
+  std::string keys;  // the keys' tensor; empty if this cannot be such a matrix
+  int heads = 0;
+  int key_rows = 0;  // of each head
+};
+
 // A matrix as a checkpoint holds it: floats, or quantised values beside their scales.
 class StoredMatrix {
  public:
   // Checks types and shapes, and reads no weights.
   StoredMatrix(const Safetensors& files, const QuantizationScheme& scheme, const std::string& name,
-               MatrixShape shape);
+               MatrixShape shape, const FusedHeads& fused = {});
 
   static bool exists(const Safetensors& files, const std::string& name);
 
@@ -21,7 +29,9 @@ class StoredMatrix {
   Matrix read() const;
 
  private:
-  void find_scales(const Safetensors& files, const QuantizationScheme& scheme, const std::string& name);
+  bool find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme, const FusedHeads& fused);
+  void find_blocks(const QuantizationScheme& scheme);
+  int64_t grid_row(int64_t row) const;
   std::shared_ptr<const std::byte> read_values() const;
 
   MatrixShape shape_;
@@ -31,6 +41,9 @@ class StoredMatrix {
   const StoredTensor* scales_ = nullptr;
   int block_rows_ = 1;  // that share a scale
   int block_cols_ = 1;
+  int runs_ = 1;       // stretches of rows, at each of which the blocks restart
+  int lead_rows_ = 0;  // rows of another tensor that came first in each run
+  const StoredTensor* lead_scales_ = nullptr;
 };
 
 std::vector<float> floats_of(const Matrix& matrix);

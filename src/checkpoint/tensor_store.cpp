@@ -44,14 +44,15 @@ TensorSource TensorStore::source_of(const TensorSpec& tensor) const {
 }
 
 std::vector<TensorPart> TensorStore::parts_of(const TensorSpec& tensor) const {
-  const std::string name = source_of(tensor).name;
+  const TensorSource source = source_of(tensor);
+  const std::string& name = source.name;
   const bool stored = StoredMatrix::exists(files_, name);
   if (name.empty() || (tensor.optional && !stored)) return {};
   if (tensor.role == TensorRole::experts && !stored) {
     std::vector<TensorPart> parts = split_experts(name, tensor.shape);
     if (StoredMatrix::exists(files_, parts.front().name)) return parts;
   }
-  return {{name, tensor.shape}};
+  return {{name, tensor.shape, source.fused}};
 }
 
 }  // namespace hysparse

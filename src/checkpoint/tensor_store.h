@@ -12,6 +12,7 @@ namespace hysparse {
 struct TensorPart {
   std::string name;
   MatrixShape shape;
+  FusedHeads fused;
 };
 
 // Experts as separate projections, `experts.N.gate_proj.weight` and so on, in the order of their rows.
@@ -27,7 +28,9 @@ class TensorStore {
 
   TensorSource source_of(const TensorSpec& tensor) const;
   std::vector<TensorPart> parts_of(const TensorSpec& tensor) const;  // none if nothing is stored
-  StoredMatrix open(const TensorPart& part) const { return {files_, scheme_, part.name, part.shape}; }
+  StoredMatrix open(const TensorPart& part) const {
+    return {files_, scheme_, part.name, part.shape, part.fused};
+  }
 
  private:
   ModelConfig config_;

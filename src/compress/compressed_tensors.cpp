@@ -35,14 +35,22 @@ const char* layout_of(MatrixFormat format) {
 // The members of a config group, but for its targets.
 std::string scheme_of(const QuantizedWeight& weight) {
   const MatrixFormat format = weight.format;
-  const bool grouped = format.group != weight.shape.cols;
-  return concat(
-      R"("format": ")", layout_of(format), R"(", "weights": {"symmetric": true, "dynamic": false, )",
-      R"("num_bits": )", bits_of(format.type), R"(, "type": )", is_packed(format) ? "\"int\"" : "\"float\"",
-      R"(, "strategy": )", grouped ? concat(R"("group", "group_size": )", format.group) : "\"channel\"", "}");
+
+  return concat(R"("format": ")", layout_of(format),
+                R"(", "weights": {"symmetric": true, "dynamic": false, )", R"("num_bits": )",
+                bits_of(format.type), R"(, "type": )", is_packed(format) ? "\"int\"" : "\"float\"",
+                R"(, "strategy": )",
+                is_grouped(format) ? concat(R"("group", "group_size": )", format.group) : "\"channel\"", "}");
 }
 
 std::string module_of(const std::string& name) { return name.substr(0, name.size() - kWeight.size()); }
+
+// Transformers knows the experts' scheme by a pattern that mentions them.
+std::string target_of(const QuantizedWeight& weight) {
+  const std::string module = module_of(weight.name);
+  if (module.find(".experts.") == std::string::npos) return module;
+  return concat(R"(re:.*\.experts\.\d+\)", module.substr(module.rfind('.')), "$");
+}
 
 std::string json_list(const std::set<std::string>& texts) {
   std::string list;
@@ -89,12 +97,15 @@ Json describe_quantization(const std::vector<QuantizedWeight>& weights,
   std::map<std::string, std::set<std::string>> targets;  // of each scheme
   std::set<std::string> layouts;
   for (const QuantizedWeight& weight : weights) {
-    targets[scheme_of(weight)].insert(module_of(weight.name));
+    targets[scheme_of(weight)].insert(target_of(weight));
     layouts.insert(layout_of(weight.format));
   }
-  // A name outranks a class, so the commonest scheme need not list its modules.
-  std::ranges::max_element(targets, {}, [](const auto& group) { return group.second.size(); })->second = {
-      "Linear"};
+  // Names and patterns outrank a class, so the commonest scheme need not list its modules.
+  const auto commonest = std::ranges::max_element(targets, {}, [](const auto& group) {
+    return std::ranges::count_if(group.second,
+                                 [](const std::string& name) { return !name.starts_with("re:"); });
+  });
+  commonest->second = {"Linear"};
 
   std::string groups;
   int index = 0;

@@ -16,6 +16,9 @@ struct QuantizedWeight {
   MatrixFormat format;
 };
 
+// Whether scales go by groups of columns, rather than by rows of any length.
+inline bool is_grouped(MatrixFormat format) { return format.type == DType::int4 && format.group % 32 == 0; }
+
 std::vector<SafetensorsWriter::Entry> entries_of(const QuantizedWeight& weight);
 
 void write_weight(SafetensorsWriter& writer, const QuantizedWeight& weight, const Matrix& matrix);

@@ -45,6 +45,15 @@ struct Conversion {
   std::vector<QuantizedWeight> weights;
 };
 
+// Transformers expects one size of group throughout, so take the largest that suits every matrix.
+WeightFormats with_common_group(const Plan& plan, WeightFormats formats) {
+  for (const TensorSpec& tensor : tensors_of(plan)) {
+    const MatrixFormat format = format_for(tensor, formats, {});
+    if (is_grouped(format)) formats.group_size = format.group;
+  }
+  return formats;
+}
+
 std::vector<Conversion> plan_conversions(const TensorStore& store, const Plan& plan,
                                          const WeightFormats& formats) {
   std::vector<Conversion> conversions;
@@ -133,7 +142,7 @@ void quantize_checkpoint(const std::string& model, const std::string& output, co
   if (store.config().whole["quantization_config"]) {
     fail(ErrorKind::invalid_argument, model, " is already quantised; start from its original weights");
   }
-  const std::vector<Conversion> conversions = plan_conversions(store, plan, formats);
+  const std::vector<Conversion> conversions = plan_conversions(store, plan, with_common_group(plan, formats));
   if (conversions.empty()) {
     fail(ErrorKind::invalid_argument, "these formats quantise none of the weights of ", model);
   }

@@ -1,0 +1,112 @@
+"""Writes the tiny random checkpoints beside this file, and what their authors' code computes from them.
+
+Needs torch, transformers and compressed-tensors:  python tests/data/families/generate.py [NAME]...
+"""
+
+import json
+import shutil
+import sys
+import zlib
+from pathlib import Path
+
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from configs import CONFIGS, RESAVED, VOCABULARY
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config
+
+PROMPT_LENGTHS = (1, 19, 83)
+FP8_LARGEST = 448
+
+
+def randomize(model):
+    """Moves every weight off its initial value, so that one left out or misplaced shows."""
+    for name, tensor in model.state_dict().items():
+        if tensor.dim() >= 2:
+            tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        else:
+            tensor.add_(torch.randn_like(tensor) * (1 if "sinks" in name else 0.2))
+
+
+def compress(model, settings, folder):
+    """Has the compressed-tensors library write the checkpoint, with a different scale everywhere."""
+    apply_quantization_config(model, QuantizationConfig.model_validate(settings))
+    for module in model.modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            levels = FP8_LARGEST if scheme.weights.type == "float" else 2 ** (scheme.weights.num_bits - 1)
+            module.weight_scale.uniform_(0.5, 1).mul_(module.weight.abs().max() / levels)
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def store_as_block_fp8(path, block_rows, block_cols):
+    tensors = load_file(path)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        rows, cols = tensors[name].shape
+        blocks = tensors[name].float().view(rows // block_rows, block_rows, cols // block_cols, block_cols)
+        scales = blocks.abs().amax((1, 3), keepdim=True) / FP8_LARGEST
+        tensors[name] = (blocks / scales).view(rows, cols).to(torch.float8_e4m3fn)
+        tensors[name + "_scale_inv"] = scales[:, 0, :, 0].contiguous()
+    save_file(tensors, path, {"format": "pt"})
+
+
+def write_checkpoint(folder, config):
+    """Returns the arguments that load it as floats."""
+    quantization = config.get("quantization_config", {})
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    (folder / "config.json").write_text(json.dumps(plain))
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    randomize(model)
+    if quantization.get("quant_method") == "compressed-tensors":
+        compress(model, quantization, folder)
+        return {}
+    model.save_pretrained(folder)
+    if folder.name not in RESAVED:
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if not quantization:
+        return {}
+    store_as_block_fp8(folder / "model.safetensors", *quantization["weight_block_size"])
+    return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
+
+
+def expectation(model, length):
+    def logprobs(ids):
+        return model(input_ids=torch.tensor([ids]), use_cache=False).logits[0].double().log_softmax(-1)
+
+    prompt = torch.randint(VOCABULARY, (length,)).tolist()
+    rows = logprobs(prompt)
+    tokens, top_logprobs = [], []
+    for _ in range(6):
+        values, ids = (part.tolist() for part in logprobs(prompt + tokens)[-1].topk(5))
+        tokens.append(ids[0])
+        top_logprobs.append([{"id": i, "logprob": round(x, 6)} for i, x in zip(ids, values, strict=True)])
+    return {
+        "prompt": prompt,
+        "prompt_logprobs": [round(rows[row, token].item(), 6) for row, token in enumerate(prompt[1:])],
+        "tokens": tokens,
+        "top_logprobs": top_logprobs,
+    }
+
+
+def generate(name):
+    folder = Path(__file__).parent / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    torch.manual_seed(zlib.crc32(name.encode()))
+    arguments = write_checkpoint(folder, CONFIGS[name])
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True, **arguments
+    )
+    assert not report["missing_keys"], report
+    expected = [expectation(model, length) for length in PROMPT_LENGTHS]
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        for family in sys.argv[1:] or CONFIGS:
+            generate(family)
