@@ -8,6 +8,7 @@ include(cmake/Targets.cmake)
 option(HYSPARSE_CPU "Build the cpu back end (needs oneDNN and Highway)" ON)
 set(HYSPARSE_CUDA AUTO CACHE STRING "Build the cuda back end: ON, OFF, or AUTO if there is a CUDA compiler")
 option(HYSPARSE_TESTS "Build the tests and benchmarks" OFF)
+option(HYSPARSE_PYTHON "Build the Python module (needs nanobind)" OFF)
 option(HYSPARSE_SANITIZE "Build with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -43,6 +44,13 @@ foreach(layer base plan checkpoint backend cache scheduler model engine compress
     add_subdirectory(src/${layer})
   endif()
 endforeach()
+
+if(TARGET hysparse)
+  include(cmake/Install.cmake)
+endif()
+if(HYSPARSE_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
 
 if(HYSPARSE_TESTS)
   enable_testing()
