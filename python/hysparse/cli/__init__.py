@@ -11,10 +11,11 @@ from hysparse.cli.models import models
 from hysparse.cli.options import with_settings
 from hysparse.cli.quantize import quantize
 from hysparse.cli.run import run
+from hysparse.cli.serve import serve
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
-for command in (run, cost, bench, quantize, models):
+for command in (run, serve, cost, bench, quantize, models):
     app.command()(with_settings(command))
 
 

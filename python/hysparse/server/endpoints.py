@@ -1,0 +1,61 @@
+"""Joins each protocol's request and writer to the service. These functions block, and run on worker threads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hysparse.server.job import Job
+from hysparse.server.json_text import Json
+from hysparse.server.protocols.chat import ChatRequest, ChatWriter
+from hysparse.server.protocols.completions import CompletionRequest, CompletionWriter
+from hysparse.server.protocols.fields import validate
+from hysparse.server.protocols.messages import MessagesWriter
+from hysparse.server.protocols.messages_request import MessagesRequest
+from hysparse.server.protocols.responses import ResponsesWriter
+from hysparse.server.protocols.responses_request import ResponsesRequest
+from hysparse.server.protocols.writer import Writer
+from hysparse.server.service import Service
+
+
+@dataclass
+class Work:
+    jobs: list[Job]
+    writer: Writer
+    streamed: bool
+
+
+Endpoint = Callable[[Service, Any], Work | Json]
+
+
+def _chat(service: Service, body: Any) -> Work:
+    request = validate(ChatRequest, body)
+    return Work(service.reply(request.conversation(), request.generation()), ChatWriter(request), request.stream)
+
+
+def _completions(service: Service, body: Any) -> Work:
+    request = validate(CompletionRequest, body)
+    return Work(service.complete(request.prompt, request.generation()), CompletionWriter(request), request.stream)
+
+
+def _responses(service: Service, body: Any) -> Work:
+    request = validate(ResponsesRequest, body)
+    return Work(service.reply(request.conversation(), request.generation()), ResponsesWriter(request), request.stream)
+
+
+def _messages(service: Service, body: Any) -> Work:
+    request = validate(MessagesRequest, body)
+    jobs = service.reply(request.conversation(), request.generation())
+    return Work(jobs, MessagesWriter(request.model, len(jobs[0].prompt)), request.stream)
+
+
+def _count_tokens(service: Service, body: Any) -> Json:
+    return {"input_tokens": len(service.encode(validate(MessagesRequest, body).conversation()))}
+
+
+ENDPOINTS: dict[str, Endpoint] = {
+    "/v1/chat/completions": _chat,
+    "/v1/completions": _completions,
+    "/v1/responses": _responses,
+    "/v1/messages": _messages,
+    "/v1/messages/count_tokens": _count_tokens,
+}

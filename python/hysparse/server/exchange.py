@@ -1,0 +1,166 @@
+"""One POST, from its body to the last byte of its reply."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from fastapi import Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from hysparse.server import json_text
+from hysparse.server.endpoints import Endpoint, Work
+from hysparse.server.errors import ApiError, as_api_error
+from hysparse.server.events import Event, Finished
+from hysparse.server.job import Job
+from hysparse.server.json_text import Json
+from hysparse.server.metrics import Metrics
+from hysparse.server.options import ServerOptions
+from hysparse.server.protocols import messages, openai
+from hysparse.server.protocols.writer import Writer
+from hysparse.server.service import Service
+
+_News = tuple[int, list[Event]] | Exception | None  # a choice's events, the end, or a silence
+
+_HUNG_UP = 499
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all exchanges use."""
+
+    service: Service
+    options: ServerOptions
+    metrics: Metrics
+    workers: Executor
+
+
+def error_response(request: Request, error: ApiError) -> Response:
+    anthropic = request.scope["path"].startswith("/v1/messages") or "anthropic-version" in request.headers
+    body = (messages if anthropic else openai).error_body(error)
+    return JSONResponse(body, error.status, {"retry-after": "1"} if error.status == 429 else None)
+
+
+class Exchange(Response):
+    def __init__(self, shared: Shared, endpoint: Endpoint, request: Request) -> None:
+        super().__init__()
+        self._shared = shared
+        self._endpoint = endpoint
+        self._request = request
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[_News] = asyncio.Queue()
+        self._ends: list[Finished] = []
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrival = time.monotonic()
+        try:
+            status = await self._answer(scope, receive, send)
+        except ClientDisconnect:
+            status = _HUNG_UP
+        except Exception as failure:
+            error = as_api_error(failure)
+            await error_response(self._request, error)(scope, receive, send)
+            status = error.status
+        self._shared.metrics.record(scope["path"], status, time.monotonic() - arrival, self._ends)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
+        work = await self._loop.run_in_executor(self._shared.workers, self._begin, await self._body())
+        if not isinstance(work, Work):
+            await JSONResponse(work)(scope, receive, send)
+            return 200
+        watcher = asyncio.create_task(self._watch_client(receive))
+        try:
+            for choice, job in enumerate(work.jobs):
+                self._shared.workers.submit(self._forward, choice, job, work.streamed)
+            if work.streamed:
+                return await self._stream(work, send)
+            while len(self._ends) < len(work.jobs):
+                list(self._write(work.writer, await self._inbox.get()))
+            await JSONResponse(work.writer.reply())(scope, receive, send)
+            return 200
+        finally:
+            watcher.cancel()
+            for job in work.jobs:
+                job.stream.cancel()
+
+    async def _body(self) -> bytearray:
+        limit = self._shared.options.max_body
+        too_large = ApiError(f"the body is larger than {limit} bytes", 413)
+        if int(self._request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        body = bytearray()
+        async for chunk in self._request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+        return body
+
+    def _begin(self, body: bytearray) -> Work | Json:
+        try:
+            data = json_text.loads(body.decode())
+        except ValueError as error:
+            raise ApiError(f"the body is not acceptable JSON: {error}") from None
+        return self._endpoint(self._shared.service, data)
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._inbox.put_nowait(ClientDisconnect())
+
+    def _forward(self, choice: int, job: Job, streamed: bool) -> None:
+        """On a worker thread. A reply that is not streamed wakes the event loop only once."""
+        try:
+            for events in ([event] for event in job.events()) if streamed else [list(job.events())]:
+                self._loop.call_soon_threadsafe(self._inbox.put_nowait, (choice, events))
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._inbox.put_nowait, as_api_error(error))
+
+    def _write(self, writer: Writer, news: _News) -> Iterator[Json]:
+        if news is None:
+            yield from writer.heartbeat()
+            return
+        if isinstance(news, Exception):
+            raise news
+        choice, events = news
+        for event in events:
+            if isinstance(event, Finished):
+                self._ends.append(event)
+            yield from writer.write(choice, event)
+
+    async def _stream(self, work: Work, send: Send) -> int:
+        writer, interval = work.writer, self._shared.options.heartbeat
+        last_sent = self._loop.time()
+
+        async def emit(items: Iterable[Json], last: bool = False) -> None:
+            nonlocal last_sent
+            text = "".join(writer.frame(item) for item in items) + (writer.trailer if last else "")
+            if text or last:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+                last_sent = self._loop.time()
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await emit(writer.open())
+            while len(self._ends) < len(work.jobs):
+                timer = self._loop.call_at(last_sent + interval, self._inbox.put_nowait, None)
+                news = await self._inbox.get()
+                timer.cancel()
+                await emit(self._write(writer, news))
+        except ClientDisconnect:
+            return _HUNG_UP
+        except Exception as failure:
+            error = as_api_error(failure)
+            await emit(writer.fail(error), last=True)
+            return error.status
+        await emit(writer.close(), last=True)
+        return 200

@@ -1,0 +1,73 @@
+"""What a reply may be, as a grammar that llguidance enforces token by token."""
+
+from llguidance import LLMatcher, LLTokenizer
+
+from hysparse.server.conversation import Conversation
+from hysparse.server.errors import ApiError
+from hysparse.server.syntax.calls import CallSyntax
+from hysparse.server.syntax.detection import ReasoningSyntax
+from hysparse.server.syntax.lark import ANY_TEXT, GAP, Lark, literal
+
+
+def needs_grammar(conversation: Conversation) -> bool:
+    tools = conversation.callable_tools()
+    restricted = len(tools) < len(conversation.tools) or any(tool.strict for tool in tools)
+    return restricted or conversation.schema is not None or conversation.tool_choice == "required"
+
+
+def reply_grammar(
+    lark: Lark, conversation: Conversation, calls: CallSyntax, reasoning: ReasoningSyntax | None, in_reasoning: bool
+) -> str:
+    """Reasoning stays free. The grammar holds from where it ends."""
+    answer = lark.rule(_answer(lark, conversation, calls))
+    if reasoning is None:
+        return lark.source(answer)
+    thought = f"{lark.text_through(reasoning.closer)} {GAP}"
+    if not in_reasoning:
+        thought = f"({lark.markup(reasoning.opener + reasoning.label)} {thought})?"
+    return lark.source(f"{thought} {answer}")
+
+
+def _answer(lark: Lark, conversation: Conversation, calls: CallSyntax) -> str:
+    tools = conversation.callable_tools()
+    required = conversation.tool_choice == "required"
+    if required and not tools:
+        raise ApiError("tool_choice asks for a tool that is not in tools")
+    if conversation.reply_start and (required or conversation.schema is not None):
+        raise ApiError("a reply that is already begun cannot be held to a schema or a tool call")
+    if required:
+        return f"{lark.markup(calls.opener)} {calls.grammar(lark, tools, conversation.parallel_calls)}"
+    if conversation.schema is not None:
+        text, opening = lark.json(conversation.schema), lark.markup(calls.opener)
+    elif calls.leads_reply:
+        text = lark.terminal(rf"{ANY_TEXT} & ~(/\s*/ {literal(calls.opener)} {ANY_TEXT})")
+        opening = lark.markup(calls.opener)
+    else:
+        text, opening = lark.text_without(calls.opener), lark.text_through(calls.opener)
+    return f"{text} | {opening} {calls.grammar(lark, tools, conversation.parallel_calls)}" if tools else text
+
+
+class Constraint:
+    """One generation's place in a grammar."""
+
+    def __init__(self, vocabulary: LLTokenizer, grammar: str) -> None:
+        self._matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0)
+        self._check()
+
+    def advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0][:300]
+            raise ApiError(f"the schema cannot be enforced: {reason}")

@@ -1,0 +1,1 @@
+"""Each protocol reads its requests into a conversation, and writes events as its replies."""

@@ -1,0 +1,147 @@
+"""Replies of OpenAI's /v1/responses."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from hysparse.server import json_text
+from hysparse.server.conversation import ToolCall
+from hysparse.server.errors import ApiError
+from hysparse.server.events import Event, Finished, Logprobs, Reasoning, Text
+from hysparse.server.json_text import Json
+from hysparse.server.protocols.openai import logprob_entry
+from hysparse.server.protocols.responses_request import ResponsesRequest
+from hysparse.server.protocols.writer import Writer, new_id
+
+_ECHOED = {
+    *("model", "instructions", "tools", "tool_choice", "parallel_tool_calls"),
+    *("temperature", "top_p", "max_output_tokens", "metadata"),
+}
+
+
+class ResponsesWriter(Writer):
+    def __init__(self, request: ResponsesRequest) -> None:
+        self._declared = request.declared
+        self._sequence = itertools.count()
+        self._output: list[Json] = []
+        self._part: Json | None = None  # of the last item, while that is open
+        self._logprobs: list[Json] = []  # of the text still to come
+        self._response = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._output,
+            "usage": None,
+            "store": False,
+            **request.model_dump(include=_ECHOED),
+        }
+
+    def open(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response)
+        yield from self.heartbeat()
+
+    def heartbeat(self) -> Iterator[Json]:
+        yield self._event("in_progress", response={**self._response, "output": []})
+
+    def write(self, choice: int, event: Event) -> Iterator[Json]:
+        match event:
+            case Logprobs(tokens):
+                self._logprobs += map(logprob_entry, tokens)
+                return
+            case Text(text):
+                yield from self._append("output_text", text)
+            case Reasoning(text):
+                yield from self._append("reasoning_text", text)
+            case ToolCall():
+                yield from self._call(event)
+            case Finished():
+                yield from self._finish(event)
+        self._logprobs = []
+
+    def fail(self, error: ApiError) -> Iterator[Json]:
+        self._response.update(status="failed", error={"code": "server_error", "message": str(error)})
+        yield self._event("failed", response=self._response)
+
+    def reply(self) -> Json:
+        return self._response
+
+    def _append(self, kind: str, text: str) -> Iterator[Json]:
+        if not self._part or self._part["type"] != kind:
+            yield from self._open_part(kind)
+        assert self._part
+        self._part["text"] += text
+        logprobs = {}
+        if "logprobs" in self._part:
+            self._part["logprobs"] += self._logprobs
+            logprobs = {"logprobs": self._logprobs}
+        yield self._item_event(f"{kind}.delta", content_index=0, delta=text, **logprobs)
+
+    def _open_part(self, kind: str) -> Iterator[Json]:
+        if kind == "output_text":
+            yield from self._open_item(type="message", id=new_id("msg_"), role="assistant", content=[])
+            self._part = {"type": kind, "text": "", "annotations": [], "logprobs": []}
+        else:
+            yield from self._open_item(type="reasoning", id=new_id("rs_"), summary=[], content=[])
+            self._part = {"type": kind, "text": ""}
+        self._output[-1]["content"].append(self._part)
+        yield self._item_event("content_part.added", content_index=0, part=self._part)
+
+    def _close_part(self, status: str = "completed") -> Iterator[Json]:
+        part, self._part = self._part, None
+        if part:
+            fields = {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield self._item_event(f"{part['type']}.done", content_index=0, **fields)
+            yield self._item_event("content_part.done", content_index=0, part=part)
+            yield self._close_item(status)
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        declared = self._declared.get(call.name)
+        names = {"name": declared.name if declared else call.name, "call_id": new_id("call_")}
+        if declared and declared.namespace:
+            names["namespace"] = declared.namespace
+        if declared and declared.custom:
+            kind, prefix, field, value = "custom_tool_call", "ctc_", "input", str(call.arguments.get("input", ""))
+        else:
+            kind, prefix, field, value = "function_call", "fc_", "arguments", json_text.dumps(call.arguments)
+        yield from self._open_item(type=kind, id=new_id(prefix), **names, **{field: ""})
+        self._output[-1][field] = value
+        yield self._item_event(f"{kind}_{field}.delta", delta=value)
+        yield self._item_event(f"{kind}_{field}.done", name=names["name"], **{field: value})
+        yield self._close_item("completed")
+
+    def _finish(self, end: Finished) -> Iterator[Json]:
+        status = "incomplete" if end.reason == "length" else "completed"
+        if not self._output:
+            yield from self._open_part("output_text")
+        yield from self._close_part(status)
+        self._response.update(
+            status=status,
+            incomplete_details={"reason": "max_output_tokens"} if end.reason == "length" else None,
+            usage={
+                "input_tokens": end.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": end.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": end.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
+                "total_tokens": end.prompt_tokens + end.completion_tokens,
+            },
+        )
+        yield self._event(status, response=self._response)
+
+    def _open_item(self, **item: Any) -> Iterator[Json]:
+        yield from self._close_part()
+        self._output.append({**item, "status": "in_progress"})
+        yield self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _close_item(self, status: str) -> Json:
+        self._output[-1]["status"] = status
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _item_event(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence), **fields}

@@ -1,0 +1,1 @@
+"""How models write tool calls and reasoning: each syntax's parser, beside its grammar."""

@@ -1,0 +1,28 @@
+"""What a syntax of tool calls must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from hysparse.server.conversation import Tool, ToolCall
+from hysparse.server.syntax.lark import GAP, Lark, either
+
+
+class CallSyntax(ABC):
+    name: str
+    opener: str
+    closer = ""  # with none, calls run to the end of the reply
+    inner_markers: tuple[str, ...] = ()  # which may be special tokens, like the two above
+    leads_reply = False  # the opener counts only as the reply's first text
+
+    @abstractmethod
+    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+        """Reads what stands between the opener and the closer. Raises ValueError if that is no call."""
+
+    @abstractmethod
+    def body_grammar(self, lark: Lark, tool: Tool) -> str:
+        """What may stand between the opener and the closer."""
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
+        """One call or several, from just after the first opener."""
+        call = lark.rule(f"{either(self.body_grammar(lark, tool) for tool in tools)} {lark.markup(self.closer)}")
+        return f"{call} ({GAP} {lark.markup(self.opener)} {call})*" if parallel else call

@@ -1,0 +1,76 @@
+"""Small chat templates that write calls and reasoning as each family's does, and refuse what it refuses."""
+
+_TOOLS = "{% if tools %}<|user|>{{ tools | tojson }}<|end|>{% endif %}"
+_ALTERNATING = """
+{%- set turn = namespace(user=true) %}
+{%- for m in messages if m.role != 'tool' and not m.tool_calls and not (m.role == 'system' and m == messages[0]) %}
+  {%- if (m.role == 'user') != turn.user %}{{ raise_exception('roles must alternate') }}{% endif %}
+  {%- set turn.user = not turn.user %}
+{%- endfor %}"""
+_GEMMA_VALUE = """
+{%- macro value(v) %}
+  {%- if v is string %}<|"|>{{ v }}<|"|>
+  {%- elif v is mapping %}{{ '{' }}
+    {%- for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}
+  {%- elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]
+  {%- else %}{{ v | tojson }}{% endif %}
+{%- endmacro %}"""
+
+
+def _template(calls, before="", thought="", generation=""):
+    return (
+        before
+        + _TOOLS
+        + "{% for m in messages %}{{ '<|assistant|>' if m.role == 'assistant' else '<|user|>' ~ m.role ~ ': ' }}"
+        + ("{% if m.reasoning_content %}" + thought.replace("...", "{{ m.reasoning_content }}") + "{% endif %}")
+        + "{{ m.content }}{% if m.tool_calls %}"
+        + calls
+        + "{% endif %}<|end|>{% endfor %}<|assistant|>"
+        + generation
+    )
+
+
+def _each(call):
+    return "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
+
+
+def _xml(padding):
+    value = padding + "{{ v | tojson if v is iterable and v is not string else v }}" + padding
+    parameters = "{% for k, v in f.arguments | items %}<parameter={{ k }}>" + value + "</parameter>\n{% endfor %}"
+    return _each("<tool_call>\n<function={{ f.name }}>\n" + parameters + "</function>\n</tool_call>")
+
+
+_NINE = "{{ raise_exception('ids have nine characters') if c.id | length != 9 }}"
+
+TEMPLATES = {
+    "hermes": _template(
+        _each("<tool_call>\n{{ f | tojson }}\n</tool_call>"),
+        thought="<think>\n...\n</think>\n\n",
+        generation="{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif forced %}<think>\n{% endif %}",
+    ),
+    "qwen-coder": _template(_xml("\n")),
+    "mimo": _template(_xml(""), thought="<think>...</think>"),
+    "llama": _template(
+        "{{ raise_exception('one call at once') if m.tool_calls | length > 1 }}"
+        + _each("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}")
+    ),
+    "mistral-list": _template(
+        _each(_NINE) + "[TOOL_CALLS]{{ m.tool_calls | map(attribute='function') | list | tojson }}", _ALTERNATING
+    ),
+    "mistral": _template(
+        _each(_NINE + "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}"),
+        _ALTERNATING,
+        thought="[THINK]...[/THINK]",
+    ),
+    "gemma": _template(
+        _each("<|tool_call>call:{{ f.name }}{{ value(f.arguments) }}<tool_call|>"),
+        _GEMMA_VALUE,
+        thought="<|channel>thought\n...\n<channel|>",
+    ),
+}
+
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>"),
+    *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+]
