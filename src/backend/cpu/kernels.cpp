@@ -1,0 +1,60 @@
+#include "backend/cpu/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+// Every further target is another compilation of this file. Scalable vectors cannot be kept in arrays.
+#define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+// Only after foreach_target.h.
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+// Each of these builds on those before it. They have no include guards, being read once for each target.
+// clang-format off
+#include "backend/cpu/kernels/vectors-inl.h"
+#include "backend/cpu/kernels/formats-inl.h"
+#include "backend/cpu/kernels/product-inl.h"
+#include "backend/cpu/kernels/integer_product-inl.h"
+#include "backend/cpu/kernels/attention-inl.h"
+// clang-format on
+
+namespace hysparse::cpu::HWY_NAMESPACE {
+
+const Kernels* kernel_table() {
+  static const Kernels table{
+      .name = hwy::TargetName(HWY_TARGET),
+      .dots = dots,
+      .scale = scale,
+      .add_scaled = add_scaled,
+      .rotate = rotate,
+      .sigmoid = sigmoid,
+      .maximum = maximum,
+      .exponentials = exponentials,
+      .activate = activate,
+      .store_tile = store_tile,
+      .multiply = multiply,
+      .quantize = quantize,
+      .multiply_quantized = multiply_quantized,
+      .attend = attend,
+      .score_keys = score_keys,
+  };
+  return &table;
+}
+
+}  // namespace hysparse::cpu::HWY_NAMESPACE
+
+#if HWY_ONCE
+namespace hysparse::cpu {
+
+HWY_EXPORT(kernel_table);
+
+const Kernels& choose_kernels(bool portable) {
+  return portable ? *HWY_STATIC_DISPATCH(kernel_table)() : *HWY_DYNAMIC_DISPATCH(kernel_table)();
+}
+
+}  // namespace hysparse::cpu
+#endif

@@ -1,0 +1,108 @@
+// The inner loops, compiled once for each instruction set. Each runs on one thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cpu/scratch.h"
+#include "backend/views.h"
+#include "plan/plan.h"
+
+namespace hysparse::cpu {
+
+constexpr int kPanelWidth = 32;  // outputs in a panel of weights
+constexpr int kInputGroup = 32;  // activations that share an INT8 scale; a panel's depth is padded to it
+constexpr int kKeyTile = 96;     // keys that attention gathers at a time
+constexpr int kMaximaTile = 16;  // keys that share a recorded maximum
+
+// The weights of 32 outputs, as [word, output]: each 32-bit word holds consecutive inputs of one output.
+// Byte b of an INT4 word holds inputs b and b + 4. f16 is plain [input, output], as its conversion needs.
+struct Panel {
+  const std::byte* words = nullptr;
+  const std::byte* scales = nullptr;  // [group, output]
+  DType type = DType::f32;
+  DType scale_type = DType::f32;  // or bf16
+  int depth = 0;
+  int group = 0;
+};
+
+struct InputScale {
+  float scale;
+  int16_t offsets[2];  // both -4 times the group's sum: together they undo the 8 added to INT4 weights
+};
+
+// Rows of INT8 activations, each padded to whole groups.
+struct QuantizedRows {
+  int8_t* values = nullptr;
+  InputScale* scales = nullptr;
+  int groups = 0;  // in a row
+};
+
+// Keys and values of one KV head, in a given order.
+struct KeyList {
+  const CacheView* cache = nullptr;
+  int head = 0;
+  const int32_t* slots = nullptr;
+  int count = 0;
+};
+
+// The query heads that share a KV head, for consecutive tokens. A (token, head) is called a pair.
+struct AttentionTask {
+  const float* queries = nullptr;
+  int64_t token_stride = 0;
+  int tokens = 0;
+  int heads = 0;
+  float scale = 0;
+  KeyList keys;
+  // Token t sees the keys in [first_visible + t, last_visible + t] that the list has.
+  int first_visible = 0;
+  int last_visible = 0;
+  // If set, gets each pair's best score in each tile: [token * maxima_token_stride + head * tiles + tile].
+  float* maxima = nullptr;
+  int64_t maxima_token_stride = 0;
+  int tiles = 0;
+};
+
+// A softmax under way, for pairs padded to a multiple of kPanelWidth.
+struct Softmax {
+  float* peaks = nullptr;   // [pair]: the best score
+  float* masses = nullptr;  // [pair]: the sum of exp(score - peak)
+  float* sums = nullptr;    // [pair, stride]: the values, weighted likewise
+  int stride = 0;           // a multiple of kPanelWidth
+};
+
+struct Kernels {
+  const char* name;
+
+  // output[r] = vector · rows[r]
+  void (*dots)(const float* vector, const float* rows, int64_t stride, int count, int size, float* output);
+  // output = input * factor * weights, without weights if null. Output may be input.
+  void (*scale)(const float* input, float factor, const float* weights, int size, float* output);
+  void (*add_scaled)(const float* input, float factor, int size, float* output);
+  void (*rotate)(const float* angles, int pairs, float* head);
+  void (*sigmoid)(const float* input, int size, float* output);
+  float (*maximum)(const float* input, int size);
+  // output = exp((input - peak) * factor), and returns its sum. Output may be input.
+  float (*exponentials)(const float* input, float peak, float factor, int size, float* output);
+  // Of [rows, gate's panel and up's panel], leaves activation(gate) * up in place of the gate.
+  void (*activate)(Activation activation, int rows, float* tile);
+  // Copies [rows, width] out of a tile, adding the bias if there is one.
+  void (*store_tile)(const float* tile, int64_t stride, int rows, int width, const float* bias, float* output,
+                     int64_t output_stride);
+
+  // output[rows, stride] = input[rows, depth] * panel
+  void (*multiply)(const float* input, int rows, const Panel& panel, float* output, int64_t stride);
+  void (*quantize)(const float* input, int size, int8_t* values, InputScale* scales);
+  void (*multiply_quantized)(const QuantizedRows& input, int rows, const Panel& panel, float* output,
+                             int64_t stride);
+
+  void (*attend)(const AttentionTask& task, const Softmax& softmax, Scratch<float>& scratch);
+  // output[key] = the most, among heads, of scale * query · key - normalisers[head]
+  void (*score_keys)(const float* queries, int heads, float scale, const float* normalisers,
+                     const KeyList& keys, float* output, Scratch<float>& scratch);
+};
+
+// The best that this CPU runs, or those that any does.
+const Kernels& choose_kernels(bool portable);
+
+}  // namespace hysparse::cpu

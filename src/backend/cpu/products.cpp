@@ -1,0 +1,105 @@
+#include "backend/cpu/products.h"
+
+#include <algorithm>
+
+namespace hysparse::cpu {
+namespace {
+
+constexpr int kRowMultiple = 12;  // whole tiles for both the float and the integer kernel
+constexpr int kMostRows = 132;
+constexpr int64_t kLeastTaskWork = 32768;  // multiply-adds
+constexpr int kTasksPerThread = 8;
+
+}  // namespace
+
+void Products::run(std::span<const ProductJob> jobs) {
+  plan_tasks(jobs);
+  for (Worker& worker : workers_) worker.held = {};
+  pool_.run(static_cast<int>(tasks_.size()),
+            [&](int index, int worker) { run_task(tasks_[index], workers_[worker]); });
+}
+
+void Products::plan_tasks(std::span<const ProductJob> jobs) {
+  int64_t work = 0;
+  for (const ProductJob& job : jobs) {
+    work += int64_t{job.rows} * job.weight->panels() * kPanelWidth * job.weight->shape().cols;
+  }
+  const int64_t task_work = std::max(kLeastTaskWork, work / kTasksPerThread / pool_.size());
+  tasks_.clear();
+  for (const ProductJob& job : jobs) {
+    if (job.rows == 0) continue;
+    const int block = round_up(ceil_div(job.rows, ceil_div(job.rows, kMostRows)), kRowMultiple);
+    const int panels = job.weight->panels();
+    const int64_t panel_work = int64_t{std::min(block, job.rows)} * kPanelWidth * job.weight->shape().cols;
+    const auto runs = static_cast<int>(ceil_div(panel_work * panels, task_work));
+    const int run = round_up(ceil_div(panels, runs), job.weight->gated() ? 2 : 1);
+    for (int row = 0; row < job.rows; row += block) {
+      for (int panel = 0; panel < panels; panel += run) {
+        tasks_.push_back({&job, row, std::min(block, job.rows - row), panel, std::min(panels, panel + run)});
+      }
+    }
+  }
+  // By rows first, so that products which share an input meet each block of it together.
+  const auto is_gathered = [](const ProductJob& job) { return job.input_rows != nullptr; };
+  if (jobs.size() > 1 && jobs[0].rows > kMostRows && std::none_of(jobs.begin(), jobs.end(), is_gathered)) {
+    std::stable_sort(tasks_.begin(), tasks_.end(),
+                     [](const Task& a, const Task& b) { return a.first_row < b.first_row; });
+  }
+}
+
+void Products::hold(const Block& block, int depth, Worker& worker) const {
+  const int64_t groups = ceil_div(depth, kInputGroup);
+  if (block.quantized) {
+    worker.quantized.reserve(block.rows * groups * kInputGroup);
+    worker.scales.reserve(block.rows * groups);
+  } else {
+    worker.gathered.reserve(int64_t{block.rows} * depth);
+  }
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const int64_t index = block.first_row + row;
+    const float* input =
+        block.input + (block.input_rows != nullptr ? block.input_rows[index] : index) * depth;
+    if (block.quantized) {
+      kernels_.quantize(input, depth, worker.quantized.data() + row * groups * kInputGroup,
+                        worker.scales.data() + row * groups);
+    } else {
+      std::copy_n(input, depth, worker.gathered.data() + row * depth);
+    }
+  }
+  worker.held = block;
+}
+
+void Products::run_task(const Task& task, Worker& worker) const {
+  const ProductJob& job = *task.job;
+  const PackedWeight& weight = *job.weight;
+  const int depth = weight.shape().cols;
+  const bool integers = weight.format().type == DType::int8 || weight.format().type == DType::int4;
+  const Block block{job.input, job.input_rows, task.first_row, task.rows,
+                    quantize_activations_ && integers && !job.exact};
+  const bool in_place = !block.quantized && block.input_rows == nullptr;
+  if (!in_place && block != worker.held) hold(block, depth, worker);
+  const float* input = in_place ? job.input + int64_t{task.first_row} * depth : worker.gathered.data();
+  const QuantizedRows quantized{worker.quantized.data(), worker.scales.data(), ceil_div(depth, kInputGroup)};
+
+  const int step = weight.gated() ? 2 : 1;
+  const int64_t stride = int64_t{step} * kPanelWidth;
+  float* tile = worker.tile.reserve(task.rows * stride);
+  for (int index = task.first_panel; index < task.end_panel; index += step) {
+    for (int part = 0; part < step; ++part) {
+      const Panel panel = weight.panel(job.matrix, index + part);
+      float* target = tile + ptrdiff_t{part} * kPanelWidth;
+      if (block.quantized) {
+        kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
+      } else {
+        kernels_.multiply(input, task.rows, panel, target, stride);
+      }
+    }
+    if (weight.gated()) kernels_.activate(job.activation, task.rows, tile);
+    const int column = index / step * kPanelWidth;
+    kernels_.store_tile(tile, stride, task.rows, std::min(kPanelWidth, weight.outputs() - column),
+                        job.bias != nullptr ? job.bias + column : nullptr,
+                        job.output + int64_t{task.first_row} * weight.outputs() + column, weight.outputs());
+  }
+}
+
+}  // namespace hysparse::cpu

@@ -1,0 +1,130 @@
+// The operations that treat each row by itself: embedding, mixing, norms and rotation.
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace hysparse::cpu {
+namespace {
+
+float* row_of(const Rows& rows, int64_t row) { return rows.as<float>() + row * rows.cols; }
+
+float inverse_rms(const Kernels& kernels, const float* values, int size, float epsilon) {
+  float squares = 0;
+  kernels.dots(values, values, 0, 1, size, &squares);
+  return 1 / std::sqrt(squares / static_cast<float>(size) + epsilon);
+}
+
+void add_update(const Kernels& kernels, const MixNorm& op, int64_t row, float* scratch) {
+  const int hidden = op.output.cols;
+  const float* update = row_of(op.update, row);
+  if (op.update_norm != nullptr) {
+    kernels.scale(update, inverse_rms(kernels, update, hidden, op.epsilon), op.update_norm, hidden, scratch);
+    update = scratch;
+  }
+  for (int64_t stream = 0; stream < op.stream_count; ++stream) {
+    const float share = op.stream_count > 1 ? op.shares[row * op.stream_count + stream] : 1;
+    kernels.add_scaled(update, share, hidden, row_of(op.streams, row) + stream * hidden);
+  }
+}
+
+// `gates` has room for two for each stream.
+void mix_streams(const Kernels& kernels, const MixNorm& op, int64_t row, float* gates, float* mixed) {
+  const int count = op.stream_count;
+  const int hidden = op.output.cols;
+  const float* streams = row_of(op.streams, row);
+  if (op.mix_weight == nullptr) {
+    std::fill_n(gates, count, 1.0F);
+  } else {
+    const float factor = inverse_rms(kernels, streams, op.streams.cols, op.epsilon);
+    kernels.dots(streams, op.mix_weight, op.streams.cols, 2 * count, op.streams.cols, gates);
+    for (int gate = 0; gate < 2 * count; ++gate) gates[gate] = gates[gate] * factor + op.mix_bias[gate];
+    kernels.sigmoid(gates, 2 * count, gates);
+    for (int stream = 0; stream < count; ++stream)
+      op.shares[row * count + stream] = 2 * gates[count + stream];
+  }
+  kernels.scale(streams, gates[0], nullptr, hidden, mixed);
+  for (int64_t stream = 1; stream < count; ++stream) {
+    kernels.add_scaled(streams + stream * hidden, gates[stream], hidden, mixed);
+  }
+}
+
+void finish_heads(const Kernels& kernels, const Heads& heads, int64_t row, float epsilon, float* output) {
+  const float* input = row_of(heads.input, row);
+  if (input != output) std::copy_n(input, heads.input.cols, output);
+  for (float* head = output; head != output + heads.input.cols; head += heads.dim) {
+    if (heads.norm_weight != nullptr) {
+      kernels.scale(head, inverse_rms(kernels, head, heads.dim, epsilon), heads.norm_weight, heads.dim, head);
+    }
+    if (heads.angles) kernels.rotate(row_of(heads.angles, row), heads.angles.cols / 2, head);
+  }
+}
+
+}  // namespace
+
+void CpuBackend::embed(const Embed& op) {
+  const PackedWeight& table = PackedWeight::of(op.table);
+  const int hidden = table.shape().cols;
+  pool_.for_rows(op.streams.rows, op.streams.cols, [&](int row, int) {
+    float* streams = row_of(op.streams, row);
+    table.decode_row(op.tokens[row], streams);
+    kernels_.scale(streams, op.scale, nullptr, hidden, streams);
+    for (int at = hidden; at < op.streams.cols; at += hidden) std::copy_n(streams, hidden, streams + at);
+  });
+}
+
+void CpuBackend::mix_norm(const MixNorm& op) {
+  const int hidden = op.output.cols;
+  pool_.for_rows(op.streams.rows, op.streams.cols, [&](int row, int worker) {
+    float* scratch = workers_[worker].floats.reserve(hidden + 2 * op.stream_count);
+    if (op.update) add_update(kernels_, op, row, scratch);
+    const float* mixed = row_of(op.streams, row);
+    if (op.stream_count > 1) {
+      mix_streams(kernels_, op, row, scratch + hidden, scratch);
+      mixed = scratch;
+    }
+    const float factor = inverse_rms(kernels_, mixed, hidden, op.epsilon);
+    if (op.unit) kernels_.scale(mixed, factor, nullptr, hidden, row_of(op.unit, row));
+    kernels_.scale(mixed, factor, op.norm_weight, hidden, row_of(op.output, row));
+  });
+}
+
+void CpuBackend::scale_columns(const ScaleColumns& op) {
+  pool_.for_rows(op.input.rows, op.input.cols, [&](int row, int) {
+    kernels_.scale(row_of(op.input, row), 1, op.weight, op.input.cols, row_of(op.output, row));
+  });
+}
+
+void CpuBackend::angles(const Angles& op) {
+  constexpr int64_t kSineCost = 32;
+  const int pairs = op.output.cols / 2;
+  pool_.for_rows(op.output.rows, pairs * kSineCost, [&](int row, int) {
+    float* output = row_of(op.output, row);
+    for (int pair = 0; pair < pairs; ++pair) {
+      const double angle = op.positions[row] * op.frequencies[pair];
+      const double cosine = std::cos(angle);
+      const double sine = std::sin(angle);
+      output[pair] = static_cast<float>(op.amplitude * cosine);
+      output[pairs + pair] = static_cast<float>(op.amplitude * sine);
+    }
+  });
+}
+
+void CpuBackend::rotate_store(const RotateStore& op) {
+  const int64_t elements = op.queries.input.cols + op.keys.input.cols + op.values.input.cols;
+  pool_.for_rows(std::max(op.queries.input.rows, op.keys.input.rows), elements, [&](int row, int worker) {
+    if (row < op.queries.input.rows)
+      finish_heads(kernels_, op.queries, row, op.epsilon, row_of(op.query_output, row));
+    if (row >= op.keys.input.rows || op.slots[row] == kNoSlot) return;
+    const auto store = [&](const Heads& heads, void* entries) {
+      const int size = heads.input.cols;
+      float* finished = workers_[worker].floats.reserve(size);
+      finish_heads(kernels_, heads, row, op.epsilon, finished);
+      encode(op.cache.type, finished, size, Rows{entries, op.cache.type, 0, size}.row(op.slots[row]));
+    };
+    store(op.keys, op.cache.keys);
+    store(op.values, op.cache.values);
+  });
+}
+
+}  // namespace hysparse::cpu

@@ -1,0 +1,89 @@
+#include "backend/cpu/selection.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/cpu/ranking.h"
+
+namespace hysparse::cpu {
+namespace {
+
+int most_tiles_in_block(int block) {
+  return ceil_div(block + kMaximaTile - std::gcd(block, kMaximaTile), kMaximaTile);
+}
+
+}  // namespace
+
+int Selector::select(const Kernels& kernels, const SelectionTask& task, int32_t* slots) {
+  const int block = task.plan.block;
+  const int candidates = std::max(0, task.keys.count - task.plan.recent);
+  const int32_t* all = task.keys.slots;
+  if (candidates <= task.plan.tokens) {
+    std::copy_n(all, task.keys.count, slots);
+    return task.keys.count;
+  }
+  list_promising(task, candidates);
+  score_blocks(kernels, task);
+  find_best(scores_.data(), static_cast<int>(scores_.size()), task.plan.tokens / block, best_);
+  std::sort(best_.begin(), best_.end());
+  int32_t* next = slots;
+  for (const int32_t index : best_) {
+    const int first = positions_[index] * block;
+    next = std::copy(all + first, all + std::min(candidates, first + block), next);
+  }
+  return static_cast<int>(std::copy(all + candidates, all + task.keys.count, next) - slots);
+}
+
+// The best `enough` whole tiles reach into as many blocks as are wanted, so every wanted block has its best
+// token in a tile that is at least as good as the last of them, or in the partial tile at the end.
+void Selector::list_promising(const SelectionTask& task, int candidates) {
+  const int whole = candidates / kMaximaTile;
+  const int enough = task.plan.tokens / task.plan.block * most_tiles_in_block(task.plan.block);
+  float floor = kNever;
+  scores_.assign(whole, kNever);
+  if (enough > 0 && whole > enough) {
+    float size = 1;
+    for (int head = 0; head < task.heads; ++head) {
+      const float* maxima = task.maxima + int64_t{head} * task.tiles;
+      const float normaliser = task.normalisers[head];
+      for (int tile = 0; tile < whole; ++tile)
+        scores_[tile] = std::max(scores_[tile], maxima[tile] - normaliser);
+      size = std::max(size, std::fabs(normaliser));
+    }
+    find_best(scores_.data(), whole, enough, best_);
+    floor = scores_[best_.back()];
+    // Attention may have summed its scores in another order.
+    constexpr float kRoundingMargin = 1e-4F;
+    floor -= kRoundingMargin * (size + std::fabs(floor));
+  }
+  positions_.clear();
+  for (int tile = 0; tile <= whole; ++tile) {
+    if (tile < whole && scores_[tile] < floor) continue;
+    const int end = std::min(candidates, (tile + 1) * kMaximaTile);
+    for (int position = tile * kMaximaTile; position < end; ++position) positions_.push_back(position);
+  }
+}
+
+void Selector::score_blocks(const Kernels& kernels, const SelectionTask& task) {
+  const auto count = static_cast<int>(positions_.size());
+  slots_.resize(count);
+  scores_.resize(count);
+  for (int index = 0; index < count; ++index) slots_[index] = task.keys.slots[positions_[index]];
+  kernels.score_keys(task.queries, task.heads, task.scale, task.normalisers,
+                     {task.keys.cache, task.keys.head, slots_.data(), count}, scores_.data(), scratch_);
+  if (task.plan.block == 1) return;
+  int blocks = 0;
+  for (int index = 0; index < count; ++index) {
+    const int block = positions_[index] / task.plan.block;
+    if (blocks > 0 && positions_[blocks - 1] == block) {
+      scores_[blocks - 1] = std::max(scores_[blocks - 1], scores_[index]);
+    } else {
+      positions_[blocks] = block;
+      scores_[blocks++] = scores_[index];
+    }
+  }
+  scores_.resize(blocks);
+}
+
+}  // namespace hysparse::cpu
