@@ -10,14 +10,13 @@
 namespace hysparse::test {
 namespace {
 
-HYSPARSE_OPERATION_SUITE(Selection);
-
 struct SelectionCase {
   HeadShape shape;
   SelectionPlan plan;
   std::vector<Tail> tails;  // the last one does not select
   bool fp8 = false;
   int period = 0;
+  int context_bound = 0;  // a loose one makes a back end plan as for a long context
 };
 
 // What one row and KV head selected, and the log-probability of every position, worked out here.
@@ -45,7 +44,8 @@ std::vector<double> position_scores(const AttentionRig& made, const HeadShape& s
 }
 
 std::pair<Floats, std::vector<Choice>> run_selection(Rig& rig, const SelectionCase& test) {
-  const AttentionRig made(rig, test.shape, test.tails, test.fp8, 0, test.period);
+  AttentionRig made(rig, test.shape, test.tails, test.fp8, 0, test.period);
+  made.op.spans.context_bound = std::max(made.op.spans.context_bound, test.context_bound);
   const int rows = made.spans.back().first_row;
   const int64_t lists = int64_t{rows} * test.shape.kv_heads;
   const int capacity = test.plan.capacity();
@@ -98,6 +98,24 @@ void expect_same_choice(const Choice& actual, const Choice& expected, const Sele
   EXPECT_NE(extra, missing) << "a tie went to the later block";
 }
 
+class SelectionTest : public OperationTest {
+ protected:
+  void expect_same_selections(const std::vector<SelectionCase>& cases) {
+    for (const SelectionCase& test : cases) {
+      SCOPED_TRACE(concat("case ", &test - cases.data()));
+      const auto [actual, expected] = both([&](Rig& rig) { return run_selection(rig, test); });
+      expect_close(actual.first, expected.first, tolerance(16));
+      for (size_t i = 0; i < expected.second.size(); ++i) {
+        SCOPED_TRACE(concat("list ", i));
+        expect_same_choice(actual.second[i], expected.second[i], test.plan, tolerance(1));
+      }
+    }
+  }
+};
+
+HYSPARSE_SUITE_ON(Selection, SelectionTest, tuned_targets());
+HYSPARSE_SUITE_ON(GpuSelection, SelectionTest, gpu_targets());
+
 TEST_P(Selection, AgreesButForNearTies) {
   const std::vector<SelectionCase> cases{
       {{4, 1, 64, 64}, {32, 1, 16}, {{70, 70}, {900, 3}, {40, 5}}},
@@ -110,15 +128,25 @@ TEST_P(Selection, AgreesButForNearTies) {
       {{4, 1, 64, 64}, {10, 1, 4}, {{3000, 2}, {200, 20}, {5, 1}}, false, 37},
       {{2, 1, 64, 64}, {24, 8, 0}, {{2000, 3}, {5, 1}}, false, 1},
   };
-  for (const SelectionCase& test : cases) {
-    SCOPED_TRACE(concat("case ", &test - cases.data()));
-    const auto [actual, expected] = both([&](Rig& rig) { return run_selection(rig, test); });
-    expect_close(actual.first, expected.first, tolerance(16));
-    for (size_t i = 0; i < expected.second.size(); ++i) {
-      SCOPED_TRACE(concat("list ", i));
-      expect_same_choice(actual.second[i], expected.second[i], test.plan, tolerance(1));
-    }
-  }
+  expect_same_selections(cases);
+}
+
+TEST_P(GpuSelection, RanksStretchesInBlocksOfRows) {
+  expect_same_selections({
+      {{64, 1, 256, 256}, {4, 1, 8}, {{500, 20}, {5, 1}}, false, 0, 1 << 22},
+      {{64, 4, 192, 128}, {128, 64, 0}, {{70, 9}, {450, 17}, {5, 1}}, true, 0, 1 << 22},
+      {{4, 1, 64, 64}, {12, 4, 16}, {{700, 150}, {5, 1}}, false, 101, 1 << 20},
+      {{96, 1, 128, 128}, {6, 2, 3}, {{600, 2}, {5, 1}}},
+      {{130, 1, 64, 64}, {6, 1, 3}, {{600, 2}, {5, 1}}, true},
+      {{4, 1, 64, 64}, {0, 1, 9}, {{600, 2}, {5, 1}}},
+  });
+}
+
+TEST_P(GpuSelection, TakesAThousandTokens) {
+  expect_same_selections({
+      {{2, 1, 64, 64}, {1024, 1, 128}, {{150001, 1}, {5, 1}}, true},
+      {{2, 1, 64, 64}, {1024, 1, 128}, {{70001, 1}, {3000, 2}, {5, 1}}, false, 777},
+  });
 }
 
 }  // namespace

@@ -85,11 +85,14 @@ class OperationTest : public testing::TestWithParam<Target> {
   std::unique_ptr<Backend> reference_ = open_backend(Device::reference, {});
 };
 
-#define HYSPARSE_OPERATION_SUITE(name)                                                     \
-  using name = ::hysparse::test::OperationTest;                                            \
-  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(name);                                     \
-  INSTANTIATE_TEST_SUITE_P(On, name, testing::ValuesIn(::hysparse::test::tuned_targets()), \
-                           ::hysparse::test::target_name)
+#define HYSPARSE_SUITE_ON(name, fixture, targets)      \
+  using name = fixture;                                \
+  GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(name); \
+  INSTANTIATE_TEST_SUITE_P(On, name, testing::ValuesIn(targets), ::hysparse::test::target_name)
+#define HYSPARSE_OPERATION_SUITE(name) \
+  HYSPARSE_SUITE_ON(name, ::hysparse::test::OperationTest, ::hysparse::test::tuned_targets())
+#define HYSPARSE_GPU_SUITE(name) \
+  HYSPARSE_SUITE_ON(name, ::hysparse::test::OperationTest, ::hysparse::test::gpu_targets())
 
 // Every weight format that a matrix of this many columns can have.
 std::vector<MatrixFormat> formats_for(int cols);

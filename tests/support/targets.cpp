@@ -38,6 +38,12 @@ const std::vector<Target>& tuned_targets() {
   return targets;
 }
 
+std::vector<Target> gpu_targets() {
+  std::vector<Target> targets = tuned_targets();
+  std::erase_if(targets, [](const Target& target) { return target.device != Device::cuda; });
+  return targets;
+}
+
 std::vector<Target> exact_targets() {
   std::vector<Target> targets{{"reference", Device::reference, {.precision = Precision::f32}}};
   for (const Target& target : tuned_targets()) {

@@ -26,6 +26,9 @@ const std::vector<Target>& tuned_targets();
 // Those of them that compute in f32, and `reference`.
 std::vector<Target> exact_targets();
 
+// Those of them on a GPU, for cases whose size matters only there.
+std::vector<Target> gpu_targets();
+
 inline std::string target_name(const testing::TestParamInfo<Target>& info) { return info.param.name; }
 
 }  // namespace hysparse::test

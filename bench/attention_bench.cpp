@@ -1,0 +1,226 @@
+// Times the attention operations on the GPU, on random data, and prints a JSON line for each case.
+// Usage: attention_bench [hopper|portable [PART_OF_A_CASE_NAME]]
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <iostream>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "base/fail.h"
+
+namespace hysparse {
+namespace {
+
+enum class Kind { full, select, sparse, window };
+
+struct Shape {
+  int heads, kv_heads, key_dim, value_dim;
+  SelectionPlan plan;
+};
+
+constexpr Shape kHySparse2{64, 1, 256, 256, {1024, 1, 128}};
+constexpr Shape kHySparse{64, 4, 192, 128, {1024, 64, 0}};
+constexpr Shape kQwen3{32, 8, 128, 128};
+constexpr Shape kNeedle{4, 1, 64, 64, {256, 1, 128}};
+constexpr int kWindow = 128;
+
+// The last `rows` positions of each sequence attend.
+struct Case {
+  std::string name;
+  Kind kind;
+  Shape shape;
+  int rows;
+  int length;
+  int sequences = 1;
+};
+
+const std::vector<Case> kCases{
+    {"full 1525 x 128k", Kind::full, kHySparse2, 1525, 1 << 17},
+    {"full 1 x 1M", Kind::full, kHySparse2, 1, 1 << 20},
+    {"select 1 x 1M", Kind::select, kHySparse2, 1, 1 << 20},
+    {"select 8 sequences x 1M", Kind::select, kHySparse2, 1, 1 << 20, 8},
+    {"select 1024 x 128k", Kind::select, kHySparse2, 1024, 1 << 17},
+    {"sparse 4096 x 1152 of 16k", Kind::sparse, kHySparse2, 4096, 1 << 14},
+    {"sparse 4096 x 1152 of 128k", Kind::sparse, kHySparse2, 4096, 1 << 17},
+    {"sparse 1 x 1152", Kind::sparse, kHySparse2, 1, 1 << 17},
+    {"window 16k", Kind::window, kHySparse2, 1 << 14, 1 << 14},
+    {"window 1", Kind::window, kHySparse2, 1, 1 << 14},
+    {"192/128 full 2048 x 128k", Kind::full, kHySparse, 2048, 1 << 17},
+    {"192/128 select 1024 x 128k", Kind::select, kHySparse, 1024, 1 << 17},
+    {"192/128 window 16k", Kind::window, kHySparse, 1 << 14, 1 << 14},
+    {"128 full 8k x 8k", Kind::full, kQwen3, 1 << 13, 1 << 13},
+    {"128 full 1 x 32k", Kind::full, kQwen3, 1, 1 << 15},
+    {"64 full 255 x 1M", Kind::full, kNeedle, 255, 1 << 20},
+    {"64 window 64k", Kind::window, kNeedle, 1 << 16, 1 << 16},
+};
+
+// Device memory for one case.
+class Inputs {
+ public:
+  explicit Inputs(Backend& backend) : backend_(backend) {}
+
+  template <typename T>
+  T* put(const std::vector<T>& values) {
+    const auto bytes = static_cast<int64_t>(values.size() * sizeof(T));
+    void* target = allocate(bytes);
+    backend_.upload(target, values.data(), bytes);
+    return static_cast<T*>(target);
+  }
+
+  // Repeats a prime number of normal values, so that rows still differ.
+  Rows normal(DType type, int rows, int cols) {
+    constexpr int kPeriod = 1000003;
+    static const std::vector<float> values = [] {
+      std::mt19937 random(1);
+      std::normal_distribution<float> distribution;
+      std::vector<float> drawn(kPeriod);
+      for (float& value : drawn) value = distribution(random);
+      return drawn;
+    }();
+    const int64_t count = int64_t{rows} * cols;
+    const int64_t bytes = bytes_of(type, count);
+    std::vector<std::byte> first(bytes_of(type, std::min<int64_t>(kPeriod, count)));
+    encode(type, values.data(), std::min<int64_t>(kPeriod, count), first.data());
+    std::byte* data = allocate(bytes);
+    backend_.upload(data, first.data(), std::ssize(first));
+    for (int64_t done = std::ssize(first); done < bytes; done *= 2)
+      backend_.copy(data + done, data, std::min(done, bytes - done));
+    return {data, type, rows, cols};
+  }
+
+ private:
+  std::byte* allocate(int64_t bytes) { return buffers_.emplace_back(backend_.allocate(bytes)).get(); }
+
+  Backend& backend_;
+  std::vector<Buffer> buffers_;
+};
+
+// Each row draws one token from each equal part of its context, whatever the others drew, and its recent
+// ones.
+SelectionView random_selection(Inputs& inputs, const Case& test) {
+  const SelectionPlan& plan = test.shape.plan;
+  const int lists = test.rows * test.sequences * test.shape.kv_heads;
+  std::mt19937 random(2);
+  std::vector<int32_t> slots;
+  for (int list = 0; list < lists; ++list) {
+    const int candidates = test.length - test.rows + list / test.shape.kv_heads % test.rows + 1 - plan.recent;
+    const int part = candidates / plan.tokens;
+    for (int i = 0; i < plan.tokens; ++i) slots.push_back(i * part + static_cast<int>(random() % part));
+    for (int i = 0; i < plan.recent; ++i) slots.push_back(candidates + i);
+  }
+  return {inputs.put(slots), inputs.put(std::vector<int32_t>(lists, plan.capacity())), plan.capacity()};
+}
+
+Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vector<Span>& spans) {
+  const Shape& shape = test.shape;
+  const int rows = test.rows * test.sequences;
+  const int slot_count = test.length * test.sequences;
+  std::vector<int32_t> slots(slot_count);
+  std::iota(slots.begin(), slots.end(), 0);
+  const int32_t* table = inputs.put(slots);
+  for (int s = 0; s < test.sequences; ++s, table += test.length)
+    spans.push_back({s * test.rows, test.rows, test.length - test.rows, 0, table, table});
+
+  Attend op;
+  op.queries = inputs.normal(DType::bf16, rows, shape.heads * shape.key_dim);
+  op.output = inputs.normal(DType::bf16, rows, shape.heads * shape.value_dim);
+  op.spans = {inputs.put(spans), spans, test.length};
+  op.cache = {inputs.normal(cache_type, slot_count, shape.kv_heads * shape.key_dim).data,
+              inputs.normal(cache_type, slot_count, shape.kv_heads * shape.value_dim).data,
+              cache_type,
+              shape.kv_heads,
+              shape.key_dim,
+              shape.value_dim,
+              slot_count};
+  op.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+  if (test.kind == Kind::window) op.window = kWindow;
+  if (test.kind == Kind::sparse) op.selection = random_selection(inputs, test);
+  if (test.kind == Kind::window || test.kind == Kind::sparse) {
+    op.sinks = inputs.normal(DType::f32, 1, shape.heads).as<float>();
+    op.gates = inputs.normal(DType::bf16, rows, shape.heads);
+  }
+  return op;
+}
+
+// The median of five replays of a graph that holds some 10 ms of calls.
+double milliseconds(Backend& backend, const std::function<void()>& call) {
+  static uint64_t key = 0;
+  const auto time = [&](const std::function<void()>& run) {
+    backend.synchronize();
+    const auto start = std::chrono::steady_clock::now();
+    run();
+    backend.synchronize();
+    return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+  };
+  call();
+  const int calls = static_cast<int>(std::ceil(10 / time(call)));
+  const auto repeated = [&] {
+    for (int i = 0; i < calls; ++i) call();
+  };
+  ++key;
+  std::vector<double> times;
+  for (int round = -2; round < 5; ++round) {
+    const double elapsed = time([&] { backend.run_repeatable(key, repeated); });
+    if (round >= 0) times.push_back(elapsed / calls);
+  }
+  std::sort(times.begin(), times.end());
+  return times[2];
+}
+
+// Counts only unmasked products, and each query, output and distinct entry once.
+void report(const Case& test, const Attend& op, const std::string& kernels, double ms) {
+  const Shape& shape = test.shape;
+  const int reach = test.kind == Kind::window   ? kWindow
+                    : test.kind == Kind::sparse ? shape.plan.capacity()
+                                                : test.length;
+  double reads = 0;
+  for (int position = test.length - test.rows; position < test.length; ++position)
+    reads += std::min(position + 1, reach);
+  const double dims = test.sequences * (shape.key_dim + shape.value_dim);
+  const double entries = std::min<double>(reads, test.length) * shape.kv_heads;
+  const double bytes = dims * (entries * bits_of(op.cache.type) / 8 + 2.0 * test.rows * shape.heads);
+  std::cout << R"({"case": ")" << test.name << (op.cache.type == DType::fp8 ? ", fp8" : "") << R"(", "by": ")"
+            << kernels << R"(", "ms": )" << ms << R"(, "flops": )" << 2 * reads * shape.heads * dims
+            << R"(, "bytes": )" << bytes << "}" << std::endl;
+}
+
+void run_case(Backend& backend, const Case& test, DType cache_type, const std::string& kernels) {
+  Inputs inputs(backend);
+  std::vector<Span> spans;
+  AttendSelect op{attention_of(inputs, test, cache_type, spans), test.shape.plan};
+  if (test.kind == Kind::select) {
+    op.rows = op.attend.queries.rows;
+    op.output = random_selection(inputs, test);
+  }
+  const auto call = [&] { op.rows > 0 ? backend.attend_select(op) : backend.attend(op.attend); };
+  report(test, op.attend, kernels, milliseconds(backend, call));
+}
+
+void run_cases(const std::string& kernels, const std::string& filter) {
+  if (kernels != "hopper" && kernels != "portable")
+    fail(ErrorKind::invalid_argument, "the kernels are hopper or portable, not ", kernels);
+  const auto backend = open_backend(Device::cuda, {.portable_kernels = kernels == "portable"});
+  for (const Case& test : kCases) {
+    if (test.name.find(filter) == std::string::npos) continue;
+    for (const DType type : {DType::bf16, DType::fp8}) run_case(*backend, test, type, kernels);
+  }
+}
+
+}  // namespace
+}  // namespace hysparse
+
+int main(int count, char** arguments) {
+  try {
+    for (const char* kernels : {"hopper", "portable"}) {
+      hysparse::run_cases(count > 1 ? arguments[1] : kernels, count > 2 ? arguments[2] : "");
+      if (count > 1) break;
+    }
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

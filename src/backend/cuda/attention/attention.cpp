@@ -1,0 +1,149 @@
+#include "backend/cuda/attention/attention.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/cuda/attention/schedule.h"
+#include "base/integers.h"
+
+namespace hysparse::cuda {
+
+using namespace attention;
+
+namespace {
+
+// Selection takes as many rows at a time as fit in this, and at least one.
+constexpr int64_t kSelectionBytes = int64_t{256} << 20;
+
+// Hands out consecutive arrays. With no memory it only adds up their sizes.
+class Carver {
+ public:
+  explicit Carver(void* memory = nullptr) : memory_(static_cast<std::byte*>(memory)) {}
+
+  template <typename T>
+  void take(T*& array, int64_t count) {
+    array = memory_ == nullptr || count == 0 ? nullptr : reinterpret_cast<T*>(memory_ + bytes_);
+    bytes_ += round_up<int64_t>(count * sizeof(T), 16);
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* memory_;
+  int64_t bytes_ = 0;
+};
+
+// The sizes of selection's arrays for one row and KV head.
+class SelectionLayout {
+ public:
+  SelectionLayout(const Context& context, const AttendSelect& op)
+      : group_(op.attend.queries.cols / op.attend.cache.key_dim / op.attend.cache.heads),
+        tensor_cores_(kernel_for(context, op.attend) != Kernel::plain) {
+    const int bound = op.attend.spans.context_bound;
+    const int candidates = std::max(0, bound - op.plan.recent);
+    Selecting& s = selecting_;
+    s = {.plan = op.plan, .output = op.output, .blocks = op.plan.tokens / op.plan.block};
+    if (s.blocks == 0 || candidates <= op.plan.tokens) return;  // there is nothing to choose between
+    const bool ranked =
+        tensor_cores_ && kRankedKeys % op.plan.block == 0 && candidates / kRankedKeys > s.blocks;
+    stretches_ = ranked ? round_up(ceil_div(bound, kRankedKeys), 4) : 0;
+    s.scored_bound = round_up(ranked ? (s.blocks + 1) * kRankedKeys : candidates, 4);
+    s.block_bound = op.plan.block > 1 ? round_up(ceil_div(s.scored_bound, op.plan.block), 4) : 0;
+  }
+
+  bool scores_on_tensor_cores() const { return tensor_cores_ && group_ <= kLargestScoredGroup; }
+
+  Selecting carve(Carver& carver, int64_t units, Problem& p) const {
+    Selecting s = selecting_;
+    p.stretches = stretches_;
+    carver.take(p.normalizers, units * group_);
+    carver.take(p.maxima, units * stretches_ * group_);
+    carver.take(s.stretch_scores, units * stretches_);
+    carver.take(s.best_stretches, stretches_ > 0 ? units * s.blocks : 0);
+    carver.take(s.token_scores, units * s.scored_bound);
+    carver.take(s.block_scores, units * s.block_bound);
+    carver.take(s.best_blocks, units * s.blocks);
+    return s;
+  }
+
+  int64_t bytes(int64_t units) const {
+    Carver carver;
+    Problem unused;
+    carve(carver, units, unused);
+    return carver.bytes();
+  }
+
+ private:
+  int group_;
+  bool tensor_cores_;
+  int stretches_ = 0;
+  Selecting selecting_;
+};
+
+void carve_partials(Carver& carver, Problem& p) {
+  const int64_t count = p.splits > 1 ? int64_t{p.end_row - p.first_row} * p.heads * p.splits : 0;
+  carver.take(p.partial_outputs, count * p.partial_stride);
+  carver.take(p.partial_normalizers, count);
+}
+
+int64_t partial_bytes(Schedule schedule) {
+  Carver carver;
+  carve_partials(carver, schedule.problem);
+  return carver.bytes();
+}
+
+void run(const Context& context, Schedule& schedule, Carver carver) {
+  Problem& p = schedule.problem;
+  carve_partials(carver, p);
+  switch (schedule.kernel) {
+    case Kernel::plain: launch_plain(context, p); break;
+    case Kernel::portable: launch_portable(context, p); break;
+    case Kernel::hopper: launch_hopper(context, p, schedule.tile); break;
+  }
+  if (p.splits > 1) launch_merge(context, p);
+}
+
+void run_and_select(const Context& context, Schedule& schedule, const SelectionLayout& layout,
+                    Carver carver) {
+  Problem& p = schedule.problem;
+  const Selecting selecting = layout.carve(carver, int64_t{p.end_row - p.first_row} * p.cache.heads, p);
+  run(context, schedule, carver);
+  if (selecting.best_stretches != nullptr) launch_stretch_choice(context, p, selecting);
+  if (selecting.token_scores != nullptr)
+    (layout.scores_on_tensor_cores() ? launch_scores : launch_plain_scores)(context, p, selecting);
+  launch_token_choice(context, p, selecting);
+}
+
+}  // namespace
+
+void attend(Context& context, const Attend& op) {
+  if (op.queries.rows == 0) return;
+  Schedule schedule = schedule_rows(context, op, 0, op.queries.rows);
+  run(context, schedule, Carver(context.scratch(partial_bytes(schedule))));
+}
+
+void attend_select(Context& context, const AttendSelect& op) {
+  if (op.rows == 0) return attend(context, op.attend);
+  const SelectionLayout layout(context, op);
+  const int kv_heads = op.attend.cache.heads;
+  const int most_rows = static_cast<int>(std::max<int64_t>(1, kSelectionBytes / layout.bytes(kv_heads)));
+  const int block_rows = ceil_div(op.rows, ceil_div(op.rows, most_rows));
+
+  std::vector<Schedule> schedules;
+  for (int row = 0; row < op.rows; row += block_rows)
+    schedules.push_back(schedule_rows(context, op.attend, row, std::min(op.rows, row + block_rows)));
+  if (op.rows < op.attend.queries.rows)
+    schedules.push_back(schedule_rows(context, op.attend, op.rows, op.attend.queries.rows));
+  int64_t bytes = 0;
+  for (const Schedule& schedule : schedules) bytes = std::max(bytes, partial_bytes(schedule));
+  const Carver carver(context.scratch(bytes + layout.bytes(int64_t{block_rows} * kv_heads)));
+
+  for (Schedule& schedule : schedules) {
+    if (schedule.problem.first_row < op.rows) {
+      run_and_select(context, schedule, layout, carver);
+    } else {
+      run(context, schedule, carver);
+    }
+  }
+}
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,54 @@
+// Which tokens selection scores for one row and KV head.
+#pragma once
+
+#include "backend/cuda/attention/lanes.cuh"
+#include "backend/cuda/attention/problem.h"
+
+namespace hysparse::cuda::attention {
+
+// The scored tokens are the chosen whole stretches in order, then the candidates after the last whole one.
+struct Candidates {
+  int row;
+  int kv_head;
+  const int32_t* slots;  // of each position
+  int position;
+  int count;
+  int whole_stretches;
+  int chosen_stretches;
+  int scored;
+  const int32_t* best_stretches;
+
+  // `unit` counts the problem's rows and their KV heads.
+  __device__ Candidates(const Problem& p, const Selecting& s, int unit)
+      : row(p.first_row + unit / p.cache.heads), kv_head(unit % p.cache.heads) {
+    int low = 0;
+    for (int high = p.span_count - 1; low < high;) {
+      const int middle = (low + high + 1) / 2;
+      if (p.spans[middle].first_row <= row) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    const Span span = p.spans[low];
+    slots = span.growing_slots;
+    position = span.first_position + row - span.first_row;
+    count = max(0, position + 1 - s.plan.recent);
+    whole_stretches = count / kRankedKeys;
+    const bool ranked = s.best_stretches != nullptr && whole_stretches > s.blocks;
+    chosen_stretches = ranked ? s.blocks : whole_stretches;
+    best_stretches = ranked ? s.best_stretches + int64_t{unit} * s.blocks : nullptr;
+    scored = chosen_stretches * kRankedKeys + count % kRankedKeys;
+  }
+
+  __device__ int slot_of_scored(int index) const {
+    if (best_stretches == nullptr) return slots[index];
+    const int place = index / kRankedKeys;
+    const int stretch = place < chosen_stretches ? best_stretches[place] : whole_stretches;
+    return slots[stretch * kRankedKeys + index % kRankedKeys];
+  }
+};
+
+constexpr int units_of(const Problem& p) { return (p.end_row - p.first_row) * p.cache.heads; }
+
+}  // namespace hysparse::cuda::attention

@@ -1,0 +1,97 @@
+// Selection's two rounds: the best stretches from attention's maxima, then the best blocks within them.
+#include <algorithm>
+
+#include "backend/cuda/attention/best.cuh"
+#include "backend/cuda/attention/candidates.cuh"
+#include "backend/cuda/launch.cuh"
+
+namespace hysparse::cuda::attention {
+namespace {
+
+constexpr int kScoringThreads = 256;
+constexpr int kStretchLanes = 8;
+constexpr int kBlockStretches = kScoringThreads / kStretchLanes;
+
+__global__ void score_stretches_kernel(const Problem p, const Selecting s) {
+  await_inputs();
+  const int64_t unit = blockIdx.x;
+  const Candidates candidates(p, s, unit);
+  if (candidates.best_stretches == nullptr) return;
+  const int count = candidates.whole_stretches;
+  for (int first = blockIdx.y * kBlockStretches; first < count; first += gridDim.y * kBlockStretches) {
+    const int64_t index = unit * p.stretches + min(first + threadIdx.x / kStretchLanes, count - 1);
+    float best = -INFINITY;
+#pragma unroll 8
+    for (int member = threadIdx.x % kStretchLanes; member < p.group; member += kStretchLanes)
+      best = fmaxf(best, p.maxima[index * p.group + member] - p.normalizers[unit * p.group + member]);
+    best = max_over_lanes<kStretchLanes>(best);
+    if (threadIdx.x % kStretchLanes == 0) s.stretch_scores[index] = best;
+  }
+}
+
+__global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(const Problem p,
+                                                                            const Selecting s) {
+  await_inputs();
+  const int64_t unit = blockIdx.x;
+  const Candidates candidates(p, s, unit);
+  if (candidates.best_stretches == nullptr) return;
+  choose_best(s.stretch_scores + unit * p.stretches, candidates.whole_stretches, s.blocks,
+              s.best_stretches + unit * s.blocks);
+}
+
+__device__ void score_blocks(const float* token_scores, int tokens, int block, float* block_scores) {
+  for (int first = threadIdx.x * block; first < tokens; first += kChoosingThreads * block) {
+    float best = -INFINITY;
+#pragma unroll 16
+    for (int i = first; i < min(tokens, first + block); ++i) best = fmaxf(best, token_scores[i]);
+    block_scores[first / block] = best;
+  }
+  __syncthreads();
+}
+
+// Slots are listed in the order of their positions, so that sparse reads find runs of them.
+__global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const Problem p, const Selecting s) {
+  await_inputs();
+  const int64_t unit = blockIdx.x;
+  const Candidates candidates(p, s, unit);
+  const int64_t index = int64_t{candidates.row} * p.cache.heads + candidates.kv_head;
+  int32_t* slots = s.output.slots + index * s.output.capacity;
+  const int block = s.plan.block;
+  const int blocks = ceil_div(candidates.scored, block);
+  int taken = s.blocks == 0 ? 0 : candidates.scored;
+  if (s.blocks > 0 && blocks > s.blocks) {
+    const float* scores = s.token_scores + unit * s.scored_bound;
+    if (block > 1) {
+      score_blocks(scores, candidates.scored, block, s.block_scores + unit * s.block_bound);
+      scores = s.block_scores + unit * s.block_bound;
+    }
+    int32_t* best = s.best_blocks + unit * s.blocks;
+    choose_best(scores, blocks, s.blocks, best);
+    __syncthreads();
+    taken = (s.blocks - 1) * block + min(block, candidates.scored - best[s.blocks - 1] * block);
+    for (int i = threadIdx.x; i < taken; i += kChoosingThreads)
+      slots[i] = candidates.slot_of_scored(best[i / block] * block + i % block);
+  } else {
+    for (int i = threadIdx.x; i < taken; i += kChoosingThreads) slots[i] = candidates.slot_of_scored(i);
+  }
+  const int recent = candidates.position + 1 - candidates.count;
+  for (int i = threadIdx.x; i < recent; i += kChoosingThreads)
+    slots[taken + i] = candidates.slots[candidates.count + i];
+  if (threadIdx.x == 0) s.output.counts[index] = taken + recent;
+}
+
+}  // namespace
+
+void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
+  const int units = units_of(problem);
+  const int parts =
+      std::min(ceil_div(problem.stretches, kBlockStretches), ceil_div(16 * context.sm_count, units));
+  launch(context, score_stretches_kernel, {dim3(units, parts), kScoringThreads}, problem, selecting);
+  launch(context, choose_stretches_kernel, {dim3(units), kChoosingThreads}, problem, selecting);
+}
+
+void launch_token_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
+  launch(context, choose_tokens_kernel, {dim3(units_of(problem)), kChoosingThreads}, problem, selecting);
+}
+
+}  // namespace hysparse::cuda::attention

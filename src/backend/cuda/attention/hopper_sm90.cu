@@ -1,0 +1,182 @@
+// Attention on Hopper. A block stays on its SM and takes items in turn. One warpgroup loads tiles, and one or
+// two others each multiply 64 rows by them.
+#include <cudaTypedefs.h>
+
+#include "backend/cuda/attention/producer.cuh"
+#include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/launch.cuh"
+#include "base/fail.h"
+
+namespace hysparse::cuda::attention {
+namespace {
+
+template <typename Rings>
+class Consumer {
+ public:
+  __device__ Consumer(const Problem& p, Rings rings, int index) : p_(p), rings_(rings), index_(index) {}
+
+  __device__ __forceinline__ void run() {
+    if (index_ == 1) pass_turn();
+    for (int item = blockIdx.x; item < p_.items; item += gridDim.x) {
+      const Work work = locate<Rings::kRows, kKeys>(p_, item);
+      State state(p_, work, index_ * 64 + threadIdx.x / 32 % 4 * 16);
+      if (work.first_key < work.end_key) attend(work, state);
+      state.store(p_, work);
+    }
+    if (index_ == 0) await_turn();
+  }
+
+ private:
+  static constexpr int kKeys = Rings::kKeys;
+  using State = Softmax<kKeys, Rings::kValueDim>;
+
+  // The softmax of one tile overlaps the product of the tile before it with its values.
+  __device__ __forceinline__ void attend(const Work& work, State& state) {
+    int key = work.first_key;
+    rings_.queries.await_data(items_);
+    rings_.keys.await_data(tiles_);
+    multiply_keys(state, tiles_);
+    await_products<0>(state.scores);
+    release_keys(tiles_, key + kKeys >= work.end_key);
+    state.weigh(p_, key);
+    state.pack();
+    for (key += kKeys; key < work.end_key; key += kKeys, ++tiles_) {
+      rings_.keys.await_data(tiles_ + 1);
+      await_turn();
+      multiply_keys(state, tiles_ + 1);
+      multiply_values(state);
+      pass_turn();
+      await_products<1>(state.scores);
+      release_keys(tiles_ + 1, key + kKeys >= work.end_key);
+      state.weigh(p_, key);
+      await_products<0>(state.output);
+      rings_.values.release(tiles_);
+      state.rescale();
+      state.pack();
+    }
+    multiply_values(state);
+    await_products<0>(state.output);
+    rings_.values.release(tiles_);
+    ++tiles_;
+    ++items_;
+  }
+
+  __device__ __forceinline__ void multiply_keys(State& state, uint32_t use) const {
+    constexpr int kQueryPanel = Rings::Queries::Buffer::kPanelBytes;
+    constexpr int kKeyPanel = Rings::Keys::Buffer::kPanelBytes;
+    const Operand queries(rings_.queries.base + index_ * 64 * 128, 16);
+    const Operand keys(rings_.keys.buffer(use).base, 16);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < Rings::kKeyDim / 16; ++step) {
+      multiply_rows<kKeys>(state.scores, queries.at(step / 4 * kQueryPanel + step % 4 * 32),
+                           keys.at(step / 4 * kKeyPanel + step % 4 * 32), step > 0);
+    }
+    commit_products();
+  }
+
+  __device__ __forceinline__ void multiply_values(State& state) const {
+    constexpr int kPanel = Rings::Values::Buffer::kPanelBytes;
+    constexpr int kColumns = std::min(Rings::kValueDim, 128);
+    const Operand values(rings_.values.buffer(tiles_).base, kPanel);
+    rings_.values.await_data(tiles_);
+    begin_products();
+#pragma unroll
+    for (int row = 0; row < kKeys; row += 16) {
+#pragma unroll
+      for (int column = 0; column < Rings::kValueDim; column += kColumns) {
+        multiply_columns<kColumns>(state.output + column / 2, state.weights + row / 4,
+                                   values.at(column / 64 * kPanel + row * 128));
+      }
+    }
+    commit_products();
+  }
+
+  __device__ void release_keys(uint32_t use, bool last) const {
+    rings_.keys.release(use);
+    if (last) rings_.queries.release(items_);
+  }
+
+  // Two consumers take turns on the tensor cores, so that one's softmax hides behind the other's products.
+  __device__ void await_turn() const {
+    if constexpr (Rings::kConsumers == 2) asm volatile("bar.sync %0, 256;" ::"r"(1 + index_) : "memory");
+  }
+  __device__ void pass_turn() const {
+    if constexpr (Rings::kConsumers == 2) asm volatile("bar.arrive %0, 256;" ::"r"(2 - index_) : "memory");
+  }
+
+  const Problem& p_;
+  const Rings rings_;
+  const int index_;
+  uint32_t items_ = 0;
+  uint32_t tiles_ = 0;
+};
+
+template <typename Rings>
+__global__ __launch_bounds__(128 * (Rings::kConsumers + 1),
+                             1) void hopper_kernel(const __grid_constant__ Problem p,
+                                                   const __grid_constant__ CacheMaps maps) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  const Rings rings(shared_address(shared));
+  if (threadIdx.x == 0) {
+    rings.queries.init(4 * Rings::kConsumers);
+    rings.keys.init(4 * Rings::kConsumers);
+    rings.values.init(4 * Rings::kConsumers);
+    publish_stores();
+  }
+  __syncthreads();
+  await_inputs();
+  const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / 128, 0);
+  if (warpgroup == 0) {
+    if constexpr (Rings::kConsumers == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    Producer<Rings>(p, maps, rings).run();
+  } else {
+    if constexpr (Rings::kConsumers == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    Consumer<Rings>(p, rings, warpgroup - 1).run();
+  }
+}
+
+CUtensorMap map_of(const CacheView& cache, void* data, int dim, int box_rows) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cache.heads * dim),
+                              static_cast<cuuint64_t>(cache.slots)};
+  const cuuint64_t stride = sizes[0] * 2;
+  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};
+  const cuuint32_t steps[] = {1, 1};
+  CUtensorMap map;
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, data, sizes, &stride, box, steps,
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail(ErrorKind::device, "CUDA cannot map an attention cache: error ", status);
+  return map;
+}
+
+template <typename Rings>
+void launch_with(const Context& context, const Problem& p) {
+  CacheMaps maps{};
+  if (p.cache.type == DType::bf16) {
+    maps.keys = map_of(p.cache, p.cache.keys, Rings::kKeyDim, Rings::Keys::Buffer::kWarpRows);
+    maps.values = map_of(p.cache, p.cache.values, Rings::kValueDim, Rings::Values::Buffer::kWarpRows);
+  }
+  const Grid grid{dim3(std::min(p.items, context.sm_count)), 128 * (Rings::kConsumers + 1), Rings::kBytes};
+  launch(context, hopper_kernel<Rings>, grid, p, maps);
+}
+
+}  // namespace
+
+void launch_hopper(const Context& context, const Problem& problem, TileShape tile) {
+  with_head_sizes(problem.cache, [&]<int kKeyDim, int kValueDim>(Size<kKeyDim>, Size<kValueDim>) {
+    constexpr TileShape kWide = wide_tile(kValueDim);
+    if (tile.rows == kWide.rows) {
+      launch_with<Rings<kKeyDim, kValueDim, kWide.rows, kWide.keys>>(context, problem);
+    } else {
+      launch_with<Rings<kKeyDim, kValueDim, kNarrowTile.rows, kNarrowTile.keys>>(context, problem);
+    }
+  });
+}
+
+}  // namespace hysparse::cuda::attention

@@ -1,0 +1,42 @@
+// How every kernel starts a softmax, and where it leaves the result.
+#pragma once
+
+#include "backend/cuda/attention/work.cuh"
+
+namespace hysparse::cuda::attention {
+
+struct SoftmaxStart {
+  float maximum;
+  float total;
+};
+
+// The first split begins as if it had already seen the sink, a key with no value.
+__device__ inline SoftmaxStart softmax_start(const Problem& p, const Work& work, const Pair& pair) {
+  if (p.sinks == nullptr || work.split != 0) return {kNoMaximum, 0};
+  return {fmaxf(p.sinks[pair.head] * kLog2e, kNoMaximum), 1};
+}
+
+// A split that saw nothing has a normaliser of minus infinity, and need not write its output.
+__device__ inline void store_normalizer(const Problem& p, const Work& work, const Pair& pair, float maximum,
+                                        float total) {
+  float* target = p.splits > 1 ? p.partial_normalizers : p.normalizers;
+  if (target != nullptr) target[local_index(p, pair) * p.splits + work.split] = maximum + log2f(total);
+}
+
+__device__ inline float* partial_output(const Problem& p, const Work& work, const Pair& pair) {
+  return p.partial_outputs + (local_index(p, pair) * p.splits + work.split) * p.partial_stride;
+}
+
+// Gates and stores one element. `head` counts the heads of all rows.
+__device__ inline void store_output(const Problem& p, int64_t head, int d, float value) {
+  const int64_t index = head * p.cache.value_dim + d;
+  if (p.gates != nullptr) value *= gate_of(element_at(p.gates, p.type, p.element_gates ? index : head));
+  if (p.accumulate) value += element_at(p.output, p.type, index);
+  if (p.type == DType::f32) {
+    static_cast<float*>(p.output)[index] = value;
+  } else {
+    static_cast<__nv_bfloat16*>(p.output)[index] = __float2bfloat16(value);
+  }
+}
+
+}  // namespace hysparse::cuda::attention

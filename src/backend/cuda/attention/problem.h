@@ -1,0 +1,104 @@
+// What the attention kernels take, and the launch of each. Scores and normalisers are in units of log2.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "backend/cuda/context.h"
+#include "backend/operations.h"
+
+namespace hysparse::cuda::attention {
+
+// Selection ranks stretches of this many positions before it ranks tokens.
+constexpr int kRankedKeys = 64;
+
+// A kernel's tile. Its rows are pairs of a token and a query head, which all share one KV head.
+struct TileShape {
+  int rows = 0;
+  int keys = 0;
+};
+
+// Attention for the rows [first_row, end_row) of an operation.
+struct Problem {
+  const void* queries = nullptr;
+  void* output = nullptr;
+  const void* gates = nullptr;
+  const float* sinks = nullptr;
+  const Span* spans = nullptr;
+  CacheView cache;
+  SelectionView selection;
+  DType type = DType::f32;  // of the queries, gates and output
+  int span_count = 0;
+  int first_row = 0;
+  int end_row = 0;
+  int heads = 0;
+  int group = 0;  // query heads for each KV head
+  int window = 0;
+  float scale = 0;
+  bool element_gates = false;
+  bool accumulate = false;
+
+  // An item of work is a KV head, a tile of rows, and one of the splits of that tile's keys.
+  int row_tiles = 0;
+  int splits = 1;
+  int least_split_tiles = 1;  // a short context leaves its last splits empty
+  int items = 0;
+
+  // Rows below count from `first_row`.
+  float* partial_outputs = nullptr;      // [row, head, split, partial_stride], if there are several splits
+  float* partial_normalizers = nullptr;  // [row, head, split]
+  int partial_stride = 0;
+  float* normalizers = nullptr;  // [row, head]: log2 of the softmax's denominator; optional
+  float* maxima = nullptr;       // [row, KV head, stretch, head of the group]: the best score; optional
+  int stretches = 0;
+};
+
+// Selection for a problem's rows. Arrays have a stride for each row and KV head.
+struct Selecting {
+  SelectionPlan plan;
+  SelectionView output;
+  int blocks = 0;                     // to choose
+  float* stretch_scores = nullptr;    // stride Problem::stretches
+  int32_t* best_stretches = nullptr;  // stride `blocks`, ascending; null if every candidate is scored
+  float* token_scores = nullptr;      // stride `scored_bound`
+  int scored_bound = 0;
+  float* block_scores = nullptr;  // stride `block_bound`, if blocks have several tokens
+  int block_bound = 0;
+  int32_t* best_blocks = nullptr;  // stride `blocks`
+};
+
+template <int kValue>
+using Size = std::integral_constant<int, kValue>;
+
+// Calls `visit` with the head sizes as constants, if tensor-core kernels are built for them.
+template <typename Visit>
+bool with_head_sizes(const CacheView& cache, Visit visit) {
+  const auto matches = [&](auto key_dim, auto value_dim) {
+    if (cache.key_dim != key_dim || cache.value_dim != value_dim) return false;
+    visit(key_dim, value_dim);
+    return true;
+  };
+  return matches(Size<64>{}, Size<64>{}) || matches(Size<128>{}, Size<128>{}) ||
+         matches(Size<192>{}, Size<128>{}) || matches(Size<256>{}, Size<256>{});
+}
+
+constexpr TileShape kPlainTile{1, 32};
+void launch_plain(const Context& context, const Problem& problem);
+void launch_plain_scores(const Context& context, const Problem& problem, const Selecting& selecting);
+
+constexpr TileShape kPortableTile{64, 64};
+void launch_portable(const Context& context, const Problem& problem);
+
+constexpr TileShape kNarrowTile{64, 64};
+constexpr TileShape wide_tile(int value_dim) { return {128, value_dim <= 128 ? 128 : 64}; }
+void launch_hopper(const Context& context, const Problem& problem, TileShape tile);
+
+void launch_merge(const Context& context, const Problem& problem);
+
+constexpr int kLargestScoredGroup = 128;
+void launch_scores(const Context& context, const Problem& problem, const Selecting& selecting);
+
+void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting);
+void launch_token_choice(const Context& context, const Problem& problem, const Selecting& selecting);
+
+}  // namespace hysparse::cuda::attention

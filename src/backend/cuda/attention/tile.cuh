@@ -1,0 +1,133 @@
+// Tiles of bf16 rows in shared memory, and the gathers that fill them.
+#pragma once
+
+#include "backend/cuda/attention/work.cuh"
+
+namespace hysparse::cuda::attention {
+
+// Rows in global memory, each known by a number.
+struct Source {
+  const std::byte* base;
+  uint32_t stride;
+  bool fp8;
+};
+
+constexpr int kNoRow = -1;  // gathers as zeros, since a slot out of use may hold NaN
+
+__device__ inline Source cache_source(const Problem& p, const void* data, int dim, int kv_head) {
+  const bool fp8 = p.cache.type == DType::fp8;
+  const uint32_t bytes = fp8 ? dim : dim * 2;
+  return {static_cast<const std::byte*>(data) + kv_head * bytes, p.cache.heads * bytes, fp8};
+}
+
+__device__ inline Source query_source(const Problem& p) {
+  return {static_cast<const std::byte*>(p.queries), static_cast<uint32_t>(p.cache.key_dim) * 2, false};
+}
+
+__device__ inline int query_number(const Problem& p, const Work& work, int index) {
+  const Pair pair = pair_at(p, work, index);
+  return pair.valid ? pair.row * p.heads + pair.head : kNoRow;
+}
+
+__device__ inline int slot_of(const Work& work, int key) {
+  return key < work.end_key ? work.slots[key] : kNoRow;
+}
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Two of a word's four E4M3 values, as bf16. Moving the bits leaves the exponent 120 short, subnormals too.
+template <int kHalf>
+__device__ uint32_t widen_pair(uint32_t word) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kHalf == 0 ? 0x9180 : 0xb3a2));
+  pair = (pair << 4) & 0x87f087f0;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
+  return pair;
+}
+
+// Panels of 64 columns, whose 16-byte chunks are swizzled as wgmma and the copy engine expect, which also
+// spares ldmatrix any bank conflict. Four warps fill a tile, a quarter of the rows each.
+template <int kRows, int kDim>
+struct Tile {
+  static constexpr int kPanels = kDim / 64;
+  static constexpr int kPanelBytes = kRows * 128;
+  static constexpr int kBytes = kPanels * kPanelBytes;
+  static constexpr int kWarpRows = kRows / 4;
+
+  uint32_t base;
+
+  __device__ static int first_warp_row() { return threadIdx.x / 32 % 4 * kWarpRows; }
+  // The row whose number this lane passes to `gather`.
+  __device__ static int lane_row() { return first_warp_row() + lane_id() % kWarpRows; }
+
+  __device__ uint32_t chunk(int row, int index) const {
+    return base + index / 8 * kPanelBytes + row * 128 + ((index ^ row) & 7) * 16;
+  }
+
+  // Starts copying the warp's rows. FP8 rows land in every other chunk, until `widen`.
+  __device__ void gather(const Source& source, int number) const {
+    if (source.fp8) {
+      gather_with<4>(source, number);
+    } else {
+      gather_with<8>(source, number);
+    }
+  }
+
+  // Each lane converts, in place, what it copied itself, so no barrier is needed first.
+  __device__ void widen() const {
+#pragma unroll
+    for (int row = 0; row < kWarpRows; row += 8) {
+      const uint32_t first = chunk(first_warp_row() + lane_id() / 4, lane_id() % 4 * 2);
+      uint32_t words[kPanels][4];
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        auto& w = words[panel];
+        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                     : "r"(first + row * 128 + panel * kPanelBytes)
+                     : "memory");
+      }
+#pragma unroll
+      for (int i = 0; i < 2 * kPanels; ++i) {
+        const uint32_t* w = words[i / 2] + i % 2 * 2;
+        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"((first ^ (i % 2 * 16)) + row * 128 +
+                                                                      i / 2 * kPanelBytes),
+                     "r"(widen_pair<0>(w[0])), "r"(widen_pair<1>(w[0])), "r"(widen_pair<0>(w[1])),
+                     "r"(widen_pair<1>(w[1]))
+                     : "memory");
+      }
+    }
+  }
+
+ private:
+  template <int kRowLanes>
+  __device__ void gather_with(const Source& source, int number) const {
+    const int piece = lane_id() % kRowLanes;
+#pragma unroll
+    for (int step = 0; step < kWarpRows; step += 32 / kRowLanes) {
+      const int row = step + lane_id() / kRowLanes;
+      const int from = __shfl_sync(kAllLanes, number, row);
+      const std::byte* data =
+          source.base + piece * 16 + uint64_t{static_cast<uint32_t>(max(from, 0))} * source.stride;
+      const uint32_t target = chunk(first_warp_row() + row, piece * (8 / kRowLanes));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        asm volatile(
+            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target + panel * kPanelBytes),
+            "l"(data + panel * kRowLanes * 16), "r"(from == kNoRow ? 0 : 16)
+            : "memory");
+      }
+    }
+  }
+};
+
+}  // namespace hysparse::cuda::attention
