@@ -5,8 +5,8 @@ option(HYSPARSE_CUDA_AMPERE "Also build the cuda back end for Ampere and Ada, wh
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 add_library(hysparse_cuda MODULE ${sources})
 target_link_libraries(hysparse_cuda PRIVATE hysparse_plan CUDA::cudart_static CUDA::cublasLt)
-target_compile_options(hysparse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
-set_target_properties(hysparse_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
+target_compile_options(hysparse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
+set_target_properties(hysparse_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden
                                                INSTALL_RPATH_USE_LINK_PATH ON)
 
 # A file named *_sm90.cu needs Hopper. The rest run on Ampere and later: as machine code on Ampere, Ada and

@@ -49,6 +49,9 @@ class Consumer {
       await_products<1>(state.scores);
       release_keys(tiles_ + 1, key + kKeys >= work.end_key);
       state.weigh(p_, key);
+      // This has long passed. Its branch stops ptxas from hoisting the next wait above the softmax.
+      pin(state.scores);
+      rings_.values.await_data(tiles_);
       await_products<0>(state.output);
       rings_.values.release(tiles_);
       state.rescale();
