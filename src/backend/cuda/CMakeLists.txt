@@ -2,11 +2,15 @@ find_package(CUDAToolkit REQUIRED)
 
 option(HYSPARSE_CUDA_AMPERE "Also build the cuda back end for Ampere and Ada, which doubles its build time" ON)
 
+# CMake before 3.25.2 does not know that nvcc has C++20.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp *.cu)
 add_library(hysparse_cuda MODULE ${sources})
 target_link_libraries(hysparse_cuda PRIVATE hysparse_plan CUDA::cudart_static CUDA::cublasLt)
-target_compile_options(hysparse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-std=c++20;--expt-relaxed-constexpr>")
-set_target_properties(hysparse_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_VISIBILITY_PRESET hidden
+target_compile_options(hysparse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+set_target_properties(hysparse_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                                                INSTALL_RPATH_USE_LINK_PATH ON)
 
 # A file named *_sm90.cu needs Hopper. The rest run on Ampere and later: as machine code on Ampere, Ada and

@@ -1,0 +1,2 @@
+add_executable(attention_bench attention_bench.cpp)
+target_link_libraries(attention_bench PRIVATE hysparse_backend)
