@@ -19,6 +19,7 @@
 #include "backend/cpu/kernels/formats-inl.h"
 #include "backend/cpu/kernels/product-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
+#include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"
 // clang-format on
 

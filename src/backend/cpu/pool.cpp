@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <chrono>
+#include <fstream>
 #include <system_error>
 #include <utility>
 
@@ -14,8 +15,13 @@ namespace {
 
 int usable_cores() {
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-  return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
+  const bool known = sched_getaffinity(0, sizeof(cores), &cores) == 0;
+  int64_t count = known ? CPU_COUNT(&cores) : std::thread::hardware_concurrency();
+  // A container may see every core, yet have the time of only a few.
+  if (int64_t quota = 0, period = 0; std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period) {
+    count = std::min(count, ceil_div(quota, period));
+  }
+  return static_cast<int>(std::max<int64_t>(count, 1));
 }
 
 // Whether `done` came true within the usual gap between two operations.

@@ -37,9 +37,9 @@ HWY_NOINLINE void gather(const void* entries, int dim, const KeyList keys, int f
   gather_as<DType::fp8>(entries, dim, keys, first, count, tile);
 }
 
-class AttentionRun {
+class StripAttention {
  public:
-  AttentionRun(const AttentionTask& task, const Softmax& softmax, Scratch<float>& scratch)
+  StripAttention(const AttentionTask& task, const Softmax& softmax, Scratch<float>& scratch)
       : task_(task),
         softmax_(softmax),
         key_dim_(task.keys.cache->key_dim),
@@ -53,21 +53,12 @@ class AttentionRun {
         queries_(values_ + ptrdiff_t{kKeyTile} * tile_stride(value_dim_)) {}
 
   void run() {
-    // Finite, so that a pair that sees nothing in a tile gets weights of 0, not NaN.
-    std::fill_n(softmax_.peaks, padded_pairs_, std::numeric_limits<float>::lowest());
-    std::fill_n(softmax_.masses, padded_pairs_, 0.0F);
-    std::fill_n(softmax_.sums, int64_t{pairs_} * softmax_.stride, 0.0F);
-    const bool few = task_.tokens == 1 && 2 * pairs_ <= kStrip;
-    if (!few) transpose_queries();
+    transpose_queries();
     for (int first = 0; first < task_.keys.count; first += kKeyTile) {
       const int count = std::min(kKeyTile, task_.keys.count - first);
       gather(task_.keys.cache->keys, key_dim_, task_.keys, first, count, keys_);
       gather(task_.keys.cache->values, value_dim_, task_.keys, first, count, values_);
-      if (few) {
-        attend_by_dots(first, count);
-      } else {
-        for (int pair = 0; pair < pairs_; pair += kStrip) attend_strip(pair, first, count);
-      }
+      for (int pair = 0; pair < pairs_; pair += kStrip) attend_strip(pair, first, count);
     }
   }
 
@@ -81,25 +72,6 @@ class AttentionRun {
       float* column = queries_ + int64_t{pair / kStrip} * kStrip * key_dim_ + pair % kStrip;
       for (int64_t at = 0; at < key_dim_; ++at) column[at * kStrip] = query[at] * task_.scale;
     }
-  }
-
-  // One token with too few heads to fill a strip: keys run along the lanes. It sees every key of the list.
-  void attend_by_dots(int first, int count) {
-    float decays[kStrip];
-    for (int head = 0; head < pairs_; ++head) {
-      float* scores = scores_ + ptrdiff_t{head} * kKeyTile;
-      dots(task_.queries + int64_t{head} * key_dim_, keys_, tile_stride(key_dim_), count, key_dim_, scores);
-      scale(scores, task_.scale, nullptr, count, scores);
-      for (int key = 0; task_.maxima != nullptr && key < count; key += kMaximaTile) {
-        maximum_of(head, first + key) = maximum(scores + key, std::min(kMaximaTile, count - key));
-      }
-      const float peak = std::max(softmax_.peaks[head], maximum(scores, count));
-      decays[head] = hn::GetLane(exp_of_negative(splat(softmax_.peaks[head] - peak)));
-      softmax_.peaks[head] = peak;
-      softmax_.masses[head] =
-          softmax_.masses[head] * decays[head] + exponentials(scores, peak, 1, count, scores);
-    }
-    add_values(0, pairs_, decays, kKeyTile, 1, 0, count);
   }
 
   // Pairs run along the lanes, so the softmax needs no sums across a vector.
@@ -119,7 +91,7 @@ class AttentionRun {
     if (task_.maxima != nullptr) record_maxima(pair, pairs, first, end - first);
     float decays[kStrip];
     weigh_strip(pair, end - first, decays);
-    add_values(pair, pairs, decays, 1, kStrip, first - tile_first, end - first);
+    add_values(pair, pairs, decays, first - tile_first, end - first);
   }
 
   // Takes keys [from, to) away from the pairs that do not see them. The scores start at key `first`.
@@ -189,8 +161,7 @@ class AttentionRun {
     }
   }
 
-  void add_values(int pair, int pairs, const float* decays, int pair_stride, int key_stride, int first,
-                  int count) {
+  void add_values(int pair, int pairs, const float* decays, int first, int count) {
     const int64_t stride = softmax_.stride;
     float* sums = softmax_.sums + pair * stride;
     for (int lane = 0; lane < pairs; ++lane) {
@@ -199,9 +170,8 @@ class AttentionRun {
     }
     const float* values = values_ + int64_t{first} * tile_stride(value_dim_);
     for (int at = 0; at < value_dim_; at += kStrip) {
-      multiply_strip({scores_, pair_stride, key_stride, values + at, tile_stride(value_dim_), count,
-                      sums + at, stride, true},
-                     pairs);
+      multiply_strip(
+          {scores_, 1, kStrip, values + at, tile_stride(value_dim_), count, sums + at, stride, true}, pairs);
     }
   }
 
@@ -218,7 +188,15 @@ class AttentionRun {
 };
 
 inline void attend(const AttentionTask& task, const Softmax& softmax, Scratch<float>& scratch) {
-  AttentionRun(task, softmax, scratch).run();
+  const int pairs = task.tokens * task.heads;
+  // Finite, so that a pair that sees nothing in a tile gets weights of 0, not NaN.
+  std::fill_n(softmax.peaks, round_up(pairs, kStrip), std::numeric_limits<float>::lowest());
+  std::fill_n(softmax.masses, round_up(pairs, kStrip), 0.0F);
+  std::fill_n(softmax.sums, int64_t{pairs} * softmax.stride, 0.0F);
+  if (!suits_token_attention(task)) return StripAttention(task, softmax, scratch).run();
+  if (task.keys.cache->type == DType::f32) return TokenAttention<DType::f32>(task, softmax).run();
+  if (task.keys.cache->type == DType::bf16) return TokenAttention<DType::bf16>(task, softmax).run();
+  TokenAttention<DType::fp8>(task, softmax).run();
 }
 
 inline void score_keys(const float* queries, int heads, float factor, const float* normalisers,
