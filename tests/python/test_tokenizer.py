@@ -126,6 +126,14 @@ def test_spelled_special_tokens_stay_text(pair, content):
     assert special_ids(ours, ours.encode(END, bos=False)) == []
 
 
+@pytest.mark.parametrize("printed", ["value", "[value]", "value | tojson", "value | tojson(ensure_ascii=true)"])
+def test_spelled_tokens_survive_escaping(model_copy, printed):
+    (model_copy / "chat_template.jinja").write_text("{{ " + printed + " }}")
+    value = rf"{END} \udbff <"
+    expected = {"value": value, "[value]": repr([value])}.get(printed, json.dumps(value))
+    assert list(Tokenizer(model_copy).encode_chat([], value=value)) == list(expected.encode())
+
+
 def test_lone_surrogates_become_replacement_characters(pair):
     ours, _ = pair
     chats = [[{"role": "user", "content": text}] for text in (json.loads(r'"a\ud83db\udbff"'), "a\ufffdb\ufffd")]

@@ -11,6 +11,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 _MARK = "\udbff"
+_ESCAPED_MARK = r"\udbff"  # what a template makes of it by printing a dictionary, or ASCII JSON
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -19,7 +20,7 @@ def well_formed(text: str) -> str:
 
 
 def unmark(text: str) -> str:
-    return text.replace(_MARK, "")
+    return text.replace(_ESCAPED_MARK, "").replace(_MARK, "")
 
 
 class SpecialTokens:
@@ -46,15 +47,16 @@ class SpecialTokens:
         for match in self._pattern.finditer(text):
             token_id, token = self._tokens[match[0]]
             stretch = text[start : match.start()]
-            yield from _unmarked(stretch.rstrip() if token.lstrip else stretch, strip_next)
+            yield from _stretch(stretch.rstrip() if token.lstrip else stretch, strip_next)
             yield token_id
             start, strip_next = match.end(), token.rstrip
-        yield from _unmarked(text[start:], strip_next)
+        yield from _stretch(text[start:], strip_next)
 
     def _disarm_text(self, text: str) -> str:
+        text = text.replace(_ESCAPED_MARK, _break(_ESCAPED_MARK))
         count = 1
-        while count:  # tokens can overlap; one of a single character cannot be broken, and is replaced
-            text, count = self._pattern.subn(lambda m: m[0][0] + _MARK + m[0][1:] if m[0][1:] else "\ufffd", text)
+        while count:  # tokens can overlap
+            text, count = self._pattern.subn(lambda match: _break(match[0]), text)
         # A template may trim this text and put the rest of a token after it.
         end = len(text.rstrip())
         if any(text[start:end] in self._beginnings for start in range(max(end - self._longest, 0), end)):
@@ -62,6 +64,10 @@ class SpecialTokens:
         return text
 
 
-def _unmarked(stretch: str, strip: bool) -> Iterator[str]:
-    if stretch := unmark(stretch.lstrip() if strip else stretch):
+def _break(spelling: str) -> str:
+    return spelling[0] + _MARK + spelling[1:] if len(spelling) > 1 else "\ufffd"  # one character cannot be broken
+
+
+def _stretch(stretch: str, strip: bool) -> Iterator[str]:
+    if stretch := stretch.lstrip() if strip else stretch:
         yield stretch

@@ -54,7 +54,8 @@ class Tokenizer:
 
         Messages that were seen recently are not tokenised again.
         """
-        return self._encode_parts(self._special.split(self._render(messages, variables)))
+        parts = self._special.split(self._render(messages, variables))
+        return self._encode_parts(part if isinstance(part, int) else unmark(part) for part in parts)
 
     def render_chat(self, messages: Sequence[Message], /, **variables: Any) -> str:
         """The text of `encode_chat`, for reading: in it, spelled special tokens look like real ones."""
