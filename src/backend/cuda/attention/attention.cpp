@@ -48,6 +48,7 @@ class SelectionLayout {
     stretches_ = ranked ? round_up(ceil_div(bound, kRankedKeys), 4) : 0;
     s.scored_bound = round_up(ranked ? (s.blocks + 1) * kRankedKeys : candidates, 4);
     s.block_bound = op.plan.block > 1 ? round_up(ceil_div(s.scored_bound, op.plan.block), 4) : 0;
+    s.sieve_bound = round_up(std::max(stretches_, s.scored_bound) / 2, 4);
   }
 
   bool scores_on_tensor_cores() const { return tensor_cores_ && group_ <= kLargestScoredGroup; }
@@ -61,6 +62,7 @@ class SelectionLayout {
     carver.take(s.best_stretches, stretches_ > 0 ? units * s.blocks : 0);
     carver.take(s.token_scores, units * s.scored_bound);
     carver.take(s.block_scores, units * s.block_bound);
+    carver.take(s.sieve, units * s.sieve_bound);
     carver.take(s.best_blocks, units * s.blocks);
     return s;
   }

@@ -6,6 +6,9 @@
 namespace hysparse::cuda::attention {
 
 constexpr int kChoosingThreads = 1024;
+// Scores are sieved first if they are more than this, and at most one in this many is wanted.
+constexpr int kMostUnsieved = 8192;
+constexpr int kSievedShare = 12;
 
 namespace best_scores {
 
@@ -105,9 +108,10 @@ __device__ inline Threshold find_threshold(const Reader& reader, int wanted) {
 
 }  // namespace best_scores
 
-// Lists, in ascending order, the indices of the `wanted` best scores, the earlier on a tie. There are more
-// scores than that, in an array aligned and padded to 16 bytes.
-__device__ inline void choose_best(const float* scores, int count, int wanted, int32_t* chosen) {
+// Lists, in ascending order, the indices of the `wanted` best scores, the earlier on a tie. There are at
+// least that many, in an array aligned and padded to 16 bytes.
+__device__ __noinline__ inline void choose_directly(const float* scores, int count, int wanted,
+                                                    int32_t* chosen) {
   using namespace best_scores;
   const Reader reader(scores, count);
   const Threshold threshold = find_threshold(reader, wanted);
@@ -141,6 +145,42 @@ __device__ inline void choose_best(const float* scores, int count, int wanted, i
     better += all & 0xffff;
     equal += all >> 16;
   });
+  __syncthreads();
+}
+
+// The same, but sooner if few are wanted: the best scores lie in the runs that have the best maxima.
+// `sieve` has room for half of the scores.
+__device__ inline void choose_best(const float* scores, int count, int wanted, int32_t* chosen,
+                                   float* sieve) {
+  if (count / kSievedShare < wanted || count <= kMostUnsieved)
+    return choose_directly(scores, count, wanted, chosen);
+  const int quads = count / (4 * kSievedShare) < wanted ? 1 : 2;  // in a run
+  const int run = 4 * quads;
+  const int runs = ceil_div(count, run);
+  const auto quad_at = [&](int index) {
+    if (index >= count) return float4{-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    const float4 quad = *reinterpret_cast<const float4*>(scores + index);
+    const auto or_least = [&](int i, float score) { return index + i < count ? score : -INFINITY; };
+    return float4{quad.x, or_least(1, quad.y), or_least(2, quad.z), or_least(3, quad.w)};
+  };
+  const auto highest = [](float4 quad) { return fmaxf(fmaxf(quad.x, quad.y), fmaxf(quad.z, quad.w)); };
+#pragma unroll 4
+  for (int i = threadIdx.x; i < runs; i += kChoosingThreads)
+    sieve[i] = fmaxf(highest(quad_at(i * run)), highest(quad_at(i * run + run - 4)));
+  __syncthreads();
+  int32_t* best_runs = reinterpret_cast<int32_t*>(sieve + max(runs, wanted * run));
+  choose_directly(sieve, runs, wanted, best_runs);
+
+  for (int i = threadIdx.x; i < wanted; i += kChoosingThreads) {
+    for (int quad = 0; quad < quads; ++quad)
+      reinterpret_cast<float4*>(sieve)[i * quads + quad] = quad_at(best_runs[i] * run + quad * 4);
+  }
+  const int kept = (wanted - 1) * run + min(run, count - best_runs[wanted - 1] * run);
+  __syncthreads();
+  choose_directly(sieve, kept, wanted, chosen);
+  for (int i = threadIdx.x; i < wanted; i += kChoosingThreads)
+    chosen[i] = best_runs[chosen[i] / run] * run + chosen[i] % run;
+  __syncthreads();
 }
 
 }  // namespace hysparse::cuda::attention

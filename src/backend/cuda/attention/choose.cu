@@ -36,7 +36,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(cons
   const Candidates candidates(p, s, unit);
   if (candidates.best_stretches == nullptr) return;
   choose_best(s.stretch_scores + unit * p.stretches, candidates.whole_stretches, s.blocks,
-              s.best_stretches + unit * s.blocks);
+              s.best_stretches + unit * s.blocks, s.sieve + unit * s.sieve_bound);
 }
 
 __device__ void score_blocks(const float* token_scores, int tokens, int block, float* block_scores) {
@@ -66,8 +66,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
       scores = s.block_scores + unit * s.block_bound;
     }
     int32_t* best = s.best_blocks + unit * s.blocks;
-    choose_best(scores, blocks, s.blocks, best);
-    __syncthreads();
+    choose_best(scores, blocks, s.blocks, best, s.sieve + unit * s.sieve_bound);
     taken = (s.blocks - 1) * block + min(block, candidates.scored - best[s.blocks - 1] * block);
     for (int i = threadIdx.x; i < taken; i += kChoosingThreads)
       slots[i] = candidates.slot_of_scored(best[i / block] * block + i % block);

@@ -44,18 +44,12 @@ __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Stops the compiler from moving work on these registers past this point, either way.
-template <int kCount>
-__device__ __forceinline__ void pin(float (&sums)[kCount]) {
-#pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
-}
-
-// Waits for all but the latest products.
+// Waits for all but the latest products, and stops the compiler from touching `sums` any sooner.
 template <int kPending, int kCount>
 __device__ __forceinline__ void await_products(float (&sums)[kCount]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  pin(sums);
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
 // An operand in a Tile: groups of 8 rows lie 1024 bytes apart, and the swizzle spans 128 bytes.

@@ -1,14 +1,16 @@
-// Attention on Hopper. A block stays on its SM and takes items in turn. One warpgroup loads tiles, and one or
-// two others each multiply 64 rows by them.
+// Attention on Hopper. A block stays on its SM and takes items in turn. Of its four warpgroups, one loads
+// tiles, one or two each multiply 64 rows by them, and the rest widen FP8.
 #include <cudaTypedefs.h>
 
-#include "backend/cuda/attention/producer.cuh"
+#include "backend/cuda/attention/producers.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/launch.cuh"
 #include "base/fail.h"
 
 namespace hysparse::cuda::attention {
 namespace {
+
+constexpr int kThreads = 4 * 128;
 
 template <typename Rings>
 class Consumer {
@@ -17,12 +19,11 @@ class Consumer {
 
   __device__ __forceinline__ void run() {
     if (index_ == 1) pass_turn();
-    for (int item = blockIdx.x; item < p_.items; item += gridDim.x) {
-      const Work work = locate<Rings::kRows, kKeys>(p_, item);
+    rings_.each_work(p_, [&](const Work& work) {
       State state(p_, work, index_ * 64 + threadIdx.x / 32 % 4 * 16);
-      if (work.first_key < work.end_key) attend(work, state);
+      if (work.first_key < work.end_key) attend(work.first_key, work.end_key, state);
       state.store(p_, work);
-    }
+    });
     if (index_ == 0) await_turn();
   }
 
@@ -31,27 +32,26 @@ class Consumer {
   using State = Softmax<kKeys, Rings::kValueDim>;
 
   // The softmax of one tile overlaps the product of the tile before it with its values.
-  __device__ __forceinline__ void attend(const Work& work, State& state) {
-    int key = work.first_key;
+  __device__ __forceinline__ void attend(int key, int end_key, State& state) {
     rings_.queries.await_data(items_);
     rings_.keys.await_data(tiles_);
     multiply_keys(state, tiles_);
     await_products<0>(state.scores);
-    release_keys(tiles_, key + kKeys >= work.end_key);
+    release_keys(tiles_, key + kKeys >= end_key);
     state.weigh(p_, key);
     state.pack();
-    for (key += kKeys; key < work.end_key; key += kKeys, ++tiles_) {
+    for (key += kKeys; key < end_key; key += kKeys, ++tiles_) {
       rings_.keys.await_data(tiles_ + 1);
       await_turn();
       multiply_keys(state, tiles_ + 1);
       multiply_values(state);
       pass_turn();
       await_products<1>(state.scores);
-      release_keys(tiles_ + 1, key + kKeys >= work.end_key);
+      release_keys(tiles_ + 1, key + kKeys >= end_key);
       state.weigh(p_, key);
-      // This has long passed. Its branch stops ptxas from hoisting the next wait above the softmax.
-      pin(state.scores);
-      rings_.values.await_data(tiles_);
+      // These values came long ago, and no total is negative. But without a branch that depends on the
+      // weights, ptxas moves the next wait above the softmax.
+      rings_.values.await_data(tiles_ + (state.lane_total() < 0));
       await_products<0>(state.output);
       rings_.values.release(tiles_);
       state.rescale();
@@ -116,26 +116,29 @@ class Consumer {
 };
 
 template <typename Rings>
-__global__ __launch_bounds__(128 * (Rings::kConsumers + 1),
-                             1) void hopper_kernel(const __grid_constant__ Problem p,
-                                                   const __grid_constant__ CacheMaps maps) {
+__global__ __launch_bounds__(kThreads, 1) void hopper_kernel(const __grid_constant__ Problem p,
+                                                             const __grid_constant__ CacheMaps maps) {
   extern __shared__ __align__(1024) std::byte shared[];
+  constexpr bool kWide = Rings::kConsumers == 2;
   const Rings rings(shared_address(shared));
+  const bool fp8 = p.cache.type == DType::fp8;
   if (threadIdx.x == 0) {
-    rings.queries.init(4 * Rings::kConsumers);
-    rings.keys.init(4 * Rings::kConsumers);
-    rings.values.init(4 * Rings::kConsumers);
+    rings.init(fp8);
     publish_stores();
   }
   __syncthreads();
   await_inputs();
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / 128, 0);
-  if (warpgroup == 0) {
-    if constexpr (Rings::kConsumers == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    Producer<Rings>(p, maps, rings).run();
+  if (warpgroup < Rings::kConsumers) {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWide ? 216 : 240));
+    Consumer<Rings>(p, rings, warpgroup).run();
   } else {
-    if constexpr (Rings::kConsumers == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
-    Consumer<Rings>(p, rings, warpgroup - 1).run();
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWide ? 40 : 80));
+    if (warpgroup == 3) {
+      Loader<Rings>(p, maps, rings).run();
+    } else if (fp8) {
+      widen_tiles(p, rings, kWide || warpgroup == 1, warpgroup == 2);
+    }
   }
 }
 
@@ -147,12 +150,14 @@ CUtensorMap map_of(const CacheView& cache, void* data, int dim, int box_rows) {
   }();
   const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cache.heads * dim),
                               static_cast<cuuint64_t>(cache.slots)};
-  const cuuint64_t stride = sizes[0] * 2;
+  const cuuint64_t stride = bytes_of(cache.type, cache.heads * dim);
+  const bool fp8 = cache.type == DType::fp8;
   const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};
   const cuuint32_t steps[] = {1, 1};
   CUtensorMap map;
-  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, data, sizes, &stride, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  const CUresult status = encode(&map, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                                 2, data, sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail(ErrorKind::device, "CUDA cannot map an attention cache: error ", status);
   return map;
@@ -160,12 +165,10 @@ CUtensorMap map_of(const CacheView& cache, void* data, int dim, int box_rows) {
 
 template <typename Rings>
 void launch_with(const Context& context, const Problem& p) {
-  CacheMaps maps{};
-  if (p.cache.type == DType::bf16) {
-    maps.keys = map_of(p.cache, p.cache.keys, Rings::kKeyDim, Rings::Keys::Buffer::kWarpRows);
-    maps.values = map_of(p.cache, p.cache.values, Rings::kValueDim, Rings::Values::Buffer::kWarpRows);
-  }
-  const Grid grid{dim3(std::min(p.items, context.sm_count)), 128 * (Rings::kConsumers + 1), Rings::kBytes};
+  constexpr int kBoxRows = Rings::Keys::Buffer::kWarpRows;
+  const CacheMaps maps{map_of(p.cache, p.cache.keys, Rings::kKeyDim, kBoxRows),
+                       map_of(p.cache, p.cache.values, Rings::kValueDim, kBoxRows)};
+  const Grid grid{dim3(std::min(p.items, context.sm_count)), kThreads, Rings::kBytes};
   launch(context, hopper_kernel<Rings>, grid, p, maps);
 }
 

@@ -11,8 +11,7 @@ constexpr int kKeys = kPortableTile.keys;
 
 template <typename Tile>
 __device__ void await_tile(Tile tile, const Source& source) {
-  commit_copies();
-  await_copies<0>();
+  await_copies();
   if (source.fp8) tile.widen();
   __syncthreads();
 }

@@ -32,7 +32,8 @@ struct Problem {
   int first_row = 0;
   int end_row = 0;
   int heads = 0;
-  int group = 0;  // query heads for each KV head
+  int group = 0;               // query heads for each KV head
+  uint32_t group_inverse = 0;  // 2^31 / group, rounded up
   int window = 0;
   float scale = 0;
   bool element_gates = false;
@@ -64,6 +65,8 @@ struct Selecting {
   int scored_bound = 0;
   float* block_scores = nullptr;  // stride `block_bound`, if blocks have several tokens
   int block_bound = 0;
+  float* sieve = nullptr;  // stride `sieve_bound`
+  int sieve_bound = 0;
   int32_t* best_blocks = nullptr;  // stride `blocks`
 };
 

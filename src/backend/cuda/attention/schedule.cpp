@@ -27,6 +27,7 @@ Problem problem_of(const Attend& op, int first_row, int end_row) {
   p.end_row = end_row;
   p.heads = op.queries.cols / op.cache.key_dim;
   p.group = p.heads / op.cache.heads;
+  p.group_inverse = ceil_div(uint32_t{1} << 31, p.group);
   p.window = op.selection.slots != nullptr ? 0 : op.window;
   p.scale = op.scale * std::numbers::log2e_v<float>;
   p.element_gates = op.gates && op.gates.cols == op.output.cols;

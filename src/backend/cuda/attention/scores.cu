@@ -40,13 +40,12 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
       threadIdx.x < p.group ? p.normalizers[int64_t{blockIdx.x} * p.group + threadIdx.x] : INFINITY;
   int next_slot = slot_from(first + stride);
   keys.gather(source, slot_from(first));
-  commit_copies();
-  await_copies<0>();
+  await_copies();
   __syncthreads();
 
   float* scores = s.token_scores + int64_t{blockIdx.x} * s.scored_bound;
   for (; first < candidates.scored; first += stride) {
-    await_copies<0>();
+    await_copies();
     if (source.fp8) keys.widen();
     __syncwarp();
     uint32_t left[kDim / 16][4];
@@ -54,7 +53,6 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
     for (int step = 0; step < kDim / 16; ++step) load_left(left[step], keys, keys.first_warp_row(), step);
     __syncwarp();
     if (first + stride < candidates.scored) keys.gather(source, next_slot);
-    commit_copies();
     next_slot = slot_from(first + 2 * stride);
 
     float best[2] = {-INFINITY, -INFINITY};

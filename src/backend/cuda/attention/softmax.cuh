@@ -51,6 +51,8 @@ class Softmax {
     }
   }
 
+  __device__ float lane_total() const { return total_[0] + total_[1]; }
+
   // Brings the output to the new maximum. Deep in a long context, that has seldom moved.
   __device__ __forceinline__ void rescale() {
     if (__all_sync(kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;

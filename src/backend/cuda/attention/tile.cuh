@@ -37,11 +37,16 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void copy_or_zero(uint32_t target, const void* source, bool copy) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(copy ? 16 : 0)
+               : "memory");
+}
 
-template <int kPending>
-__device__ void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+// Waits for the copies that the warp has started.
+__device__ inline void await_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncwarp();
 }
 
 // Two of a word's four E4M3 values, as bf16. Moving the bits leaves the exponent 120 short, subnormals too.
@@ -52,6 +57,21 @@ __device__ uint32_t widen_pair(uint32_t word) {
   pair = (pair << 4) & 0x87f087f0;
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(0x7b807b80), "r"(0x80008000));
   return pair;
+}
+
+__device__ inline void store_widened(uint32_t address, uint32_t low, uint32_t high) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(widen_pair<0>(low)),
+               "r"(widen_pair<1>(low)), "r"(widen_pair<0>(high)), "r"(widen_pair<1>(high))
+               : "memory");
+}
+
+__device__ inline uint4 load_shared(uint32_t address) {
+  uint4 words;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(address)
+               : "memory");
+  return words;
 }
 
 // Panels of 64 columns, whose 16-byte chunks are swizzled as wgmma and the copy engine expect, which also
@@ -73,7 +93,13 @@ struct Tile {
     return base + index / 8 * kPanelBytes + row * 128 + ((index ^ row) & 7) * 16;
   }
 
-  // Starts copying the warp's rows. FP8 rows land in every other chunk, until `widen`.
+  // Where the warp's rows of a panel begin.
+  __device__ uint32_t warp_part(int panel) const {
+    return base + panel * kPanelBytes + first_warp_row() * 128;
+  }
+
+  // Starts copying the warp's rows. Until `widen`, FP8 rows lie packed in the first half of each part: copies
+  // that scatter a 32-byte sector in shared memory run at a fraction of the speed.
   __device__ void gather(const Source& source, int number) const {
     if (source.fp8) {
       gather_with<4>(source, number);
@@ -82,28 +108,26 @@ struct Tile {
     }
   }
 
-  // Each lane converts, in place, what it copied itself, so no barrier is needed first.
+  // Converts the warp's rows in place, once all its lanes' copies are done.
   __device__ void widen() const {
+    constexpr int kPanelPieces = kWarpRows / 8;
+    constexpr int kPieces = kPanels * kPanelPieces;
+    constexpr int kBatch = 4;  // whole panels, which are read before any of them is overwritten
+    const uint32_t source = warp_part(0) + lane_id() * 16;
+    const uint32_t targets[2] = {chunk(first_warp_row() + lane_id() / 4, lane_id() % 4 * 2),
+                                 chunk(first_warp_row() + lane_id() / 4, lane_id() % 4 * 2 + 1)};
 #pragma unroll
-    for (int row = 0; row < kWarpRows; row += 8) {
-      const uint32_t first = chunk(first_warp_row() + lane_id() / 4, lane_id() % 4 * 2);
-      uint32_t words[kPanels][4];
+    for (int first = 0; first < kPieces; first += kBatch) {
+      uint4 pieces[kBatch];
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        auto& w = words[panel];
-        asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                     : "r"(first + row * 128 + panel * kPanelBytes)
-                     : "memory");
-      }
+      for (int i = first; i < min(kPieces, first + kBatch); ++i)
+        pieces[i - first] = load_shared(source + i / kPanelPieces * kPanelBytes + i % kPanelPieces * 512);
+      __syncwarp();
 #pragma unroll
-      for (int i = 0; i < 2 * kPanels; ++i) {
-        const uint32_t* w = words[i / 2] + i % 2 * 2;
-        asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"((first ^ (i % 2 * 16)) + row * 128 +
-                                                                      i / 2 * kPanelBytes),
-                     "r"(widen_pair<0>(w[0])), "r"(widen_pair<1>(w[0])), "r"(widen_pair<0>(w[1])),
-                     "r"(widen_pair<1>(w[1]))
-                     : "memory");
+      for (int i = first; i < min(kPieces, first + kBatch); ++i) {
+        const int offset = i / kPanelPieces * kPanelBytes + i % kPanelPieces * 1024;
+        store_widened(targets[0] + offset, pieces[i - first].x, pieces[i - first].y);
+        store_widened(targets[1] + offset, pieces[i - first].z, pieces[i - first].w);
       }
     }
   }
@@ -118,14 +142,11 @@ struct Tile {
       const int from = __shfl_sync(kAllLanes, number, row);
       const std::byte* data =
           source.base + piece * 16 + uint64_t{static_cast<uint32_t>(max(from, 0))} * source.stride;
-      const uint32_t target = chunk(first_warp_row() + row, piece * (8 / kRowLanes));
+      const uint32_t target =
+          kRowLanes == 8 ? chunk(first_warp_row() + row, piece) : warp_part(0) + step * 64 + lane_id() * 16;
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        asm volatile(
-            "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target + panel * kPanelBytes),
-            "l"(data + panel * kRowLanes * 16), "r"(from == kNoRow ? 0 : 16)
-            : "memory");
-      }
+      for (int panel = 0; panel < kPanels; ++panel)
+        copy_or_zero(target + panel * kPanelBytes, data + panel * kRowLanes * 16, from != kNoRow);
     }
   }
 };

@@ -13,9 +13,9 @@ struct Work {
   int end_key;
   int kv_head;
   int split;
-  int row;       // pairs of a token and a head count from this row...
-  int last_key;  // ...which sees no later key than this
-  int first_pair;
+  int row;         // pairs of a token and a head count from this row...
+  int last_key;    // ...which sees no later key than this
+  int first_pair;  // within that row
   int pairs;
 
   template <int kKeys>
@@ -35,7 +35,7 @@ struct Pair {
 
 __device__ inline Pair pair_at(const Problem& p, const Work& work, int index) {
   const unsigned pair = work.first_pair + min(index, work.pairs - 1);
-  const int token = pair / p.group;
+  const int token = uint64_t{pair} * p.group_inverse >> 31;
   const int member = pair - token * p.group;
   return {index < work.pairs, work.row + token, member, work.kv_head * p.group + member,
           work.last_key + token};
@@ -81,10 +81,12 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
     const auto owners = [&](auto value) { return __shfl_sync(kAllLanes, value, __ffs(reached) - 1); };
     const int32_t* slots = p.window == 0 ? span.growing_slots : span.window_slots - span.window_start;
     work.slots = reinterpret_cast<const int32_t*>(owners(reinterpret_cast<uint64_t>(slots)));
-    work.row = owners(row);
-    work.last_key = owners(span.first_position + row - span.first_row);
-    work.first_pair = (tile - owners(end_tile - tiles)) * kRows;
-    work.pairs = min(kRows, owners(pairs) - work.first_pair);
+    const unsigned skipped = (tile - owners(end_tile - tiles)) * kRows;
+    const int tokens = skipped / p.group;
+    work.row = owners(row) + tokens;
+    work.last_key = owners(span.first_position + row - span.first_row) + tokens;
+    work.first_pair = skipped - tokens * p.group;
+    work.pairs = min(kRows, owners(pairs) - static_cast<int>(skipped));
     work.first_key = first_visible(p, pair_at(p, work, 0).last_key);
     work.end_key = pair_at(p, work, kRows - 1).last_key + 1;
     return;

@@ -1,0 +1,94 @@
+// The Hopper kernel's shared memory: rings of buffers that pass from one warpgroup to the next.
+#pragma once
+
+#include <algorithm>
+
+#include "backend/cuda/attention/hopper.cuh"
+
+namespace hysparse::cuda::attention {
+
+// Buffers are used in turn. A use is known by how many came before it.
+template <typename BufferType, int kStages>
+struct Ring {
+  using Buffer = BufferType;
+  static constexpr int kBytes = kStages * Buffer::kBytes;
+  static constexpr int kBarrierBytes = kStages * 32;
+
+  uint32_t base;
+  uint32_t barriers;
+
+  __device__ Buffer buffer(uint32_t use) const { return {base + use % kStages * Buffer::kBytes}; }
+  // FP8 has arrived, but is not yet widened.
+  __device__ Barrier landed(uint32_t use) const { return {barriers + use % kStages * 32}; }
+  __device__ Barrier filled(uint32_t use) const { return {landed(use).address + 8}; }
+  __device__ Barrier drained(uint32_t use) const { return {landed(use).address + 16}; }
+  __device__ void await_landing(uint32_t use) const { landed(use).await(use / kStages); }
+  __device__ void await_data(uint32_t use) const { filled(use).await(use / kStages); }
+  __device__ void await_room(uint32_t use) const { drained(use).await(use / kStages - 1); }
+  __device__ void release(uint32_t use) const { drained(use).arrive_for_warp(); }
+
+  __device__ void init(int writers, int readers) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      landed(stage).init(128);
+      filled(stage).init(writers);
+      drained(stage).init(readers);
+    }
+  }
+};
+
+struct WorkBuffer {
+  static constexpr int kBytes = sizeof(Work);
+
+  uint32_t base;
+
+  __device__ Work& work() const { return *static_cast<Work*>(__cvta_shared_to_generic(base)); }
+};
+
+template <int kKeyDimension, int kValueDimension, int kTileRows, int kTileKeys>
+struct Rings {
+  static constexpr int kKeyDim = kKeyDimension;
+  static constexpr int kValueDim = kValueDimension;
+  static constexpr int kRows = kTileRows;
+  static constexpr int kKeys = kTileKeys;
+  static constexpr int kConsumers = kRows / 64;
+  static constexpr int kStages =
+      std::min(4, ((224 << 10) - 2 * kRows * kKeyDim) / (2 * kKeys * (kKeyDim + kValueDim)));
+  using Queries = Ring<Tile<kRows, kKeyDim>, 1>;
+  using Keys = Ring<Tile<kKeys, kKeyDim>, kStages>;
+  using Values = Ring<Tile<kKeys, kValueDim>, kStages>;
+  using Works = Ring<WorkBuffer, 4>;
+  static constexpr int kBufferBytes = Queries::kBytes + Keys::kBytes + Values::kBytes + Works::kBytes;
+  static constexpr int kBytes =
+      kBufferBytes + Queries::kBarrierBytes + 2 * Keys::kBarrierBytes + Works::kBarrierBytes;
+
+  Queries queries;
+  Keys keys;
+  Values values;
+  Works works;  // the loader locates each item for the others
+
+  __device__ explicit Rings(uint32_t base)
+      : queries{base, base + kBufferBytes},
+        keys{base + Queries::kBytes, queries.barriers + Queries::kBarrierBytes},
+        values{keys.base + Keys::kBytes, keys.barriers + Keys::kBarrierBytes},
+        works{values.base + Values::kBytes, values.barriers + Values::kBarrierBytes} {}
+
+  // Every loading thread signals a tile, but only one thread of each widening or reading warp.
+  __device__ void init(bool fp8) const {
+    queries.init(128, 4 * kConsumers);
+    keys.init(fp8 ? 4 : 128, 4 * kConsumers);
+    values.init(fp8 ? 4 : 128, 4 * kConsumers);
+    works.init(1, 4 * (fp8 ? 3 : kConsumers));
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void each_work(const Problem& p, Visit visit) const {
+    for (uint32_t use = 0; blockIdx.x + use * gridDim.x < p.items; ++use) {
+      works.await_data(use);
+      visit(works.buffer(use).work());
+      __syncwarp();
+      works.release(use);
+    }
+  }
+};
+
+}  // namespace hysparse::cuda::attention
