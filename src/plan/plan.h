@@ -109,4 +109,10 @@ struct Plan {
   const CachePlan& cache_of(const LayerPlan& layer) const { return caches[layer.reads.front().cache]; }
 };
 
+// The number of gate values in a row.
+inline int gate_width(const Plan& plan, const LayerPlan& layer, const ReadPlan& read) {
+  if (read.gate == Gate::none) return 0;
+  return layer.heads * (read.gate == Gate::element ? plan.caches[read.cache].value.dim : 1);
+}
+
 }  // namespace hysparse

@@ -1,0 +1,72 @@
+// The pages of both kinds of cache, and the contexts that earlier requests left in them.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <span>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cache/extents.h"
+#include "cache/stretch_index.h"
+
+namespace hysparse {
+
+// The slots of the window caches from position `start` on. As a sequence advances, pages leave at the front
+// and come back at the end.
+struct Ring {
+  int32_t start = 0;
+  Extents extents;
+
+  int32_t end() const { return start + extents.size(); }
+  Ring between(int32_t first, int32_t last) const { return {first, extents.slice(first - start, last - first)}; }
+};
+
+// The growing caches' slots for a prompt.
+struct Placement {
+  Extents extents;             // for every position, and perhaps some more
+  std::vector<bool> known;     // for every position, whether its entry is there already
+  std::vector<Ring> snapshots;  // complete windows, each ending at a position of the prompt
+};
+
+class ContextCache {
+ public:
+  ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach)
+      : growing_(growing_pages), window_(window_pages), index_(reach), token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
+
+  const PagePool& growing() const { return growing_; }
+  const PagePool& window() const { return window_; }
+
+  // These evict the least recently used contexts as needed, and give nothing if that is not enough.
+  // `place` reuses entries of the first `reusable` tokens.
+  std::optional<Placement> place(const std::string& salt, std::span<const Token> tokens, int32_t reusable);
+  std::optional<Extents> take_growing(int32_t pages);
+  std::optional<Extents> take_window(int32_t pages);
+
+  // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
+  void keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents, std::optional<Ring> snapshot);
+
+ private:
+  struct Context {
+    ContextId id = 0;
+    Extents extents;
+    std::vector<Ring> snapshots;
+  };
+  using Position = std::list<Context>::iterator;
+
+  Context& use(ContextId id);
+  void forget(Position context);
+
+  PagePool growing_;
+  PagePool window_;
+  StretchIndex index_;
+  std::list<Context> contexts_;  // least recently used first
+  std::unordered_map<ContextId, Position> by_id_;
+  ContextId next_id_ = 0;
+  int64_t token_count_ = 0;
+  int64_t token_limit_;  // contexts share pages but not their tokens, so these need a limit of their own
+};
+
+}  // namespace hysparse

@@ -1,0 +1,148 @@
+#include "cache/disk_cache.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace hysparse {
+namespace {
+
+constexpr int64_t kBlockBytes = int64_t{8} << 20;
+constexpr int64_t kHeaderRoom = 64;
+
+// A context file holds the number of tokens, the tokens, and a hash of the salt.
+std::vector<std::byte> encode_context(const std::string& salt, std::span<const Token> tokens) {
+  const uint64_t count = tokens.size();
+  std::vector<std::byte> bytes(sizeof count + tokens.size_bytes() + salt.size());
+  std::memcpy(bytes.data(), &count, sizeof count);
+  std::memcpy(&bytes[sizeof count], tokens.data(), tokens.size_bytes());
+  std::memcpy(&bytes[sizeof count + tokens.size_bytes()], salt.data(), salt.size());
+  return bytes;
+}
+
+// Salts are tenants' secrets, so only their hashes are stored.
+std::string conceal(const std::string& salt) { return chain_hash("salt", std::as_bytes(std::span(salt))); }
+
+}  // namespace
+
+DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes, std::optional<int32_t> reach)
+    : folder_(folder, limit, identity),
+      identity_(identity),
+      entry_bytes_(entry_bytes),
+      block_tokens_(static_cast<int32_t>(std::clamp<int64_t>(kBlockBytes / entry_bytes, 64, 4096))),
+      most_tokens_(std::max<int64_t>(0, limit - 4 * kHeaderRoom) / (entry_bytes + int64_t{sizeof(Token)} + 1)),
+      index_(reach) {
+  for (const std::string& name : folder_.names()) {
+    const auto bytes = name.ends_with(kContextExtension) ? folder_.read(name) : std::nullopt;
+    uint64_t count = 0;
+    if (!bytes || bytes->size() <= sizeof count) continue;
+    std::memcpy(&count, bytes->data(), sizeof count);
+    const Bytes rest = std::span(*bytes).subspan(sizeof count);
+    if (count == 0 || count > rest.size() / sizeof(Token)) continue;
+    std::vector<Token> tokens(count);
+    std::memcpy(tokens.data(), rest.data(), count * sizeof(Token));
+    const Bytes salt = rest.subspan(count * sizeof(Token));
+    add({reinterpret_cast<const char*>(salt.data()), salt.size()}, tokens);
+  }
+}
+
+DiskCache::Context DiskCache::files_of(const std::string& salt, std::span<const Token> tokens) const {
+  Context context;
+  std::string hash = std::to_string(identity_) + salt;
+  for (size_t first = 0; first < tokens.size(); first += block_tokens_) {
+    hash = chain_hash(hash, std::as_bytes(tokens.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first))));
+    context.blocks.push_back(hash + kEntriesExtension);
+  }
+  context.file = hash + kContextExtension;
+  return context;
+}
+
+void DiskCache::add(const std::string& salt, std::span<const Token> tokens) {
+  index_.insert(next_id_, salt, tokens);
+  contexts_[next_id_++] = files_of(salt, tokens);
+}
+
+// The end first, so that eviction leaves a prefix.
+void DiskCache::mark_used(const Context& context) {
+  for (auto block = context.blocks.rbegin(); block != context.blocks.rend(); ++block) folder_.mark_used(*block);
+  folder_.mark_used(context.file);
+}
+
+void DiskCache::load(const std::string& salt, std::span<const Token> tokens, Placement& placement, CacheStorage& storage) {
+  const std::vector<int32_t> slots = placement.extents.slots();
+  std::optional<ContextId> marked;
+  for (const Stretch& stretch : index_.find(conceal(salt), tokens)) {
+    for (int32_t block = stretch.source / block_tokens_; block * block_tokens_ < stretch.source + stretch.length; ++block) {
+      load_block(stretch, block, slots, placement.known, storage);
+    }
+    if (marked != stretch.context) mark_used(contexts_.at(marked.emplace(stretch.context)));
+  }
+}
+
+void DiskCache::load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots, std::vector<bool>& known, CacheStorage& storage) {
+  const std::string& name = contexts_.at(stretch.context).blocks[block];
+  const int64_t count = std::min<int64_t>(block_tokens_, std::ssize(index_.tokens(stretch.context)) - int64_t{block} * block_tokens_);
+  // Where the block's first entry would stand in the prompt.
+  const int32_t origin = block * block_tokens_ - stretch.source + stretch.first;
+  const auto end = known.begin() + std::min(stretch.end(), origin + block_tokens_);
+  auto gap = std::find(known.begin() + std::max(stretch.first, origin), end, false);
+  if (gap == end || !folder_.has(name)) return;
+  const auto bytes = folder_.read(name);
+  // Removed, so that the next save replaces it.
+  if (!bytes || std::ssize(*bytes) != count * entry_bytes_) return folder_.remove(name);
+  while (gap != end) {
+    const auto gap_end = std::find(gap, end, true);
+    const auto first = gap - known.begin();
+    storage.write(slots.subspan(first, gap_end - gap), *bytes, first - origin, count);
+    std::fill(gap, gap_end, true);
+    gap = std::find(gap_end, end, false);
+  }
+}
+
+bool DiskCache::write(const std::string& name, Bytes payload) {
+  for (const std::string& removed : folder_.trim(std::ssize(payload) + kHeaderRoom)) {
+    const auto context = std::find_if(contexts_.begin(), contexts_.end(), [&](const auto& entry) { return entry.second.file == removed; });
+    if (context == contexts_.end()) continue;
+    index_.erase(context->first);
+    contexts_.erase(context);
+  }
+  return folder_.write(name, payload);
+}
+
+bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots, const CacheStorage& storage) {
+  tokens = tokens.first(std::min(std::ssize(tokens), most_tokens_));
+  if (tokens.empty()) return true;
+  const std::string concealed = conceal(salt);
+  if (!saving_) {
+    saving_ = Save{files_of(concealed, tokens), 0};
+    mark_used(saving_->context);
+  }
+  const std::vector<std::string>& blocks = saving_->context.blocks;
+  size_t& block = saving_->next_block;
+  while (block < blocks.size() && folder_.has(blocks[block])) ++block;
+  if (block < blocks.size()) {
+    const size_t first = block * block_tokens_;
+    const auto entries = storage.read(slots.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first)));
+    if (write(blocks[block++], entries)) return false;
+  } else {
+    commit(concealed, tokens, saving_->context);
+  }
+  saving_.reset();
+  return true;
+}
+
+// Contexts that this one continues go only once it is whole, so a kill at any moment loses none of them.
+void DiskCache::commit(const std::string& salt, std::span<const Token> tokens, const Context& context) {
+  if (!write(context.file, encode_context(salt, tokens))) return;
+  for (const Stretch& prefix : index_.prefixes(salt, tokens)) {
+    if (prefix.length < std::ssize(index_.tokens(prefix.context))) continue;
+    const Context older = std::move(contexts_.extract(prefix.context).mapped());
+    index_.erase(prefix.context);
+    if (older.file == context.file) continue;
+    folder_.remove(older.file);
+    if (prefix.length % block_tokens_ != 0) folder_.remove(older.blocks.back());
+  }
+  add(salt, tokens);
+  mark_used(context);
+}
+
+}  // namespace hysparse

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "cache/cache_folder.h"
+#include "cache/context_cache.h"
+#include "cache/storage.h"
+
+namespace hysparse {
+
+// Contexts that survive restarts. A context file lists tokens. Their entries lie in blocks, named by a hash of
+// all tokens up to the block's end, so the turns of a conversation share them. Windows are rebuilt, not saved.
+class DiskCache {
+ public:
+  DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes, std::optional<int32_t> reach);
+
+  // Fills in the entries that the placement lacks and the disk has.
+  void load(const std::string& salt, std::span<const Token> tokens, Placement& placement, CacheStorage& storage);
+
+  // Writes one file. Call it with the same arguments until it returns true, or abandon the save.
+  bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots, const CacheStorage& storage);
+  void abandon_save() { saving_.reset(); }
+
+ private:
+  struct Context {
+    std::string file;
+    std::vector<std::string> blocks;
+  };
+  struct Save {
+    Context context;
+    size_t next_block = 0;
+  };
+
+  // Salts in these are concealed.
+  Context files_of(const std::string& salt, std::span<const Token> tokens) const;
+  void add(const std::string& salt, std::span<const Token> tokens);
+  void commit(const std::string& salt, std::span<const Token> tokens, const Context& context);
+
+  void mark_used(const Context& context);
+  bool write(const std::string& name, Bytes payload);
+  void load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots, std::vector<bool>& known, CacheStorage& storage);
+
+  CacheFolder folder_;
+  uint64_t identity_;
+  int64_t entry_bytes_;
+  int32_t block_tokens_;
+  int64_t most_tokens_;  // of one context
+  StretchIndex index_;
+  std::map<ContextId, Context> contexts_;
+  ContextId next_id_ = 0;
+  std::optional<Save> saving_;
+};
+
+}  // namespace hysparse

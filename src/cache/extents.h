@@ -1,0 +1,57 @@
+// Who holds which cache slots. Integers only: storage.h holds the entries.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <queue>
+#include <vector>
+
+namespace hysparse {
+
+constexpr int32_t kPageSlots = 64;
+
+// Consecutive slots of one page. The page returns to its pool when no extent refers to it.
+struct Extent {
+  std::shared_ptr<const int32_t> page;
+  int32_t offset = 0;
+  int32_t length = 0;
+};
+
+// The slots of consecutive positions. Copies share the entries, which never change once written.
+class Extents {
+ public:
+  int32_t size() const { return size_; }
+  int32_t pieces() const { return static_cast<int32_t>(extents_.size()); }
+
+  void append(Extent extent);
+  void append(const Extents& more);
+  Extents slice(int32_t first, int32_t count) const;
+  std::vector<int32_t> slots() const;
+
+ private:
+  std::vector<Extent> extents_;
+  int32_t size_ = 0;
+};
+
+// It must outlive the extents that it gives out.
+class PagePool {
+ public:
+  explicit PagePool(int32_t capacity) : capacity_(capacity) {}
+  PagePool(const PagePool&) = delete;
+
+  int32_t free_pages() const { return capacity_ - used_pages(); }
+  int32_t used_pages() const { return touched_ - static_cast<int32_t>(returned_.size()); }
+  // No slot in use is beyond this.
+  int64_t touched_slots() const { return int64_t{touched_} * kPageSlots; }
+
+  // Whole pages, which must be free. The lowest go first, so that runs stay contiguous and storage small.
+  Extents take(int32_t pages);
+
+ private:
+  int32_t capacity_;
+  int32_t touched_ = 0;
+  std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> returned_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,196 @@
+#include "engine/batch.h"
+
+#include <chrono>
+
+#include "base/fail.h"
+
+namespace hysparse {
+namespace {
+
+// A job waits for another's prefill if it can then skip this many tokens.
+constexpr int32_t kWorthWaitingFor = 256;
+
+// Runs `work`, and returns what it threw.
+template <typename Work>
+std::optional<Error> failure_of(Work work) {
+  try {
+    work();
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error;
+  } catch (const std::bad_alloc&) {
+    return Error(ErrorKind::out_of_memory, "out of memory on the host");
+  } catch (const std::exception& error) {
+    return Error(ErrorKind::device, error.what());
+  }
+}
+
+}  // namespace
+
+Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options, uint64_t identity)
+    : reuse_(options.reuse),
+      reach_(options.reuse == Reuse::full ? entry_reach(plan) : std::nullopt),
+      cache_type_(cache_type_for(options, backend.traits().cache_type)),
+      chunk_rows_(options.chunk_size > 0 ? options.chunk_size : backend.traits().chunk_rows),
+      model_(backend, plan, std::move(weights), chunk_rows_, options.token_count),
+      limits_(divide_memory(backend, plan, options, chunk_rows_)),
+      contexts_(limits_.growing_pages, limits_.window_pages, reach_),
+      storage_(backend, plan, cache_type_, capacity(), int64_t{limits_.window_pages} * kPageSlots),
+      budget_(plan, options.prefill, chunk_rows_),
+      shared_{backend, plan, options.prefill, contexts_} {
+  if (!options.cache_dir.empty() && reuse_ != Reuse::off && bytes_per_token() > 0) {
+    disk_.emplace(options.cache_dir, options.cache_dir_bytes, identity, bytes_per_token(), reach_);
+  }
+}
+
+EngineStats Batch::stats() const {
+  return {std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_), int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_};
+}
+
+bool Batch::step() {
+  bool busy = false;
+  const auto error = failure_of([&] {
+    busy = retire();
+    admit();
+    make_room();
+    busy = run() || busy;
+  });
+  if (!error) return busy;
+  // The back end failed, so nothing that it was working on can be trusted.
+  running_.splice(running_.end(), saving_);
+  for (Sequence& sequence : running_) sequence.job().report(*error);
+  running_.clear();
+  if (disk_) disk_->abandon_save();
+  memory_full_ = false;
+  return true;
+}
+
+void Batch::cancel_all() {
+  for (const auto& job : waiting_) job->report_end(0);
+  running_.splice(running_.end(), saving_);
+  for (Sequence& sequence : running_) sequence.job().report_end(0);
+  waiting_.clear();
+  running_.clear();
+}
+
+// True if there is more to save.
+bool Batch::retire() {
+  const size_t dropped = waiting_.remove_if([](const auto& job) {
+    if (!job->ending()) return false;
+    job->report_end(0);
+    return true;
+  });
+  if (dropped > 0) memory_full_ = false;
+  for (auto next = running_.begin(); next != running_.end();) {
+    const auto sequence = next++;
+    if (!sequence->job().ending()) continue;
+    if (reuse_ != Reuse::off) sequence->publish();
+    saving_.splice(saving_.end(), running_, sequence);
+  }
+  // One block a step, so that a long context on its way to disk does not stall the others.
+  while (!saving_.empty()) {
+    Sequence& sequence = saving_.front();
+    const auto tokens = sequence.computed();
+    if (disk_ && !disk_->save_some(sequence.job().salt(), tokens, sequence.slots(), storage_)) return true;
+    sequence.job().report_end(cache_bytes(shared_.plan, cache_type_, std::ssize(tokens)));
+    saving_.pop_front();
+    memory_full_ = false;
+  }
+  return false;
+}
+
+void Batch::admit() {
+  for (auto job = waiting_.begin(); job != waiting_.end() && !memory_full_ && stats().running < limits_.sequences;) {
+    if (shares_prefill(**job)) {
+      ++job;
+      continue;
+    }
+    std::optional<Placement> placement;
+    if (const auto error = failure_of([&] { placement = place(**job); })) {
+      (*job)->report(*error);
+    } else if (placement) {
+      running_.emplace_back(shared_, std::move(*job), std::move(*placement));
+    } else {
+      memory_full_ = true;
+      return;
+    }
+    job = waiting_.erase(job);
+  }
+}
+
+bool Batch::shares_prefill(const Job& job) {
+  return reuse_ != Reuse::off && std::any_of(running_.begin(), running_.end(), [&](Sequence& other) {
+    const int32_t worthwhile = std::max(other.position() + kWorthWaitingFor, other.job().length() / 2);
+    return !other.decoding() && other.job().salt() == job.salt() && common_prefix(other.job().tokens(), std::span(job.tokens()).first(job.reusable())) >= worthwhile;
+  });
+}
+
+std::optional<Placement> Batch::place(const Job& job) {
+  std::optional<Placement> placement = contexts_.place(job.salt(), job.tokens(), job.reusable());
+  // Reused extents can hold more pages than they fill. A job that is alone must fit.
+  if (!placement && stats().running == 0) placement = contexts_.place(job.salt(), job.tokens(), 0);
+  if (!placement) return placement;
+  reserve_storage();
+  if (disk_) disk_->load(job.salt(), std::span(job.tokens()).first(job.reusable()), *placement, storage_);
+  return placement;
+}
+
+// Pre-empts the youngest sequences until the others have room. They come back first, and find their entries
+// again unless those were evicted.
+void Batch::make_room() {
+  for (auto sequence = running_.begin(); sequence != running_.end();) {
+    if (sequence->make_room()) {
+      ++sequence;
+      continue;
+    }
+    const bool itself = &*sequence == &running_.back();
+    const bool alone = stats().running == 1;
+    // Alone and still without room, it is too fragmented, and must not find the same extents again.
+    if (reuse_ != Reuse::off && !alone) running_.back().publish();
+    waiting_.push_front(running_.back().release());
+    running_.pop_back();
+    memory_full_ = !alone;
+    ++preemptions_;
+    if (itself) return;
+  }
+}
+
+// False if no sequence had rows to run.
+bool Batch::run() {
+  std::vector<Claim> claims;
+  std::vector<Sequence*> claimants;
+  for (Sequence& sequence : running_) {
+    if (const auto claim = sequence.claim()) {
+      claims.push_back(*claim);
+      claimants.push_back(&sequence);
+    }
+  }
+  if (claims.empty()) return running_.empty() && !waiting_.empty() && !memory_full_;
+  const std::vector<int32_t> granted = budget_.grant(claims);
+  std::vector<Segment> segments;
+  std::vector<Sequence*> owners;
+  for (size_t i = 0; i < claims.size(); ++i) {
+    if (granted[i] == 0) continue;
+    segments.push_back(claimants[i]->segment(granted[i]));
+    owners.push_back(claimants[i]);
+  }
+  reserve_storage();
+  const auto started = std::chrono::steady_clock::now();
+  auto results = model_.run(segments, storage_);
+  budget_.observe(std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
+
+  for (size_t i = 0; i < owners.size(); ++i) {
+    Sequence& sequence = *owners[i];
+    const bool was_decoding = sequence.decoding();
+    if (const auto error = failure_of([&] { sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i])); })) {
+      sequence.job().report(*error);
+      running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
+      memory_full_ = false;
+    } else if (sequence.decoding() && !was_decoding && reuse_ != Reuse::off) {
+      sequence.publish();
+    }
+  }
+  return true;
+}
+
+}  // namespace hysparse

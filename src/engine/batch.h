@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <list>
+#include <memory>
+#include <optional>
+
+#include "cache/disk_cache.h"
+#include "engine/memory.h"
+#include "engine/sequence.h"
+#include "model/model.h"
+
+namespace hysparse {
+
+// Continuous batching: admits jobs as memory allows, and runs them a step at a time. One thread uses it.
+class Batch {
+ public:
+  // The back end and the plan must outlive it. `identity` is a hash of the weights and their settings.
+  Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options, uint64_t identity);
+
+  Reuse reuse() const { return reach_ ? Reuse::full : std::min(reuse_, Reuse::prefix); }
+  int64_t capacity() const { return int64_t{limits_.growing_pages} * kPageSlots; }
+  int64_t bytes_per_token() const { return growing_entry_bytes(shared_.plan, cache_type_); }
+  int32_t sequence_limit() const { return limits_.sequences; }
+  EngineStats stats() const;
+
+  void add(std::unique_ptr<Job> job) { waiting_.push_back(std::move(job)); }
+  // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
+  bool step();
+  void cancel_all();
+
+ private:
+  bool retire();
+  void admit();
+  bool shares_prefill(const Job& job);
+  std::optional<Placement> place(const Job& job);
+  void make_room();
+  bool run();
+  void reserve_storage() { storage_.reserve(contexts_.growing().touched_slots(), contexts_.window().touched_slots()); }
+
+  Reuse reuse_;
+  std::optional<int32_t> reach_;
+  DType cache_type_;
+  int chunk_rows_;
+  Model model_;
+  CacheLimits limits_;
+  ContextCache contexts_;
+  CacheStorage storage_;
+  std::optional<DiskCache> disk_;
+  StepBudget budget_;
+  Shared shared_;
+  std::list<std::unique_ptr<Job>> waiting_;
+  std::list<Sequence> running_;  // oldest first
+  std::list<Sequence> saving_;   // ended, and reported as such once on disk
+  bool memory_full_ = false;     // no admission can succeed until a sequence leaves
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace hysparse

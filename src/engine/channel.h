@@ -1,0 +1,67 @@
+// What the step loop and a request's owner share. Everything here is thread-safe.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "hysparse/error.h"
+#include "hysparse/request.h"
+
+namespace hysparse {
+
+// Wakes the loop when it has nothing to do. A ring is remembered until the next wait.
+class Doorbell {
+ public:
+  void ring();
+  void wait();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool rung_ = false;
+};
+
+// Adds a later update to an earlier one.
+void merge(Update& all, Update&& more);
+
+class Channel {
+ public:
+  Channel(std::shared_ptr<Doorbell> doorbell, int32_t token_count) : doorbell_(std::move(doorbell)), token_count_(token_count) {}
+
+  // For the owner.
+  std::optional<Update> next(std::optional<std::chrono::milliseconds> timeout);
+  void allow(std::vector<uint32_t> mask);
+  void finish_at(int64_t completion_tokens);
+  void cancel();
+
+  // For the loop.
+  void send(Update update);
+  void send(const Error& error);
+  // Why the owner wants no more than this many tokens, if so.
+  std::optional<FinishReason> ending(int64_t completion_tokens);
+  // Empty if the owner has allowed nothing since the last call.
+  std::vector<uint32_t> take_mask();
+
+ private:
+  template <typename Change>
+  void instruct(Change change);
+
+  std::shared_ptr<Doorbell> doorbell_;
+  int32_t token_count_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  Update unread_;
+  bool has_news_ = false;
+  std::optional<Error> error_;
+  bool cancelled_ = false;
+  int64_t token_limit_ = std::numeric_limits<int64_t>::max();
+  std::vector<uint32_t> mask_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,88 @@
+#include "engine/job.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace hysparse {
+
+Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count)
+    : tokens_(std::exchange(request.prompt, {})), request_(std::move(request)), channel_(std::move(channel)), sampler_(request_.sampling, tokens_), usage_{.prompt_tokens = length()} {
+  // The last token is never run, so it needs no place in the context.
+  request_.max_tokens = std::min(request_.max_tokens, std::min(engine.max_context, engine.cache_capacity) - length() + 1);
+  request_.top_logprobs = std::min(request_.top_logprobs, token_count);
+  if (!request_.ignore_eos) request_.stop_tokens.insert(request_.stop_tokens.end(), engine.eos_tokens.begin(), engine.eos_tokens.end());
+}
+
+int32_t Job::outputs_from() const {
+  return request_.prompt_logprobs && usage_.completion_tokens == 0 ? scored_ : length() - 1;
+}
+
+bool Job::can_draw() {
+  if (!request_.masked || request_.max_tokens == 0) return true;
+  if (mask_.empty()) mask_ = channel_->take_mask();
+  return !mask_.empty();
+}
+
+std::optional<FinishReason> Job::ending() {
+  if (!ending_) ending_ = channel_->ending(usage_.completion_tokens);
+  return ending_;
+}
+
+void Job::note_reuse(int64_t cached_tokens) {
+  // After pre-emption, it would count its own work.
+  if (!std::exchange(admitted_, true)) usage_.cached_tokens = cached_tokens;
+}
+
+void Job::add_draws(Segment& segment) const {
+  for (int32_t position = std::max(segment.first_position, segment.demand->goal.outputs_from); position < segment.end(); ++position) {
+    const bool last = position + 1 == length();
+    segment.draws.push_back(last ? sampler_.draw() : Draw{.forced = tokens_[position + 1]});
+    segment.draws.back().top_count = request_.top_logprobs;
+    if (!last) continue;
+    segment.edits = sampler_.edits();
+    segment.mask = mask_;
+  }
+}
+
+void Job::accept(int32_t position, std::vector<ScoredToken> results) {
+  if (std::any_of(results.begin(), results.end(), [](const ScoredToken& token) { return std::isnan(token.logprob); })) {
+    fail(ErrorKind::checkpoint, "the model's logits are not finite; its weights may be damaged");
+  }
+  const double elapsed = std::chrono::duration<double>(Clock::now() - submitted_).count();
+  if (usage_.completion_tokens == 0) usage_.prefill_seconds = elapsed;
+  usage_.decode_seconds = elapsed - usage_.prefill_seconds;
+  prefilled_ = std::clamp<int64_t>(position, prefilled_, usage_.prompt_tokens);
+
+  std::vector<ScoredToken> output;
+  if (position == length()) {
+    if (request_.max_tokens > 0) add_output(output.emplace_back(std::move(results.back())));
+    if (!ending_ && usage_.completion_tokens == request_.max_tokens) ending_ = FinishReason::length;
+    results.pop_back();
+  }
+  scored_ += static_cast<int32_t>(results.size());
+  Update update = status();
+  update.prompt_logprobs = std::move(results);
+  update.tokens = std::move(output);
+  channel_->send(std::move(update));
+}
+
+void Job::add_output(const ScoredToken& token) {
+  tokens_.push_back(token.id);
+  ++usage_.completion_tokens;
+  sampler_.record(token.id);
+  mask_.clear();
+  const auto& stops = request_.stop_tokens;
+  if (std::find(stops.begin(), stops.end(), token.id) != stops.end()) ending_ = FinishReason::stop;
+}
+
+void Job::report_end(int64_t cache_bytes) {
+  Update update = status();
+  update.usage.cache_bytes = cache_bytes;
+  update.finish_reason = ending_.value_or(FinishReason::cancelled);
+  channel_->send(std::move(update));
+}
+
+}  // namespace hysparse

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/channel.h"
+#include "engine/sampler.h"
+#include "hysparse/engine.h"
+#include "model/step.h"
+
+namespace hysparse {
+
+// A request's tokens, and all else about it that survives pre-emption. It knows nothing of caches.
+class Job {
+ public:
+  Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count);
+
+  const std::vector<Token>& tokens() const { return tokens_; }  // the prompt, then the output
+  int32_t length() const { return static_cast<int32_t>(tokens_.size()); }
+  const std::string& salt() const { return request_.cache_salt; }
+  // The first position whose logits are still wanted.
+  int32_t outputs_from() const;
+  // The tokens whose entries it can take from others. Rows that are to be scored run in any case.
+  int32_t reusable() const { return outputs_from() + 1 == length() ? length() : outputs_from(); }
+  // Whether the last row may run: a masked request must have its mask.
+  bool can_draw();
+
+  // Why it has ended or is to end, if so.
+  std::optional<FinishReason> ending();
+
+  void note_reuse(int64_t cached_tokens);
+  void add_draws(Segment& segment) const;
+  // Takes the results of a segment that ends at `position`, and tells the owner.
+  void accept(int32_t position, std::vector<ScoredToken> results);
+  void report_end(int64_t cache_bytes);
+  void report(const Error& error) { channel_->send(error); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void add_output(const ScoredToken& token);
+  Update status() const { return {.prefilled_tokens = prefilled_, .usage = usage_}; }
+
+  std::vector<Token> tokens_;
+  Request request_;
+  std::shared_ptr<Channel> channel_;
+  Sampler sampler_;
+  std::vector<uint32_t> mask_;
+  int32_t scored_ = 0;  // prompt log-probabilities delivered
+  int64_t prefilled_ = 0;
+  Usage usage_;
+  bool admitted_ = false;
+  Clock::time_point submitted_ = Clock::now();
+  std::optional<FinishReason> ending_;
+};
+
+}  // namespace hysparse

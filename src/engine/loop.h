@@ -1,0 +1,44 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "engine/batch.h"
+
+namespace hysparse {
+
+BackendOptions backend_options(const EngineOptions& options);
+
+// Loads a model, and owns the thread that steps its batch.
+class Loop {
+ public:
+  // With no `backend`, it opens the one that the options name.
+  explicit Loop(EngineOptions options, std::unique_ptr<Backend> backend = nullptr);
+  ~Loop();
+
+  std::shared_ptr<Channel> submit(Request request);
+  const EngineInfo& info() const { return info_; }
+  EngineStats stats() const;
+
+ private:
+  void run();
+
+  EngineOptions options_;
+  ModelDescription model_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Batch> batch_;
+  EngineInfo info_;
+  std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
+  std::atomic<bool> stopping_ = false;
+
+  mutable std::mutex mutex_;
+  std::vector<std::unique_ptr<Job>> arrivals_;
+  EngineStats stats_;
+
+  std::thread thread_;
+};
+
+}  // namespace hysparse

@@ -1,0 +1,92 @@
+#include "engine/sequence.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "engine/memory.h"
+#include "scheduler/passes.h"
+
+namespace hysparse {
+
+Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement)
+    : shared_(shared), window_(longest_window(shared.plan)), job_(std::move(job)), cache_(std::move(placement)) {
+  job_->note_reuse(std::count(cache_.known.begin(), cache_.known.end(), true));
+  std::vector<int32_t> snapshots;
+  for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
+  passes_ = plan_passes(shared.plan, shared.schedule, cache_.known, job_->outputs_from(), snapshots);
+  begin_pass();
+  // They all lie in the cached prefix, so no later pass starts at one.
+  cache_.snapshots.clear();
+}
+
+void Sequence::begin_pass() {
+  position_ = passes_.front().start();
+  ring_ = {position_};
+  for (const Ring& snapshot : cache_.snapshots) {
+    if (snapshot.end() == position_) ring_ = snapshot;
+  }
+}
+
+bool Sequence::make_room() {
+  if (table_.host().empty()) table_.append(shared_.backend, cache_.extents.slots());
+  if (cache_.extents.size() >= job_->length()) return true;
+  const std::optional<Extents> page = shared_.contexts.take_growing(1);
+  if (!page) return false;
+  table_.append(shared_.backend, page->slots());
+  cache_.extents.append(*page);
+  return true;
+}
+
+std::optional<Claim> Sequence::claim() {
+  const Demand& pass = passes_.front();
+  const int32_t end = pass.goal.end - (passes_.size() == 1 && !job_->can_draw() ? 1 : 0);
+  if (end == position_) return std::nullopt;
+  return Claim{&pass, position_, end, decoding_};
+}
+
+Segment Sequence::segment(int32_t rows) {
+  Segment segment{.demand = &passes_.front(), .first_position = position_, .tokens = std::span(job_->tokens()).subspan(position_, rows), .growing_slots = table_.device()};
+  segment.store_slots.reserve(rows);
+  for (int32_t position = position_; position < segment.end(); ++position) {
+    segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
+  }
+  if (window_ > 0) {
+    const auto pages = shared_.contexts.take_window(ceil_div(std::max(0, segment.end() - ring_.end()), kPageSlots));
+    if (!pages) fail(ErrorKind::out_of_memory, "out of memory: no page is free for the window caches");
+    ring_.extents.append(*pages);
+    segment.window_start = ring_.start;
+    segment.window_slots = ring_.between(ring_.start, segment.end()).extents.slots();
+  }
+  job_->add_draws(segment);
+  return segment;
+}
+
+void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
+  std::fill_n(cache_.known.begin() + position_, rows, true);
+  position_ += rows;
+  if (window_ > 0) ring_ = ring_.between(std::max(ring_.start, position_ - window_ + 1), ring_.end());
+  job_->accept(position_, std::move(results));
+  if (position_ < passes_.front().goal.end) return;
+  passes_.pop_front();
+  if (!passes_.empty()) return begin_pass();
+  decoding_ = true;
+  cache_.known.resize(job_->length());
+  passes_.push_back(demand_of(shared_.plan, shared_.schedule, {position_, position_, position_, position_ + 1}));
+}
+
+std::span<const Token> Sequence::computed() const {
+  return std::span(job_->tokens()).first(std::find(cache_.known.begin(), cache_.known.end(), false) - cache_.known.begin());
+}
+
+void Sequence::publish() {
+  const std::span<const Token> tokens = computed();
+  std::optional<Ring> snapshot;
+  if (decoding_ && window_ > 0 && std::ssize(tokens) == position_) {
+    snapshot = ring_.between(ring_.start, position_);
+    // Many short turns scatter a window over many pages. Rebuilding it once gathers it again.
+    if (snapshot->extents.pieces() > snapshot_pages(window_)) snapshot.reset();
+  }
+  shared_.contexts.keep(job_->salt(), tokens, cache_.extents, std::move(snapshot));
+}
+
+}  // namespace hysparse

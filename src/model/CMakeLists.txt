@@ -1,0 +1,1 @@
+hysparse_layer(model USES hysparse_cache hysparse_checkpoint)

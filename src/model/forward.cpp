@@ -1,0 +1,176 @@
+#include "model/forward.h"
+
+#include <algorithm>
+#include <array>
+
+namespace hysparse {
+
+void Forward::run(int token_count) {
+  const int rows = step_.total_rows();
+  backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale, work_.streams(rows, plan_.streams * plan_.hidden)});
+  for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
+    backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude, angles(rotation, rows)});
+  }
+  for (int layer = 0; layer < plan_.layer_count() && step_.rows[layer].input > 0; ++layer) {
+    const bool feeds_bridge = std::any_of(plan_.caches.begin(), plan_.caches.end(), [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
+    begin_sublayer(weights_.layers[layer].attention, step_.rows[layer].input, feeds_bridge);
+    store_bridged(layer);
+    project(layer);
+    if (step_.rows[layer].query == 0) break;
+    attend(layer);
+    feed_forward(layer);
+  }
+  if (step_.output_rows > 0) draw_tokens(token_count);
+}
+
+void Forward::begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit) {
+  backend_.mix_norm({.streams = work_.streams(rows, plan_.streams * plan_.hidden),
+                     .stream_count = plan_.streams,
+                     .update = unfinished_ != nullptr ? work_.update(rows, plan_.hidden) : Rows(),
+                     .update_norm = unfinished_ != nullptr ? unfinished_->output_norm : nullptr,
+                     .shares = plan_.streams > 1 ? static_cast<float*>(work_.shares.data) : nullptr,
+                     .mix_weight = weights.mix,
+                     .mix_bias = weights.mix_bias,
+                     .norm_weight = weights.input_norm,
+                     .epsilon = plan_.norm_epsilon,
+                     .output = work_.normed(rows, plan_.hidden),
+                     .unit = keep_unit ? work_.unit(rows, plan_.hidden) : Rows()});
+  unfinished_ = &weights;
+}
+
+RotateStore Forward::prepare_store(int cache, std::vector<Product>& products) const {
+  const CachePlan& plan = plan_.caches[cache];
+  const CacheWeights& weights = weights_.caches[cache];
+  const int rows = plan.grows() ? step_.rows[plan.source].input : step_.rows[plan.source].window;
+  if (rows == 0) return {};
+  const auto heads = [&](const HeadPlan& head, const Projection& projection, const Activations& memory) {
+    products.push_back(projection.into(memory(rows, plan.heads * head.dim)));
+    return Heads{products.back().output, head.dim, projection.head_norm, angles(head.rotation, rows)};
+  };
+  return {.keys = heads(plan.key, weights.key, work_.keys),
+          .values = heads(plan.value, weights.value, work_.values),
+          .slots = plan.grows() ? step_.growing_slots : step_.window_slots,
+          .cache = storage_.view(cache),
+          .epsilon = plan_.norm_epsilon};
+}
+
+void Forward::store_bridged(int layer) {
+  for (int cache = 0; cache < std::ssize(plan_.caches); ++cache) {
+    if (!plan_.caches[cache].bridged() || plan_.caches[cache].source != layer) continue;
+    std::vector<Product> products;
+    const RotateStore store = prepare_store(cache, products);
+    if (products.empty()) continue;
+    const Rows input = work_.bridged(store.keys.input.rows, plan_.hidden);
+    backend_.scale_columns({work_.unit(input.rows, plan_.hidden), weights_.caches[cache].bridge_norm, input});
+    backend_.linear({input, products});
+    backend_.rotate_store(store);
+  }
+}
+
+// Queries, gates, and the keys and values of the layer's own cache, from one pass over the input.
+void Forward::project(int layer) {
+  const LayerPlan& plan = plan_.layers[layer];
+  const LayerWeights& weights = weights_.layers[layer];
+  const int rows = step_.rows[layer].query;
+  std::vector<Product> products;
+  RotateStore op;
+  for (const ReadPlan& read : plan.reads) {
+    const CachePlan& cache = plan_.caches[read.cache];
+    if (cache.layer == layer && !cache.bridged()) op = prepare_store(read.cache, products);
+  }
+  if (rows > 0) products.push_back(weights.query.into(queries(layer, 0)));
+  for (size_t read = 0; rows > 0 && read < plan.reads.size(); ++read) {
+    if (gates(layer, read)) products.push_back(weights.reads[read].gate.into(gates(layer, read)));
+  }
+  if (products.empty()) return;
+  backend_.linear({work_.normed(products.front().output.rows, plan_.hidden), products});
+
+  // The first read's queries are finished in place, so they go last.
+  for (size_t read = plan.reads.size(); read-- > 0; op = {}) {
+    const int rotation = plan.reads[read].rotation;
+    if (rows > 0 && (read > 0 || rotation != kNoRotation || plan.query_norm)) {
+      op.queries = {queries(layer, 0), plan_.cache_of(plan).key.dim, weights.query.head_norm, angles(rotation, rows)};
+      op.query_output = queries(layer, read);
+      op.epsilon = plan_.norm_epsilon;
+    }
+    if (op.queries.input || op.keys.input) backend_.rotate_store(op);
+  }
+}
+
+void Forward::attend(int layer) {
+  const LayerPlan& plan = plan_.layers[layer];
+  const LayerWeights& weights = weights_.layers[layer];
+  const int rows = step_.rows[layer].query;
+  const Rows attended = work_.attended(rows, plan.heads * plan_.cache_of(plan).value.dim);
+  for (size_t index = 0; index < plan.reads.size(); ++index) {
+    const ReadPlan& read = plan.reads[index];
+    const Attend op{.queries = queries(layer, index),
+                    .spans = step_.spans_of(rows),
+                    .cache = storage_.view(read.cache),
+                    .window = plan_.caches[read.cache].window,
+                    .selection = read.sparse ? selection_ : SelectionView(),
+                    .scale = plan.score_scale,
+                    .sinks = weights.reads[index].sinks,
+                    .gates = gates(layer, index),
+                    .accumulate = index > 0,
+                    .output = attended};
+    if (index == 0 && plan.selection && rows_that_read_selection(layer) > 0) {
+      selection_ = {work_.selection.slots, work_.selection.counts, plan.selection->capacity()};
+      backend_.attend_select({op, *plan.selection, rows_that_read_selection(layer), selection_});
+    } else {
+      backend_.attend(op);
+    }
+  }
+  backend_.linear({attended, std::array{weights.output.into(work_.update(rows, plan_.hidden))}});
+}
+
+int Forward::rows_that_read_selection(int layer) const {
+  for (int later = layer + 1; later < plan_.layer_count(); ++later) {
+    if (plan_.layers[later].reads.front().sparse) return step_.rows[later].query;
+  }
+  return 0;
+}
+
+void Forward::feed_forward(int layer) {
+  const FfnPlan& plan = plan_.layers[layer].ffn;
+  const LayerWeights& weights = weights_.layers[layer];
+  const int rows = step_.rows[layer].query;
+  begin_sublayer(weights.ffn, rows);
+  const Rows input = work_.normed(rows, plan_.hidden);
+  FeedForward op{.input = input, .activation = plan.activation, .dense = weights.dense, .output = work_.update(rows, plan_.hidden)};
+  if (plan.routed()) {
+    backend_.route({input, weights.router, weights.router_bias, plan.routing, work_.chosen_experts, work_.chosen_weights});
+    op.experts = weights.experts;
+    op.chosen = plan.routing.chosen;
+    op.chosen_experts = work_.chosen_experts;
+    op.chosen_weights = work_.chosen_weights;
+  }
+  backend_.feed_forward(op);
+}
+
+void Forward::draw_tokens(int token_count) {
+  begin_sublayer(weights_.head_input, step_.output_rows);
+  for (int first = 0; first < step_.output_rows; first += work_.logit_rows) {
+    const int rows = std::min(work_.logit_rows, step_.output_rows - first);
+    const Rows logits = work_.logits(rows, plan_.vocab_size);
+    backend_.linear({work_.normed(step_.output_rows, plan_.hidden).slice(first, rows), std::array{Product{weights_.head, nullptr, logits}}});
+    backend_.sample({logits, plan_.logit_cap, token_count, step_.draws + first, work_.results + int64_t{first} * step_.result_stride, step_.result_stride});
+  }
+}
+
+Rows Forward::queries(int layer, size_t read) const {
+  const LayerPlan& plan = plan_.layers[layer];
+  return work_.queries[read](step_.rows[layer].query, plan.heads * plan_.cache_of(plan).key.dim);
+}
+
+Rows Forward::gates(int layer, size_t read) const {
+  const int width = gate_width(plan_, plan_.layers[layer], plan_.layers[layer].reads[read]);
+  return width > 0 ? work_.gates[read](step_.rows[layer].query, width) : Rows();
+}
+
+Rows Forward::angles(int rotation, int rows) const {
+  if (rotation == kNoRotation) return {};
+  return work_.angles[rotation](rows, 2 * static_cast<int>(plan_.rotations[rotation].frequencies.size()));
+}
+
+}  // namespace hysparse

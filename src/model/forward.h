@@ -1,0 +1,44 @@
+#pragma once
+
+#include "cache/storage.h"
+#include "model/step.h"
+#include "model/weights.h"
+#include "model/workspace.h"
+
+namespace hysparse {
+
+// The one forward pass: from a step's tokens to cache entries and, in the workspace, its results.
+class Forward {
+ public:
+  Forward(Backend& backend, const Plan& plan, const ModelWeights& weights, const Workspace& workspace, const CacheStorage& storage, const Step& step)
+      : backend_(backend), plan_(plan), weights_(weights), work_(workspace), storage_(storage), step_(step) {}
+
+  // Ids from `token_count` on are never drawn.
+  void run(int token_count);
+
+ private:
+  void begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit = false);
+  void store_bridged(int layer);
+  void project(int layer);
+  void attend(int layer);
+  void feed_forward(int layer);
+  void draw_tokens(int token_count);
+
+  // Adds a cache's two products to `products`, and returns the operation that then stores them.
+  RotateStore prepare_store(int cache, std::vector<Product>& products) const;
+  int rows_that_read_selection(int layer) const;
+  Rows queries(int layer, size_t read) const;
+  Rows gates(int layer, size_t read) const;
+  Rows angles(int rotation, int rows) const;
+
+  Backend& backend_;
+  const Plan& plan_;
+  const ModelWeights& weights_;
+  const Workspace& work_;
+  const CacheStorage& storage_;
+  const Step& step_;
+  const SublayerWeights* unfinished_ = nullptr;  // the sublayer whose update is not yet in the streams
+  SelectionView selection_;
+};
+
+}  // namespace hysparse

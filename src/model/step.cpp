@@ -1,0 +1,135 @@
+#include "model/step.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <utility>
+
+namespace hysparse {
+namespace {
+
+constexpr size_t kAlignment = 16;
+
+// Rows of one segment that take part in the same stages: the first `depth` of them.
+struct Run {
+  size_t segment = 0;
+  int32_t begin = 0;
+  int32_t end = 0;
+  size_t depth = 0;
+};
+
+std::vector<Run> runs_by_depth(std::span<const Segment> segments) {
+  std::vector<Run> runs;
+  for (size_t index = 0; index < segments.size(); ++index) {
+    const Segment& segment = segments[index];
+    int32_t begin = segment.first_position;
+    size_t depth = 0;
+    const auto next_stage = [&](int32_t first) {
+      const int32_t end = std::min(first, segment.end());
+      if (end > begin) runs.push_back({index, std::exchange(begin, end), end, depth});
+      ++depth;
+    };
+    for (const Stages<int32_t>& layer : segment.demand->layers) {
+      for (const int32_t first : {layer.input, layer.window, layer.query}) next_stage(first);
+    }
+    next_stage(segment.demand->goal.outputs_from);
+    next_stage(segment.end());
+  }
+  std::stable_sort(runs.begin(), runs.end(), [](const Run& a, const Run& b) { return a.depth > b.depth; });
+  return runs;
+}
+
+void count_rows(const std::vector<Run>& runs, size_t layers, Step& step) {
+  const auto rows_in_stage = [&](size_t stage) {
+    int rows = 0;
+    for (const Run& run : runs) rows += run.depth > stage ? run.end - run.begin : 0;
+    return rows;
+  };
+  for (size_t layer = 0; layer < layers; ++layer) {
+    step.rows.push_back({rows_in_stage(3 * layer), rows_in_stage(3 * layer + 1), rows_in_stage(3 * layer + 2)});
+  }
+  step.output_rows = rows_in_stage(3 * layers);
+}
+
+template <typename T, typename Source>
+void append(std::vector<T>& target, const Source& source, int32_t first, int32_t count) {
+  target.insert(target.end(), source.begin() + first, source.begin() + first + count);
+}
+
+}  // namespace
+
+Spans Step::spans_of(int row_count) const {
+  const auto end = std::partition_point(host_spans.begin(), host_spans.end(), [&](const Span& span) { return span.first_row < row_count; });
+  return {spans, {host_spans.begin(), end}, context_bound};
+}
+
+// Arrays with an element for each row go at the front. What they point to follows, and is staged first.
+void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
+  size_t fixed_bytes = span_count * sizeof(Span) + 6 * kAlignment;
+  size_t varying_bytes = 0;
+  for (const Segment& segment : segments) {
+    fixed_bytes += 4 * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
+    varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) + segment.edits.size() * sizeof(LogitEdit) + 3 * kAlignment;
+  }
+  next_ = round_up(fixed_bytes, kAlignment);
+  host_.resize(next_ + varying_bytes);
+  if (host_.size() > capacity_) {
+    device_ = backend_.allocate(2 * std::ssize(host_));
+    capacity_ = 2 * host_.size();
+  }
+}
+
+template <typename T>
+const T* StepBuilder::stage(const std::vector<T>& values) {
+  if (values.empty()) return nullptr;
+  const size_t offset = next_;
+  std::memcpy(&host_[offset], values.data(), values.size() * sizeof(T));
+  next_ += round_up(values.size() * sizeof(T), kAlignment);
+  return reinterpret_cast<const T*>(device_.get() + offset);
+}
+
+Step StepBuilder::build(std::span<const Segment> segments) {
+  const std::vector<Run> runs = runs_by_depth(segments);
+  Step step;
+  count_rows(runs, segments.front().demand->layers.size(), step);
+  begin(segments, runs.size());
+
+  // The sort is stable, so the output rows come first in the segments' order.
+  std::vector<const int32_t*> window_tables;
+  std::vector<Draw> draws;
+  for (const Segment& segment : segments) {
+    window_tables.push_back(stage(segment.window_slots));
+    step.context_bound = std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
+    if (segment.draws.empty()) continue;
+    draws.insert(draws.end(), segment.draws.begin(), segment.draws.end());
+    draws.back().edit_count = static_cast<int32_t>(segment.edits.size());
+    draws.back().edits = stage(segment.edits);
+    draws.back().mask = stage(segment.mask);
+    step.result_stride = std::max(step.result_stride, 1 + draws.back().top_count);
+  }
+
+  std::vector<Token> tokens;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> growing_slots;
+  std::vector<int32_t> window_slots;
+  for (const Run& run : runs) {
+    const Segment& segment = segments[run.segment];
+    const int32_t count = run.end - run.begin;
+    step.host_spans.push_back({static_cast<int32_t>(tokens.size()), count, run.begin, segment.window_start, segment.growing_slots, window_tables[run.segment]});
+    append(tokens, segment.tokens, run.begin - segment.first_position, count);
+    append(growing_slots, segment.store_slots, run.begin - segment.first_position, count);
+    if (!segment.window_slots.empty()) append(window_slots, segment.window_slots, run.begin - segment.window_start, count);
+    for (int32_t position = run.begin; position < run.end; ++position) positions.push_back(position);
+  }
+  next_ = 0;
+  step.tokens = stage(tokens);
+  step.positions = stage(positions);
+  step.growing_slots = stage(growing_slots);
+  step.window_slots = stage(window_slots);
+  step.spans = stage(step.host_spans);
+  step.draws = stage(draws);
+  backend_.upload(device_.get(), host_.data(), std::ssize(host_));
+  return step;
+}
+
+}  // namespace hysparse

@@ -1,0 +1,69 @@
+// One step's rows: what the engine asks for, and how they are laid out for the forward pass.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "plan/demand.h"
+
+namespace hysparse {
+
+// Consecutive rows of one sequence's pass.
+struct Segment {
+  const Demand* demand = nullptr;
+  int32_t first_position = 0;
+  std::span<const Token> tokens;
+  std::vector<int32_t> store_slots;      // for each row: in the growing caches, or kNoSlot if the entry is there
+  const int32_t* growing_slots = nullptr;  // the sequence's table, in the back end's memory
+  int32_t window_start = 0;
+  std::vector<int32_t> window_slots;  // from `window_start` to the last row; empty without windows
+  std::vector<Draw> draws;            // for each output row; the last one takes the edits and the mask
+  std::vector<LogitEdit> edits;
+  std::vector<uint32_t> mask;
+
+  int32_t end() const { return first_position + static_cast<int32_t>(tokens.size()); }
+};
+
+// The rows that go deepest come first, so every stage works on the first rows and nothing is ever gathered.
+// Pointers are into the back end's memory.
+struct Step {
+  std::vector<Stages<int>> rows;  // of each layer
+  int output_rows = 0;  // in the order of the segments
+  int result_stride = 1;
+
+  const Token* tokens = nullptr;
+  const int32_t* positions = nullptr;
+  const int32_t* growing_slots = nullptr;
+  const int32_t* window_slots = nullptr;
+  const Draw* draws = nullptr;
+  const Span* spans = nullptr;
+  std::vector<Span> host_spans;
+  int32_t context_bound = 0;
+
+  int total_rows() const { return rows.front().input; }
+  Spans spans_of(int row_count) const;
+};
+
+// Lays steps out and uploads each in one piece. Steps of equally many single rows get the same addresses.
+class StepBuilder {
+ public:
+  explicit StepBuilder(Backend& backend) : backend_(backend) {}
+
+  // Valid until the next call.
+  Step build(std::span<const Segment> segments);
+
+ private:
+  template <typename T>
+  const T* stage(const std::vector<T>& values);
+  void begin(std::span<const Segment> segments, size_t span_count);
+
+  Backend& backend_;
+  std::vector<std::byte> host_;
+  Buffer device_;
+  size_t capacity_ = 0;
+  size_t next_ = 0;
+};
+
+}  // namespace hysparse

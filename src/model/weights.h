@@ -1,0 +1,67 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/backend.h"
+#include "checkpoint/checkpoint.h"
+
+namespace hysparse {
+
+// In all of these, what the plan does not have is null.
+struct Projection {
+  const Weight* weight = nullptr;
+  const float* bias = nullptr;
+  const float* head_norm = nullptr;
+
+  Product into(const Rows& output) const { return {weight, bias, output}; }
+};
+
+struct CacheWeights {
+  const float* bridge_norm = nullptr;
+  Projection key;
+  Projection value;
+};
+
+struct ReadWeights {
+  const float* sinks = nullptr;
+  Projection gate;
+};
+
+// What surrounds attention or an FFN.
+struct SublayerWeights {
+  const float* mix = nullptr;
+  const float* mix_bias = nullptr;
+  const float* input_norm = nullptr;
+  const float* output_norm = nullptr;
+};
+
+struct LayerWeights {
+  SublayerWeights attention;
+  Projection query;
+  std::vector<ReadWeights> reads;
+  Projection output;
+  SublayerWeights ffn;
+  GatedWeights dense;
+  GatedWeights experts;
+  const Weight* router = nullptr;
+  const float* router_bias = nullptr;
+};
+
+// A plan's tensors in a back end's memory.
+struct ModelWeights {
+  const Weight* embedding = nullptr;
+  std::vector<LayerWeights> layers;
+  std::vector<CacheWeights> caches;
+  std::vector<const double*> frequencies;  // of each rotation
+  SublayerWeights head_input;
+  const Weight* head = nullptr;
+
+  int64_t bytes = 0;
+  std::vector<std::shared_ptr<const void>> owned;
+};
+
+// Without a checkpoint the weights are random, and scaled so that routing spreads over the experts.
+ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats);
+
+}  // namespace hysparse

@@ -1,0 +1,68 @@
+#include "plan/demand.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace hysparse {
+namespace {
+
+// The layers that a schedule runs on every new row, needed or not.
+int unconditional_layers(const Plan& plan, Prefill schedule) {
+  if (schedule == Prefill::demand) return 0;
+  int count = plan.layer_count();
+  for (int layer = 0; schedule == Prefill::exit && layer < count; ++layer) {
+    // The self-decoder ends at the first layer with a dense read of a cache that an earlier input feeds.
+    const ReadPlan& read = plan.layers[layer].reads.front();
+    if (!read.sparse && plan.caches[read.cache].source < layer) count = layer;
+  }
+  return count;
+}
+
+}  // namespace
+
+Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal) {
+  Demand demand{goal, std::vector<Stages<int32_t>>(plan.layers.size(), {goal.end, goal.end, goal.end})};
+  for (const CachePlan& cache : plan.caches) {
+    if (cache.grows()) demand.layers[cache.source].input = goal.entries_from;
+  }
+  const int unconditional = unconditional_layers(plan, schedule);
+  int32_t needed = goal.outputs_from;
+  for (int index = plan.layer_count() - 1; index >= 0; --index) {
+    Stages<int32_t>& layer = demand.layers[index];
+    layer.query = index < unconditional ? std::min(needed, goal.entries_from) : needed;
+    for (const ReadPlan& read : plan.layers[index].reads) {
+      const CachePlan& cache = plan.caches[read.cache];
+      if (cache.grows() || layer.query == goal.end) continue;
+      int32_t& first = demand.layers[cache.source].window;
+      first = std::min(first, std::max(goal.resume, layer.query - cache.window + 1));
+    }
+    layer.window = std::min(layer.window, layer.query);
+    layer.input = std::min(layer.input, layer.window);
+    needed = layer.input;
+  }
+  return demand;
+}
+
+std::optional<int32_t> entry_reach(const Plan& plan) {
+  for (const CachePlan& cache : plan.caches) {
+    if (cache.grows() && cache.key.rotation != kNoRotation) return std::nullopt;
+  }
+  constexpr int32_t kFar = std::numeric_limits<int32_t>::max() - 1;
+  const Demand demand = demand_of(plan, Prefill::demand, {0, kFar, kFar + 1, kFar + 1});
+  for (int layer = 0; layer < plan.layer_count() && demand.layers[layer].query <= kFar; ++layer) {
+    for (const ReadPlan& read : plan.layers[layer].reads) {
+      const CachePlan& cache = plan.caches[read.cache];
+      // Equal rotations of queries and keys leave only the distance between them.
+      if (cache.grows() || cache.key.rotation != read.rotation) return std::nullopt;
+    }
+  }
+  return kFar - std::min(kFar, demand.start());
+}
+
+int longest_window(const Plan& plan) {
+  int longest = 0;
+  for (const CachePlan& cache : plan.caches) longest = std::max(longest, cache.window);
+  return longest;
+}
+
+}  // namespace hysparse

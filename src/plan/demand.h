@@ -1,0 +1,46 @@
+// Which rows each layer must compute, found by walking back from what is wanted.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "hysparse/options.h"
+#include "plan/plan.h"
+
+namespace hysparse {
+
+// What one pass over a sequence must produce. Each range runs to `end`, and is empty if it starts there.
+struct Goal {
+  int32_t resume = 0;        // the windows are already complete here; not after either range's start
+  int32_t entries_from = 0;  // of the growing caches
+  int32_t outputs_from = 0;  // logits
+  int32_t end = 0;
+};
+
+// A layer's work in three stages, each needing a suffix of the rows of the one before.
+template <typename T>
+struct Stages {
+  T input{};   // mix and normalise the input, and project the growing caches' entries from it
+  T window{};  // project window entries
+  T query{};   // attend, and run the FFN
+};
+
+// The first position of every stage. They never decrease from one stage to the next.
+struct Demand {
+  Goal goal;
+  std::vector<Stages<int32_t>> layers;
+
+  int32_t start() const { return layers.front().input; }
+};
+
+Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal);
+
+// How many tokens before its own a growing cache's entry depends on. Nothing if it depends on all of them,
+// or on its position.
+std::optional<int32_t> entry_reach(const Plan& plan);
+
+// 0 if there are no windows.
+int longest_window(const Plan& plan);
+
+}  // namespace hysparse

@@ -1,0 +1,1 @@
+hysparse_layer(scheduler USES hysparse_plan)

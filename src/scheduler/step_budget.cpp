@@ -1,0 +1,73 @@
+#include "scheduler/step_budget.h"
+
+#include <algorithm>
+
+namespace hysparse {
+namespace {
+
+constexpr double kSharedStepSeconds = 0.11;
+// In chunks. The upper limit keeps cancellation prompt; the lower one keeps prompts moving on slow hardware.
+constexpr double kLargestStep = 16;
+constexpr double kSmallestStep = 1.0 / 8;
+
+}  // namespace
+
+StepBudget::StepBudget(const Plan& plan, Prefill schedule, int chunk_rows) : counter_(plan), chunk_rows_(chunk_rows) {
+  chunk_flops_ = counter_.count(demand_of(plan, schedule, {0, 0, chunk_rows, chunk_rows}), 0, chunk_rows);
+  // Never less than the whole model takes for one row, should the plan need almost nothing of the others.
+  chunk_flops_ = std::max(chunk_flops_, counter_.count(demand_of(plan, schedule, {0, 0, 0, 1}), 0, 1));
+  shared_flops_ = chunk_flops_ * kSmallestStep;
+}
+
+std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims) {
+  std::vector<int32_t> granted(claims.size());
+  std::vector<size_t> prompts;
+  int32_t rows = chunk_rows_;
+  for (size_t i = 0; i < claims.size(); ++i) {
+    if (!claims[i].decoding) {
+      prompts.push_back(i);
+    } else if (rows > 0) {
+      granted[i] = 1;
+      --rows;
+    }
+  }
+  // Taking turns, short prompts are answered soon and long ones never starve.
+  oldest_first_ = !oldest_first_;
+  if (!oldest_first_) {
+    std::stable_sort(prompts.begin(), prompts.end(), [&](size_t a, size_t b) {
+      return claims[a].end - claims[a].begin < claims[b].end - claims[b].begin;
+    });
+  }
+  const double budget = prompts.size() < claims.size() ? shared_flops_ : chunk_flops_ * kLargestStep;
+  granted_flops_ = 0;
+  for (const size_t i : prompts) {
+    if (rows == 0 || granted_flops_ >= budget) break;
+    const Claim& claim = claims[i];
+    granted[i] = affordable_rows(claim, std::min(rows, claim.end - claim.begin), budget - granted_flops_);
+    rows -= granted[i];
+    granted_flops_ += counter_.count(*claim.demand, claim.begin, claim.begin + granted[i]);
+  }
+  return granted;
+}
+
+void StepBudget::observe(double seconds) {
+  // A small step says little about the rate of a large one.
+  if (granted_flops_ < shared_flops_ / 2 || seconds <= 0) return;
+  shared_flops_ = std::clamp(granted_flops_ * kSharedStepSeconds / seconds, chunk_flops_ * kSmallestStep, chunk_flops_ * kLargestStep);
+}
+
+// At least one.
+int32_t StepBudget::affordable_rows(const Claim& claim, int32_t most, double flops) const {
+  int32_t least = 1;
+  while (least < most) {
+    const int32_t middle = most - (most - least) / 2;
+    if (counter_.count(*claim.demand, claim.begin, claim.begin + middle) <= flops) {
+      least = middle;
+    } else {
+      most = middle - 1;
+    }
+  }
+  return least;
+}
+
+}  // namespace hysparse
