@@ -11,11 +11,13 @@ namespace hysparse {
 
 namespace fs = std::filesystem;
 
-CacheFolder::CacheFolder(fs::path path, int64_t limit, uint64_t identity) : path_(std::move(path)), limit_(limit), label_(std::to_string(identity) + '/') {
+CacheFolder::CacheFolder(fs::path path, int64_t limit, uint64_t identity)
+    : path_(std::move(path)), limit_(limit), label_(std::to_string(identity) + '/') {
   std::error_code error;
   fs::create_directories(path_, error);
   if (error || access(path_.c_str(), R_OK | W_OK | X_OK) != 0) {
-    fail(ErrorKind::invalid_argument, "cannot use ", path_.string(), " as the cache directory: ", error ? error.message() : "permission denied");
+    fail(ErrorKind::invalid_argument, "cannot use ", path_.string(),
+         " as the cache directory: ", error ? error.message() : "permission denied");
   }
   for (const fs::directory_entry& entry : fs::directory_iterator(path_, error)) {
     const fs::path extension = entry.path().extension();
@@ -77,7 +79,9 @@ void CacheFolder::remove(const std::string& name) {
 std::vector<std::string> CacheFolder::trim(int64_t extra) {
   std::vector<std::string> removed;
   while (total_ + extra > limit_ && !files_.empty()) {
-    const auto oldest = std::min_element(files_.begin(), files_.end(), [](const auto& a, const auto& b) { return a.second.used < b.second.used; });
+    const auto oldest = std::min_element(files_.begin(), files_.end(), [](const auto& a, const auto& b) {
+      return a.second.used < b.second.used;
+    });
     remove(removed.emplace_back(oldest->first));
   }
   return removed;
@@ -87,7 +91,8 @@ void CacheFolder::warn(const std::string& name, const char* cause) {
   // Another model's folder would otherwise fill the screen.
   constexpr int kMostWarnings = 5;
   if (++warnings_ > kMostWarnings) return;
-  std::cerr << "warning: skipping " << (path_ / name).string() << ": " << cause << (warnings_ == kMostWarnings ? "; further ones are skipped silently\n" : "\n");
+  std::cerr << "warning: skipping " << (path_ / name).string() << ": " << cause
+            << (warnings_ == kMostWarnings ? "; further ones are skipped silently\n" : "\n");
 }
 
 }  // namespace hysparse

@@ -41,7 +41,9 @@ void write_checked(const std::filesystem::path& path, const std::string& label, 
   const std::filesystem::path unfinished = concat(path.string(), '.', getpid(), kUnfinishedExtension);
   std::ofstream file(unfinished, std::ios::binary);
   // Prompts can be read back from these files.
-  if (file) std::filesystem::permissions(unfinished, std::filesystem::perms::owner_read | std::filesystem::perms::owner_write);
+  if (file)
+    std::filesystem::permissions(unfinished,
+                                 std::filesystem::perms::owner_read | std::filesystem::perms::owner_write);
   file.write(reinterpret_cast<const char*>(&header), sizeof header);
   file.write(reinterpret_cast<const char*>(payload.data()), std::ssize(payload));
   file.close();
@@ -61,7 +63,8 @@ std::vector<std::byte> read_checked(const std::filesystem::path& path, const std
   if (header.version != kVersion) throw std::runtime_error(concat("its format version is ", header.version));
   if (header.label != hash_of(label)) throw std::runtime_error("it belongs to other weights or settings");
   std::vector<std::byte> payload(std::filesystem::file_size(path) - sizeof header);
-  if (!file.read(reinterpret_cast<char*>(payload.data()), std::ssize(payload)) || XXH3_64bits(payload.data(), payload.size()) != header.checksum) {
+  if (!file.read(reinterpret_cast<char*>(payload.data()), std::ssize(payload)) ||
+      XXH3_64bits(payload.data(), payload.size()) != header.checksum) {
     throw std::runtime_error("it is damaged");
   }
   return payload;

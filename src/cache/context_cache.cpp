@@ -13,7 +13,8 @@ constexpr size_t kMaxSnapshots = 2;
 
 }  // namespace
 
-std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens, int32_t reusable) {
+std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens,
+                                             int32_t reusable) {
   const auto length = static_cast<int32_t>(tokens.size());
   Placement placement{.known = std::vector<bool>(length)};
   for (const Stretch& prefix : index_.prefixes(salt, tokens.first(reusable))) {
@@ -56,7 +57,8 @@ std::optional<Extents> ContextCache::take_window(int32_t pages) {
   return window_.take(pages);
 }
 
-void ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents, std::optional<Ring> snapshot) {
+void ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
+                        std::optional<Ring> snapshot) {
   const auto length = static_cast<int32_t>(tokens.size());
   if (length == 0) return;
   Context context{next_id_++, extents.slice(0, length)};

@@ -21,20 +21,25 @@ struct Ring {
   Extents extents;
 
   int32_t end() const { return start + extents.size(); }
-  Ring between(int32_t first, int32_t last) const { return {first, extents.slice(first - start, last - first)}; }
+  Ring between(int32_t first, int32_t last) const {
+    return {first, extents.slice(first - start, last - first)};
+  }
 };
 
 // The growing caches' slots for a prompt.
 struct Placement {
-  Extents extents;             // for every position, and perhaps some more
-  std::vector<bool> known;     // for every position, whether its entry is there already
+  Extents extents;              // for every position, and perhaps some more
+  std::vector<bool> known;      // for every position, whether its entry is there already
   std::vector<Ring> snapshots;  // complete windows, each ending at a position of the prompt
 };
 
 class ContextCache {
  public:
   ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach)
-      : growing_(growing_pages), window_(window_pages), index_(reach), token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
+      : growing_(growing_pages),
+        window_(window_pages),
+        index_(reach),
+        token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
 
   const PagePool& growing() const { return growing_; }
   const PagePool& window() const { return window_; }
@@ -46,7 +51,8 @@ class ContextCache {
   std::optional<Extents> take_window(int32_t pages);
 
   // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
-  void keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents, std::optional<Ring> snapshot);
+  void keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
+            std::optional<Ring> snapshot);
 
  private:
   struct Context {

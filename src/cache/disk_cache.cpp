@@ -24,12 +24,14 @@ std::string conceal(const std::string& salt) { return chain_hash("salt", std::as
 
 }  // namespace
 
-DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes, std::optional<int32_t> reach)
+DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
+                     std::optional<int32_t> reach)
     : folder_(folder, limit, identity),
       identity_(identity),
       entry_bytes_(entry_bytes),
       block_tokens_(static_cast<int32_t>(std::clamp<int64_t>(kBlockBytes / entry_bytes, 64, 4096))),
-      most_tokens_(std::max<int64_t>(0, limit - 4 * kHeaderRoom) / (entry_bytes + int64_t{sizeof(Token)} + 1)),
+      most_tokens_(std::max<int64_t>(0, limit - 4 * kHeaderRoom) /
+                   (entry_bytes + int64_t{sizeof(Token)} + 1)),
       index_(reach) {
   for (const std::string& name : folder_.names()) {
     const auto bytes = name.ends_with(kContextExtension) ? folder_.read(name) : std::nullopt;
@@ -49,7 +51,8 @@ DiskCache::Context DiskCache::files_of(const std::string& salt, std::span<const 
   Context context;
   std::string hash = std::to_string(identity_) + salt;
   for (size_t first = 0; first < tokens.size(); first += block_tokens_) {
-    hash = chain_hash(hash, std::as_bytes(tokens.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first))));
+    hash = chain_hash(
+        hash, std::as_bytes(tokens.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first))));
     context.blocks.push_back(hash + kEntriesExtension);
   }
   context.file = hash + kContextExtension;
@@ -63,24 +66,29 @@ void DiskCache::add(const std::string& salt, std::span<const Token> tokens) {
 
 // The end first, so that eviction leaves a prefix.
 void DiskCache::mark_used(const Context& context) {
-  for (auto block = context.blocks.rbegin(); block != context.blocks.rend(); ++block) folder_.mark_used(*block);
+  for (auto block = context.blocks.rbegin(); block != context.blocks.rend(); ++block)
+    folder_.mark_used(*block);
   folder_.mark_used(context.file);
 }
 
-void DiskCache::load(const std::string& salt, std::span<const Token> tokens, Placement& placement, CacheStorage& storage) {
+void DiskCache::load(const std::string& salt, std::span<const Token> tokens, Placement& placement,
+                     CacheStorage& storage) {
   const std::vector<int32_t> slots = placement.extents.slots();
   std::optional<ContextId> marked;
   for (const Stretch& stretch : index_.find(conceal(salt), tokens)) {
-    for (int32_t block = stretch.source / block_tokens_; block * block_tokens_ < stretch.source + stretch.length; ++block) {
+    for (int32_t block = stretch.source / block_tokens_;
+         block * block_tokens_ < stretch.source + stretch.length; ++block) {
       load_block(stretch, block, slots, placement.known, storage);
     }
     if (marked != stretch.context) mark_used(contexts_.at(marked.emplace(stretch.context)));
   }
 }
 
-void DiskCache::load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots, std::vector<bool>& known, CacheStorage& storage) {
+void DiskCache::load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots,
+                           std::vector<bool>& known, CacheStorage& storage) {
   const std::string& name = contexts_.at(stretch.context).blocks[block];
-  const int64_t count = std::min<int64_t>(block_tokens_, std::ssize(index_.tokens(stretch.context)) - int64_t{block} * block_tokens_);
+  const int64_t count = std::min<int64_t>(
+      block_tokens_, std::ssize(index_.tokens(stretch.context)) - int64_t{block} * block_tokens_);
   // Where the block's first entry would stand in the prompt.
   const int32_t origin = block * block_tokens_ - stretch.source + stretch.first;
   const auto end = known.begin() + std::min(stretch.end(), origin + block_tokens_);
@@ -100,7 +108,8 @@ void DiskCache::load_block(const Stretch& stretch, int32_t block, std::span<cons
 
 bool DiskCache::write(const std::string& name, Bytes payload) {
   for (const std::string& removed : folder_.trim(std::ssize(payload) + kHeaderRoom)) {
-    const auto context = std::find_if(contexts_.begin(), contexts_.end(), [&](const auto& entry) { return entry.second.file == removed; });
+    const auto context = std::find_if(contexts_.begin(), contexts_.end(),
+                                      [&](const auto& entry) { return entry.second.file == removed; });
     if (context == contexts_.end()) continue;
     index_.erase(context->first);
     contexts_.erase(context);
@@ -108,7 +117,8 @@ bool DiskCache::write(const std::string& name, Bytes payload) {
   return folder_.write(name, payload);
 }
 
-bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots, const CacheStorage& storage) {
+bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens,
+                          std::span<const int32_t> slots, const CacheStorage& storage) {
   tokens = tokens.first(std::min(std::ssize(tokens), most_tokens_));
   if (tokens.empty()) return true;
   const std::string concealed = conceal(salt);
@@ -121,7 +131,8 @@ bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens
   while (block < blocks.size() && folder_.has(blocks[block])) ++block;
   if (block < blocks.size()) {
     const size_t first = block * block_tokens_;
-    const auto entries = storage.read(slots.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first)));
+    const auto entries =
+        storage.read(slots.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first)));
     if (write(blocks[block++], entries)) return false;
   } else {
     commit(concealed, tokens, saving_->context);

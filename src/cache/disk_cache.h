@@ -12,17 +12,21 @@
 
 namespace hysparse {
 
-// Contexts that survive restarts. A context file lists tokens. Their entries lie in blocks, named by a hash of
-// all tokens up to the block's end, so the turns of a conversation share them. Windows are rebuilt, not saved.
+// Contexts that survive restarts. A context file lists tokens. Their entries lie in blocks, named by a hash
+// of all tokens up to the block's end, so the turns of a conversation share them. Windows are rebuilt, not
+// saved.
 class DiskCache {
  public:
-  DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes, std::optional<int32_t> reach);
+  DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
+            std::optional<int32_t> reach);
 
   // Fills in the entries that the placement lacks and the disk has.
-  void load(const std::string& salt, std::span<const Token> tokens, Placement& placement, CacheStorage& storage);
+  void load(const std::string& salt, std::span<const Token> tokens, Placement& placement,
+            CacheStorage& storage);
 
   // Writes one file. Call it with the same arguments until it returns true, or abandon the save.
-  bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots, const CacheStorage& storage);
+  bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots,
+                 const CacheStorage& storage);
   void abandon_save() { saving_.reset(); }
 
  private:
@@ -42,7 +46,8 @@ class DiskCache {
 
   void mark_used(const Context& context);
   bool write(const std::string& name, Bytes payload);
-  void load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots, std::vector<bool>& known, CacheStorage& storage);
+  void load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots,
+                  std::vector<bool>& known, CacheStorage& storage);
 
   CacheFolder folder_;
   uint64_t identity_;

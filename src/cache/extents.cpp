@@ -7,7 +7,8 @@ namespace hysparse {
 
 void Extents::append(Extent extent) {
   size_ += extent.length;
-  if (!extents_.empty() && extents_.back().page == extent.page && extents_.back().offset + extents_.back().length == extent.offset) {
+  if (!extents_.empty() && extents_.back().page == extent.page &&
+      extents_.back().offset + extents_.back().length == extent.offset) {
     extents_.back().length += extent.length;
   } else {
     extents_.push_back(std::move(extent));

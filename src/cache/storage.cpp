@@ -10,7 +10,9 @@ int64_t with_headroom(int64_t slots) { return slots + slots / 4 + 1024; }
 
 }  // namespace
 
-CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit) : backend_(backend) {
+CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit,
+                           int64_t window_limit)
+    : backend_(backend) {
   for (const CachePlan& cache : plan.caches) {
     caches_.push_back({cache.grows(),
                        cache.grows() ? growing_limit : window_limit,
@@ -40,16 +42,19 @@ void CacheStorage::reserve(int64_t growing_slots, int64_t window_slots) {
   }
 }
 
-// Calls move(entries in storage, offset in the saved form, bytes) for each run of consecutive slots in each plane.
+// Calls move(entries in storage, offset in the saved form, bytes) for each run of consecutive slots in each
+// plane.
 template <typename Move>
-void CacheStorage::for_each_run(std::span<const int32_t> slots, int64_t first, int64_t count, Move move) const {
+void CacheStorage::for_each_run(std::span<const int32_t> slots, int64_t first, int64_t count,
+                                Move move) const {
   int64_t plane_offset = 0;
   for (const Cache& cache : caches_) {
     if (!cache.grows) continue;
     for (const Plane* plane : {&cache.keys, &cache.values}) {
       for (int64_t begin = 0, end = 0; begin < std::ssize(slots); begin = end) {
         while (end < std::ssize(slots) && slots[end] == slots[begin] + end - begin) ++end;
-        move(plane->buffer.get() + slots[begin] * plane->slot_bytes, plane_offset + (first + begin) * plane->slot_bytes, (end - begin) * plane->slot_bytes);
+        move(plane->buffer.get() + slots[begin] * plane->slot_bytes,
+             plane_offset + (first + begin) * plane->slot_bytes, (end - begin) * plane->slot_bytes);
       }
       plane_offset += count * plane->slot_bytes;
     }
@@ -65,8 +70,11 @@ std::vector<std::byte> CacheStorage::read(std::span<const int32_t> slots) const 
   return bytes;
 }
 
-void CacheStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first, int64_t count) {
-  for_each_run(slots, first, count, [&](std::byte* entries, int64_t offset, int64_t size) { backend_.upload(entries, &bytes[offset], size); });
+void CacheStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first,
+                         int64_t count) {
+  for_each_run(slots, first, count, [&](std::byte* entries, int64_t offset, int64_t size) {
+    backend_.upload(entries, &bytes[offset], size);
+  });
 }
 
 void SlotTable::append(Backend& backend, std::span<const int32_t> slots) {
@@ -79,7 +87,8 @@ void SlotTable::append(Backend& backend, std::span<const int32_t> slots) {
     uploaded = 0;
   }
   const auto added = std::span(host_).subspan(uploaded);
-  backend.upload(device_.get() + uploaded * sizeof(int32_t), added.data(), static_cast<int64_t>(added.size_bytes()));
+  backend.upload(device_.get() + uploaded * sizeof(int32_t), added.data(),
+                 static_cast<int64_t>(added.size_bytes()));
 }
 
 }  // namespace hysparse

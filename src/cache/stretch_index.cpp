@@ -82,16 +82,20 @@ std::vector<Stretch> StretchIndex::find(const std::string& salt, std::span<const
 }
 
 // The hash only suggests a place. What is reused rests on the comparison of tokens here.
-std::optional<Stretch> StretchIndex::stretch_around(const Anchor& anchor, const std::string& salt, std::span<const Token> tokens, int32_t position, int32_t covered) const {
+std::optional<Stretch> StretchIndex::stretch_around(const Anchor& anchor, const std::string& salt,
+                                                    std::span<const Token> tokens, int32_t position,
+                                                    int32_t covered) const {
   const Context& context = contexts_.at(anchor.context);
   const int32_t reach = reach_.value_or(0);
   const int32_t shift = anchor.position - position;
   const int32_t lowest = std::max({0, -shift, covered - reach});
   int32_t equal_from = position + 1;
-  while (equal_from > lowest && tokens[equal_from - 1] == context.tokens[equal_from - 1 + shift]) --equal_from;
+  while (equal_from > lowest && tokens[equal_from - 1] == context.tokens[equal_from - 1 + shift])
+    --equal_from;
   const int32_t first = equal_from + reach;
   if (first > position || context.salt != salt) return std::nullopt;
-  const int32_t end = position + common_prefix(tokens.subspan(position), std::span(context.tokens).subspan(anchor.position));
+  const int32_t end =
+      position + common_prefix(tokens.subspan(position), std::span(context.tokens).subspan(anchor.position));
   return Stretch{first, end - first, anchor.context, first + shift};
 }
 

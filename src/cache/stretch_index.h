@@ -52,7 +52,9 @@ class StretchIndex {
     int32_t position = 0;
   };
 
-  std::optional<Stretch> stretch_around(const Anchor& anchor, const std::string& salt, std::span<const Token> tokens, int32_t position, int32_t covered) const;
+  std::optional<Stretch> stretch_around(const Anchor& anchor, const std::string& salt,
+                                        std::span<const Token> tokens, int32_t position,
+                                        int32_t covered) const;
 
   std::optional<int32_t> reach_;
   std::map<ContextId, Context> contexts_;

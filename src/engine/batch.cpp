@@ -27,7 +27,8 @@ std::optional<Error> failure_of(Work work) {
 
 }  // namespace
 
-Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options, uint64_t identity)
+Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
+             uint64_t identity)
     : reuse_(options.reuse),
       reach_(options.reuse == Reuse::full ? entry_reach(plan) : std::nullopt),
       cache_type_(cache_type_for(options, backend.traits().cache_type)),
@@ -44,7 +45,8 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
 }
 
 EngineStats Batch::stats() const {
-  return {std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_), int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_};
+  return {std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
+          int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_};
 }
 
 bool Batch::step() {
@@ -100,7 +102,8 @@ bool Batch::retire() {
 }
 
 void Batch::admit() {
-  for (auto job = waiting_.begin(); job != waiting_.end() && !memory_full_ && stats().running < limits_.sequences;) {
+  for (auto job = waiting_.begin();
+       job != waiting_.end() && !memory_full_ && stats().running < limits_.sequences;) {
     if (shares_prefill(**job)) {
       ++job;
       continue;
@@ -120,9 +123,11 @@ void Batch::admit() {
 
 bool Batch::shares_prefill(const Job& job) {
   return reuse_ != Reuse::off && std::any_of(running_.begin(), running_.end(), [&](Sequence& other) {
-    const int32_t worthwhile = std::max(other.position() + kWorthWaitingFor, other.job().length() / 2);
-    return !other.decoding() && other.job().salt() == job.salt() && common_prefix(other.job().tokens(), std::span(job.tokens()).first(job.reusable())) >= worthwhile;
-  });
+           const int32_t worthwhile = std::max(other.position() + kWorthWaitingFor, other.job().length() / 2);
+           return !other.decoding() && other.job().salt() == job.salt() &&
+                  common_prefix(other.job().tokens(), std::span(job.tokens()).first(job.reusable())) >=
+                      worthwhile;
+         });
 }
 
 std::optional<Placement> Batch::place(const Job& job) {
@@ -182,7 +187,9 @@ bool Batch::run() {
   for (size_t i = 0; i < owners.size(); ++i) {
     Sequence& sequence = *owners[i];
     const bool was_decoding = sequence.decoding();
-    if (const auto error = failure_of([&] { sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i])); })) {
+    if (const auto error = failure_of([&] {
+          sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));
+        })) {
       sequence.job().report(*error);
       running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
       memory_full_ = false;

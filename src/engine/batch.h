@@ -16,7 +16,8 @@ namespace hysparse {
 class Batch {
  public:
   // The back end and the plan must outlive it. `identity` is a hash of the weights and their settings.
-  Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options, uint64_t identity);
+  Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
+        uint64_t identity);
 
   Reuse reuse() const { return reach_ ? Reuse::full : std::min(reuse_, Reuse::prefix); }
   int64_t capacity() const { return int64_t{limits_.growing_pages} * kPageSlots; }
@@ -36,7 +37,9 @@ class Batch {
   std::optional<Placement> place(const Job& job);
   void make_room();
   bool run();
-  void reserve_storage() { storage_.reserve(contexts_.growing().touched_slots(), contexts_.window().touched_slots()); }
+  void reserve_storage() {
+    storage_.reserve(contexts_.growing().touched_slots(), contexts_.window().touched_slots());
+  }
 
   Reuse reuse_;
   std::optional<int32_t> reach_;

@@ -22,7 +22,8 @@ void Doorbell::wait() {
 }
 
 void merge(Update& all, Update&& more) {
-  std::move(more.prompt_logprobs.begin(), more.prompt_logprobs.end(), std::back_inserter(all.prompt_logprobs));
+  std::move(more.prompt_logprobs.begin(), more.prompt_logprobs.end(),
+            std::back_inserter(all.prompt_logprobs));
   std::move(more.tokens.begin(), more.tokens.end(), std::back_inserter(all.tokens));
   all.prefilled_tokens = more.prefilled_tokens;
   all.finish_reason = more.finish_reason;
@@ -39,7 +40,8 @@ std::optional<Update> Channel::next(std::optional<std::chrono::milliseconds> tim
   }
   if (error_ && !has_news_) throw Error(*error_);
   has_news_ = false;
-  return Update{unread_.prefilled_tokens, std::exchange(unread_.prompt_logprobs, {}), std::exchange(unread_.tokens, {}), unread_.finish_reason, unread_.usage};
+  return Update{unread_.prefilled_tokens, std::exchange(unread_.prompt_logprobs, {}),
+                std::exchange(unread_.tokens, {}), unread_.finish_reason, unread_.usage};
 }
 
 template <typename Change>

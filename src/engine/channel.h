@@ -32,7 +32,8 @@ void merge(Update& all, Update&& more);
 
 class Channel {
  public:
-  Channel(std::shared_ptr<Doorbell> doorbell, int32_t token_count) : doorbell_(std::move(doorbell)), token_count_(token_count) {}
+  Channel(std::shared_ptr<Doorbell> doorbell, int32_t token_count)
+      : doorbell_(std::move(doorbell)), token_count_(token_count) {}
 
   // For the owner.
   std::optional<Update> next(std::optional<std::chrono::milliseconds> timeout);

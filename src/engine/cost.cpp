@@ -10,7 +10,8 @@ namespace hysparse {
 CostReport estimate_cost(const EngineOptions& options, int64_t context) {
   constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
   if (context < 1 || context > kLongest) {
-    fail(ErrorKind::invalid_argument, "the context must be between 1 and ", kLongest, " tokens, not ", context);
+    fail(ErrorKind::invalid_argument, "the context must be between 1 and ", kLongest, " tokens, not ",
+         context);
   }
   const auto cost = [&](const Plan& plan) {
     const DType type = cache_type_for(options, options.dtype == Precision::f32 ? DType::f32 : DType::bf16);

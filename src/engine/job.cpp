@@ -9,11 +9,18 @@
 namespace hysparse {
 
 Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count)
-    : tokens_(std::exchange(request.prompt, {})), request_(std::move(request)), channel_(std::move(channel)), sampler_(request_.sampling, tokens_), usage_{.prompt_tokens = length()} {
+    : tokens_(std::exchange(request.prompt, {})),
+      request_(std::move(request)),
+      channel_(std::move(channel)),
+      sampler_(request_.sampling, tokens_),
+      usage_{.prompt_tokens = length()} {
   // The last token is never run, so it needs no place in the context.
-  request_.max_tokens = std::min(request_.max_tokens, std::min(engine.max_context, engine.cache_capacity) - length() + 1);
+  request_.max_tokens =
+      std::min(request_.max_tokens, std::min(engine.max_context, engine.cache_capacity) - length() + 1);
   request_.top_logprobs = std::min(request_.top_logprobs, token_count);
-  if (!request_.ignore_eos) request_.stop_tokens.insert(request_.stop_tokens.end(), engine.eos_tokens.begin(), engine.eos_tokens.end());
+  if (!request_.ignore_eos)
+    request_.stop_tokens.insert(request_.stop_tokens.end(), engine.eos_tokens.begin(),
+                                engine.eos_tokens.end());
 }
 
 int32_t Job::outputs_from() const {
@@ -37,7 +44,8 @@ void Job::note_reuse(int64_t cached_tokens) {
 }
 
 void Job::add_draws(Segment& segment) const {
-  for (int32_t position = std::max(segment.first_position, segment.demand->goal.outputs_from); position < segment.end(); ++position) {
+  for (int32_t position = std::max(segment.first_position, segment.demand->goal.outputs_from);
+       position < segment.end(); ++position) {
     const bool last = position + 1 == length();
     segment.draws.push_back(last ? sampler_.draw() : Draw{.forced = tokens_[position + 1]});
     segment.draws.back().top_count = request_.top_logprobs;
@@ -48,7 +56,8 @@ void Job::add_draws(Segment& segment) const {
 }
 
 void Job::accept(int32_t position, std::vector<ScoredToken> results) {
-  if (std::any_of(results.begin(), results.end(), [](const ScoredToken& token) { return std::isnan(token.logprob); })) {
+  if (std::any_of(results.begin(), results.end(),
+                  [](const ScoredToken& token) { return std::isnan(token.logprob); })) {
     fail(ErrorKind::checkpoint, "the model's logits are not finite; its weights may be damaged");
   }
   const double elapsed = std::chrono::duration<double>(Clock::now() - submitted_).count();

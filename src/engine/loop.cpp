@@ -13,13 +13,16 @@ namespace {
 constexpr int64_t kLongestContext = int64_t{1} << 30;
 
 // A hash of everything that decides a cache entry's bytes, beyond rounding.
-uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint, const BackendTraits& traits) {
+uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
+                     const BackendTraits& traits) {
   uint64_t identity = checkpoint != nullptr ? checkpoint->fingerprint() : 0;
-  for (const char letter : checkpoint != nullptr ? options.rope_scaling : concat(options.model, traits.name, options.rope_scaling)) {
+  for (const char letter : checkpoint != nullptr ? options.rope_scaling
+                                                 : concat(options.model, traits.name, options.rope_scaling)) {
     identity = random_bits(identity, static_cast<unsigned char>(letter));
   }
-  for (const int setting : {static_cast<int>(traits.activation_type), static_cast<int>(traits.cache_type), static_cast<int>(options.kv_dtype),
-                            static_cast<int>(options.quantize.dense), static_cast<int>(options.quantize.experts), options.quantize.group_size,
+  for (const int setting : {static_cast<int>(traits.activation_type), static_cast<int>(traits.cache_type),
+                            static_cast<int>(options.kv_dtype), static_cast<int>(options.quantize.dense),
+                            static_cast<int>(options.quantize.experts), options.quantize.group_size,
                             options.quantize_activations ? static_cast<int>(traits.device) : -1}) {
     identity = random_bits(identity, setting);
   }
@@ -32,15 +35,19 @@ BackendOptions backend_options(const EngineOptions& options) {
   return {options.dtype, options.threads, options.portable_kernels, options.quantize_activations};
 }
 
-Loop::Loop(EngineOptions options, std::unique_ptr<Backend> backend) : options_(std::move(options)), backend_(std::move(backend)) {
+Loop::Loop(EngineOptions options, std::unique_ptr<Backend> backend)
+    : options_(std::move(options)), backend_(std::move(backend)) {
   validate(options_);
   model_ = describe_model(options_.model, options_.rope_scaling);
   const Plan& plan = model_.plan;
   if (options_.max_context > plan.max_context) {
-    fail(ErrorKind::invalid_argument, "max_context is ", options_.max_context, ", but the model's limit is ", plan.max_context);
+    fail(ErrorKind::invalid_argument, "max_context is ", options_.max_context, ", but the model's limit is ",
+         plan.max_context);
   }
-  if (options_.token_count == 0 || options_.token_count > plan.vocab_size) options_.token_count = plan.vocab_size;
-  const auto checkpoint = options_.random_weights ? nullptr : std::make_unique<Checkpoint>(options_.model, plan);
+  if (options_.token_count == 0 || options_.token_count > plan.vocab_size)
+    options_.token_count = plan.vocab_size;
+  const auto checkpoint =
+      options_.random_weights ? nullptr : std::make_unique<Checkpoint>(options_.model, plan);
   if (!backend_) backend_ = open_backend(options_.device, backend_options(options_));
   const BackendTraits& traits = backend_->traits();
 
@@ -54,7 +61,8 @@ Loop::Loop(EngineOptions options, std::unique_ptr<Backend> backend) : options_(s
   info_.dtype = traits.cache_type == DType::f32 ? Precision::f32 : Precision::bf16;
   info_.reuse = batch_->reuse();
   info_.vocab_size = plan.vocab_size;
-  info_.max_context = std::min(kLongestContext, options_.max_context > 0 ? options_.max_context : plan.max_context);
+  info_.max_context =
+      std::min(kLongestContext, options_.max_context > 0 ? options_.max_context : plan.max_context);
   info_.cache_capacity = batch_->capacity();
   info_.eos_tokens = model_.eos_tokens;
   thread_ = std::thread([this] { run(); });
@@ -73,7 +81,8 @@ std::shared_ptr<Channel> Loop::submit(Request request) {
   {
     const std::lock_guard lock(mutex_);
     if (stats_.running + stats_.waiting >= int64_t{options_.max_queue} + batch_->sequence_limit()) {
-      fail(ErrorKind::queue_full, "the queue is full: ", stats_.running + stats_.waiting, " requests are running or waiting");
+      fail(ErrorKind::queue_full, "the queue is full: ", stats_.running + stats_.waiting,
+           " requests are running or waiting");
     }
     arrivals_.push_back(std::move(job));
     ++stats_.waiting;

@@ -19,6 +19,7 @@ DType cache_type_for(const EngineOptions& options, DType automatic);
 int32_t snapshot_pages(int window);
 
 // Call it once the weights and the workspace are allocated.
-CacheLimits divide_memory(const Backend& backend, const Plan& plan, const EngineOptions& options, int chunk_rows);
+CacheLimits divide_memory(const Backend& backend, const Plan& plan, const EngineOptions& options,
+                          int chunk_rows);
 
 }  // namespace hysparse

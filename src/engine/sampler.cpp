@@ -30,12 +30,17 @@ std::vector<LogitEdit> Sampler::edits() const {
 
 void Sampler::record(Token token) {
   ++drawn_;
-  if (settings_.repetition_penalty == 1 && settings_.presence_penalty == 0 && settings_.frequency_penalty == 0) return;
+  if (settings_.repetition_penalty == 1 && settings_.presence_penalty == 0 &&
+      settings_.frequency_penalty == 0)
+    return;
   LogitEdit& edit = edit_for(token);
   edit.divisor = settings_.repetition_penalty;
-  edit.offset -= settings_.frequency_penalty + (in_output_.insert(token).second ? settings_.presence_penalty : 0);
+  edit.offset -=
+      settings_.frequency_penalty + (in_output_.insert(token).second ? settings_.presence_penalty : 0);
 }
 
-LogitEdit& Sampler::edit_for(Token token) { return edits_.try_emplace(token, LogitEdit{token}).first->second; }
+LogitEdit& Sampler::edit_for(Token token) {
+  return edits_.try_emplace(token, LogitEdit{token}).first->second;
+}
 
 }  // namespace hysparse

@@ -9,7 +9,10 @@
 namespace hysparse {
 
 Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement)
-    : shared_(shared), window_(longest_window(shared.plan)), job_(std::move(job)), cache_(std::move(placement)) {
+    : shared_(shared),
+      window_(longest_window(shared.plan)),
+      job_(std::move(job)),
+      cache_(std::move(placement)) {
   job_->note_reuse(std::count(cache_.known.begin(), cache_.known.end(), true));
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
@@ -45,13 +48,17 @@ std::optional<Claim> Sequence::claim() {
 }
 
 Segment Sequence::segment(int32_t rows) {
-  Segment segment{.demand = &passes_.front(), .first_position = position_, .tokens = std::span(job_->tokens()).subspan(position_, rows), .growing_slots = table_.device()};
+  Segment segment{.demand = &passes_.front(),
+                  .first_position = position_,
+                  .tokens = std::span(job_->tokens()).subspan(position_, rows),
+                  .growing_slots = table_.device()};
   segment.store_slots.reserve(rows);
   for (int32_t position = position_; position < segment.end(); ++position) {
     segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
   }
   if (window_ > 0) {
-    const auto pages = shared_.contexts.take_window(ceil_div(std::max(0, segment.end() - ring_.end()), kPageSlots));
+    const auto pages =
+        shared_.contexts.take_window(ceil_div(std::max(0, segment.end() - ring_.end()), kPageSlots));
     if (!pages) fail(ErrorKind::out_of_memory, "out of memory: no page is free for the window caches");
     ring_.extents.append(*pages);
     segment.window_start = ring_.start;
@@ -71,11 +78,13 @@ void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
   if (!passes_.empty()) return begin_pass();
   decoding_ = true;
   cache_.known.resize(job_->length());
-  passes_.push_back(demand_of(shared_.plan, shared_.schedule, {position_, position_, position_, position_ + 1}));
+  passes_.push_back(
+      demand_of(shared_.plan, shared_.schedule, {position_, position_, position_, position_ + 1}));
 }
 
 std::span<const Token> Sequence::computed() const {
-  return std::span(job_->tokens()).first(std::find(cache_.known.begin(), cache_.known.end(), false) - cache_.known.begin());
+  return std::span(job_->tokens())
+      .first(std::find(cache_.known.begin(), cache_.known.end(), false) - cache_.known.begin());
 }
 
 void Sequence::publish() {

@@ -52,7 +52,7 @@ class Sequence {
   SlotTable table_;
   Ring ring_;
   std::deque<Demand> passes_;
-  int32_t position_ = 0;  // of the next row
+  int32_t position_ = 0;   // of the next row
   bool decoding_ = false;  // all windows are complete at `position_`
 };
 

@@ -11,13 +11,15 @@ constexpr double kAny = std::numeric_limits<double>::max();
 
 void require_within(const char* name, double value, double least, double most = kAny) {
   if (value >= least && value <= most) return;
-  if (most == kAny) fail(ErrorKind::invalid_argument, name, " must be a number of at least ", least, ", not ", value);
+  if (most == kAny)
+    fail(ErrorKind::invalid_argument, name, " must be a number of at least ", least, ", not ", value);
   fail(ErrorKind::invalid_argument, name, " must be between ", least, " and ", most, ", not ", value);
 }
 
 void require_token(const char* where, Token token, int32_t vocab_size) {
   if (token >= 0 && token < vocab_size) return;
-  fail(ErrorKind::invalid_argument, "token id ", token, " in ", where, " is outside the vocabulary of ", vocab_size);
+  fail(ErrorKind::invalid_argument, "token id ", token, " in ", where, " is outside the vocabulary of ",
+       vocab_size);
 }
 
 }  // namespace
@@ -37,11 +39,13 @@ void validate(const Request& request, const EngineInfo& engine, int64_t bytes_pe
   const int64_t length = std::ssize(request.prompt);
   if (length == 0) fail(ErrorKind::invalid_argument, "the prompt is empty");
   if (length > engine.max_context) {
-    fail(ErrorKind::context_length, "prompt is too long: ", length, " tokens > ", engine.max_context, " maximum");
+    fail(ErrorKind::context_length, "prompt is too long: ", length, " tokens > ", engine.max_context,
+         " maximum");
   }
   if (length > engine.cache_capacity) {
-    fail(ErrorKind::out_of_memory, "out of memory: a prompt of ", length, " tokens needs ", readable_bytes(length * bytes_per_token), " of cache, and there is room for ",
-         engine.cache_capacity, " tokens (", readable_bytes(engine.cache_capacity * bytes_per_token), ")");
+    fail(ErrorKind::out_of_memory, "out of memory: a prompt of ", length, " tokens needs ",
+         readable_bytes(length * bytes_per_token), " of cache, and there is room for ", engine.cache_capacity,
+         " tokens (", readable_bytes(engine.cache_capacity * bytes_per_token), ")");
   }
   for (const Token token : request.prompt) require_token("the prompt", token, engine.vocab_size);
   for (const Token token : request.stop_tokens) require_token("stop_tokens", token, engine.vocab_size);

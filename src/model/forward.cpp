@@ -7,12 +7,16 @@ namespace hysparse {
 
 void Forward::run(int token_count) {
   const int rows = step_.total_rows();
-  backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale, work_.streams(rows, plan_.streams * plan_.hidden)});
+  backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale,
+                  work_.streams(rows, plan_.streams * plan_.hidden)});
   for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
-    backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude, angles(rotation, rows)});
+    backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude,
+                     angles(rotation, rows)});
   }
   for (int layer = 0; layer < plan_.layer_count() && step_.rows[layer].input > 0; ++layer) {
-    const bool feeds_bridge = std::any_of(plan_.caches.begin(), plan_.caches.end(), [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
+    const bool feeds_bridge =
+        std::any_of(plan_.caches.begin(), plan_.caches.end(),
+                    [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
     begin_sublayer(weights_.layers[layer].attention, step_.rows[layer].input, feeds_bridge);
     store_bridged(layer);
     project(layer);
@@ -89,7 +93,8 @@ void Forward::project(int layer) {
   for (size_t read = plan.reads.size(); read-- > 0; op = {}) {
     const int rotation = plan.reads[read].rotation;
     if (rows > 0 && (read > 0 || rotation != kNoRotation || plan.query_norm)) {
-      op.queries = {queries(layer, 0), plan_.cache_of(plan).key.dim, weights.query.head_norm, angles(rotation, rows)};
+      op.queries = {queries(layer, 0), plan_.cache_of(plan).key.dim, weights.query.head_norm,
+                    angles(rotation, rows)};
       op.query_output = queries(layer, read);
       op.epsilon = plan_.norm_epsilon;
     }
@@ -137,9 +142,13 @@ void Forward::feed_forward(int layer) {
   const int rows = step_.rows[layer].query;
   begin_sublayer(weights.ffn, rows);
   const Rows input = work_.normed(rows, plan_.hidden);
-  FeedForward op{.input = input, .activation = plan.activation, .dense = weights.dense, .output = work_.update(rows, plan_.hidden)};
+  FeedForward op{.input = input,
+                 .activation = plan.activation,
+                 .dense = weights.dense,
+                 .output = work_.update(rows, plan_.hidden)};
   if (plan.routed()) {
-    backend_.route({input, weights.router, weights.router_bias, plan.routing, work_.chosen_experts, work_.chosen_weights});
+    backend_.route({input, weights.router, weights.router_bias, plan.routing, work_.chosen_experts,
+                    work_.chosen_weights});
     op.experts = weights.experts;
     op.chosen = plan.routing.chosen;
     op.chosen_experts = work_.chosen_experts;
@@ -153,8 +162,10 @@ void Forward::draw_tokens(int token_count) {
   for (int first = 0; first < step_.output_rows; first += work_.logit_rows) {
     const int rows = std::min(work_.logit_rows, step_.output_rows - first);
     const Rows logits = work_.logits(rows, plan_.vocab_size);
-    backend_.linear({work_.normed(step_.output_rows, plan_.hidden).slice(first, rows), std::array{Product{weights_.head, nullptr, logits}}});
-    backend_.sample({logits, plan_.logit_cap, token_count, step_.draws + first, work_.results + int64_t{first} * step_.result_stride, step_.result_stride});
+    backend_.linear({work_.normed(step_.output_rows, plan_.hidden).slice(first, rows),
+                     std::array{Product{weights_.head, nullptr, logits}}});
+    backend_.sample({logits, plan_.logit_cap, token_count, step_.draws + first,
+                     work_.results + int64_t{first} * step_.result_stride, step_.result_stride});
   }
 }
 

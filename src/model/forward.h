@@ -10,7 +10,8 @@ namespace hysparse {
 // The one forward pass: from a step's tokens to cache entries and, in the workspace, its results.
 class Forward {
  public:
-  Forward(Backend& backend, const Plan& plan, const ModelWeights& weights, const Workspace& workspace, const CacheStorage& storage, const Step& step)
+  Forward(Backend& backend, const Plan& plan, const ModelWeights& weights, const Workspace& workspace,
+          const CacheStorage& storage, const Step& step)
       : backend_(backend), plan_(plan), weights_(weights), work_(workspace), storage_(storage), step_(step) {}
 
   // Ids from `token_count` on are never drawn.

@@ -14,7 +14,12 @@ namespace hysparse {
 class Model {
  public:
   Model(Backend& backend, const Plan& plan, ModelWeights weights, int chunk_rows, int token_count)
-      : backend_(backend), plan_(plan), weights_(std::move(weights)), workspace_(backend, plan, chunk_rows), builder_(backend), token_count_(token_count) {}
+      : backend_(backend),
+        plan_(plan),
+        weights_(std::move(weights)),
+        workspace_(backend, plan, chunk_rows),
+        builder_(backend),
+        token_count_(token_count) {}
 
   // Runs one step to its end, and returns a token for each draw of each segment.
   std::vector<std::vector<ScoredToken>> run(std::span<const Segment> segments, const CacheStorage& storage);

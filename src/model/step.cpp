@@ -46,7 +46,8 @@ void count_rows(const std::vector<Run>& runs, size_t layers, Step& step) {
     return rows;
   };
   for (size_t layer = 0; layer < layers; ++layer) {
-    step.rows.push_back({rows_in_stage(3 * layer), rows_in_stage(3 * layer + 1), rows_in_stage(3 * layer + 2)});
+    step.rows.push_back(
+        {rows_in_stage(3 * layer), rows_in_stage(3 * layer + 1), rows_in_stage(3 * layer + 2)});
   }
   step.output_rows = rows_in_stage(3 * layers);
 }
@@ -59,7 +60,8 @@ void append(std::vector<T>& target, const Source& source, int32_t first, int32_t
 }  // namespace
 
 Spans Step::spans_of(int row_count) const {
-  const auto end = std::partition_point(host_spans.begin(), host_spans.end(), [&](const Span& span) { return span.first_row < row_count; });
+  const auto end = std::partition_point(host_spans.begin(), host_spans.end(),
+                                        [&](const Span& span) { return span.first_row < row_count; });
   return {spans, {host_spans.begin(), end}, context_bound};
 }
 
@@ -69,7 +71,8 @@ void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
   size_t varying_bytes = 0;
   for (const Segment& segment : segments) {
     fixed_bytes += 4 * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
-    varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) + segment.edits.size() * sizeof(LogitEdit) + 3 * kAlignment;
+    varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
+                     segment.edits.size() * sizeof(LogitEdit) + 3 * kAlignment;
   }
   next_ = round_up(fixed_bytes, kAlignment);
   host_.resize(next_ + varying_bytes);
@@ -99,7 +102,8 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   std::vector<Draw> draws;
   for (const Segment& segment : segments) {
     window_tables.push_back(stage(segment.window_slots));
-    step.context_bound = std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
+    step.context_bound =
+        std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
     if (segment.draws.empty()) continue;
     draws.insert(draws.end(), segment.draws.begin(), segment.draws.end());
     draws.back().edit_count = static_cast<int32_t>(segment.edits.size());
@@ -115,10 +119,12 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   for (const Run& run : runs) {
     const Segment& segment = segments[run.segment];
     const int32_t count = run.end - run.begin;
-    step.host_spans.push_back({static_cast<int32_t>(tokens.size()), count, run.begin, segment.window_start, segment.growing_slots, window_tables[run.segment]});
+    step.host_spans.push_back({static_cast<int32_t>(tokens.size()), count, run.begin, segment.window_start,
+                               segment.growing_slots, window_tables[run.segment]});
     append(tokens, segment.tokens, run.begin - segment.first_position, count);
     append(growing_slots, segment.store_slots, run.begin - segment.first_position, count);
-    if (!segment.window_slots.empty()) append(window_slots, segment.window_slots, run.begin - segment.window_start, count);
+    if (!segment.window_slots.empty())
+      append(window_slots, segment.window_slots, run.begin - segment.window_start, count);
     for (int32_t position = run.begin; position < run.end; ++position) positions.push_back(position);
   }
   next_ = 0;

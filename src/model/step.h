@@ -15,7 +15,7 @@ struct Segment {
   const Demand* demand = nullptr;
   int32_t first_position = 0;
   std::span<const Token> tokens;
-  std::vector<int32_t> store_slots;      // for each row: in the growing caches, or kNoSlot if the entry is there
+  std::vector<int32_t> store_slots;  // for each row: in the growing caches, or kNoSlot if the entry is there
   const int32_t* growing_slots = nullptr;  // the sequence's table, in the back end's memory
   int32_t window_start = 0;
   std::vector<int32_t> window_slots;  // from `window_start` to the last row; empty without windows
@@ -30,7 +30,7 @@ struct Segment {
 // Pointers are into the back end's memory.
 struct Step {
   std::vector<Stages<int>> rows;  // of each layer
-  int output_rows = 0;  // in the order of the segments
+  int output_rows = 0;            // in the order of the segments
   int result_stride = 1;
 
   const Token* tokens = nullptr;

@@ -14,7 +14,8 @@ namespace {
 // Loads tensors by name. One that the plan does not have gives null.
 class Loader {
  public:
-  Loader(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats, ModelWeights& weights)
+  Loader(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats,
+         ModelWeights& weights)
       : backend_(backend), checkpoint_(checkpoint), formats_(formats), weights_(weights) {
     for (const TensorSpec& tensor : tensors_of(plan)) tensors_.emplace(tensor.name, tensor);
   }
@@ -23,8 +24,9 @@ class Loader {
     const int64_t needed = expected_bytes(formats_);
     const int64_t available = backend_.free_bytes();
     if (needed <= available) return;
-    fail(ErrorKind::out_of_memory, "out of memory: the weights need ", readable_bytes(needed), " but ", backend_.traits().name, " has ", readable_bytes(available),
-         " free; they would take ", readable_bytes(expected_bytes({Quantization::int8, Quantization::int8})), " in int8 and ",
+    fail(ErrorKind::out_of_memory, "out of memory: the weights need ", readable_bytes(needed), " but ",
+         backend_.traits().name, " has ", readable_bytes(available), " free; they would take ",
+         readable_bytes(expected_bytes({Quantization::int8, Quantization::int8})), " in int8 and ",
          readable_bytes(expected_bytes({Quantization::int4, Quantization::int4})), " in int4");
   }
 
@@ -42,14 +44,16 @@ class Loader {
     const MatrixShape shape = tensor->shape;
     std::vector<float> values(shape.elements(), tensor->role == TensorRole::norm ? 1 : 0);
     if (checkpoint_ != nullptr || shape.rows > 1) {
-      const Matrix matrix = checkpoint_ != nullptr ? checkpoint_->read(*tensor) : random_matrix(shape, {}, deviation(shape), ++seed_);
+      const Matrix matrix = checkpoint_ != nullptr ? checkpoint_->read(*tensor)
+                                                   : random_matrix(shape, {}, deviation(shape), ++seed_);
       for (int64_t row = 0; row < shape.rows; ++row) matrix.decode_row(row, &values[row * shape.cols]);
     }
     return put(values);
   }
 
   // With `lower`, the rows of both tensors.
-  const Weight* matrix(const std::string& name, WeightUse use = WeightUse::product, const std::string& lower = "") {
+  const Weight* matrix(const std::string& name, WeightUse use = WeightUse::product,
+                       const std::string& lower = "") {
     const TensorSpec* tensor = find(name);
     if (tensor == nullptr) return nullptr;
     MatrixShape shape = tensor->shape;
@@ -57,10 +61,12 @@ class Loader {
     std::shared_ptr<const Weight> weight;
     if (checkpoint_ == nullptr) {
       // Embeddings of unit size keep the rows distinct through all the layers.
-      weight = backend_.random_weight(shape, format_for(*tensor, formats_, {DType::bf16}), use, use == WeightUse::table ? 1 : deviation(shape), ++seed_);
+      weight = backend_.random_weight(shape, format_for(*tensor, formats_, {DType::bf16}), use,
+                                      use == WeightUse::table ? 1 : deviation(shape), ++seed_);
     } else {
       Matrix stored = checkpoint_->read(*tensor);
-      if (!lower.empty()) stored = stack_rows(std::array{stored, checkpoint_->read(tensors_.at(lower))}, shape);
+      if (!lower.empty())
+        stored = stack_rows(std::array{stored, checkpoint_->read(tensors_.at(lower))}, shape);
       weight = backend_.prepare(convert_matrix(stored, format_for(*tensor, formats_, stored.format)), use);
     }
     return own(weight, matrix_bytes(shape, weight->format()));
@@ -71,7 +77,8 @@ class Loader {
   }
 
   SublayerWeights sublayer(const std::string& name, const std::string& input_norm) {
-    return {vector(name + "_mix.weight"), vector(name + "_mix.bias"), vector(input_norm), vector(name + "_output_norm.weight")};
+    return {vector(name + "_mix.weight"), vector(name + "_mix.bias"), vector(input_norm),
+            vector(name + "_output_norm.weight")};
   }
 
  private:
@@ -118,8 +125,10 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
       .query = load.projection(attention + "q"),
       .output = load.projection(attention + "o"),
       .ffn = load.sublayer(prefix + "mlp", prefix + "post_attention_layernorm.weight"),
-      .dense = {load.matrix(dense + "gate_proj.weight", WeightUse::gate_up, dense + "up_proj.weight"), load.matrix(dense + "down_proj.weight")},
-      .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up), load.matrix(mlp + "experts.down_proj")},
+      .dense = {load.matrix(dense + "gate_proj.weight", WeightUse::gate_up, dense + "up_proj.weight"),
+                load.matrix(dense + "down_proj.weight")},
+      .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up),
+                  load.matrix(mlp + "experts.down_proj")},
       .router = load.matrix(mlp + "gate.weight"),
       .router_bias = load.vector(mlp + "gate.e_score_correction_bias")};
   for (size_t read = 0; read < plan.reads.size(); ++read) {
@@ -131,7 +140,8 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
 
 }  // namespace
 
-ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats) {
+ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
+                          const WeightFormats& formats) {
   ModelWeights weights;
   Loader load(backend, plan, checkpoint, formats, weights);
   load.check_room();
@@ -141,9 +151,11 @@ ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* 
   }
   for (const CachePlan& cache : plan.caches) {
     const std::string prefix = layer_prefix(cache.layer) + "self_attn.";
-    weights.caches.push_back({load.vector(prefix + "kv_norm.weight"), load.projection(prefix + "k"), load.projection(prefix + "v")});
+    weights.caches.push_back({load.vector(prefix + "kv_norm.weight"), load.projection(prefix + "k"),
+                              load.projection(prefix + "v")});
   }
-  for (const Rotation& rotation : plan.rotations) weights.frequencies.push_back(load.put(rotation.frequencies));
+  for (const Rotation& rotation : plan.rotations)
+    weights.frequencies.push_back(load.put(rotation.frequencies));
   weights.head_input.input_norm = load.vector("model.norm.weight");
   weights.head = plan.tied_embeddings ? weights.embedding : load.matrix("lm_head.weight");
   return weights;

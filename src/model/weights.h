@@ -62,6 +62,7 @@ struct ModelWeights {
 };
 
 // Without a checkpoint the weights are random, and scaled so that routing spreads over the experts.
-ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats);
+ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
+                          const WeightFormats& formats);
 
 }  // namespace hysparse

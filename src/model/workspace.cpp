@@ -37,8 +37,12 @@ Widths widths_of(const Plan& plan) {
 }  // namespace
 
 Workspace::Workspace(Backend& backend, const Plan& plan, int chunk_rows) {
-  const auto bytes = [&](int64_t count) -> void* { return buffers_.emplace_back(backend.allocate(count)).get(); };
-  const auto rows_of = [&](int64_t cols, DType type) { return Activations{bytes(bytes_of(type, chunk_rows * cols)), type}; };
+  const auto bytes = [&](int64_t count) -> void* {
+    return buffers_.emplace_back(backend.allocate(count)).get();
+  };
+  const auto rows_of = [&](int64_t cols, DType type) {
+    return Activations{bytes(bytes_of(type, chunk_rows * cols)), type};
+  };
   const auto words = [&](int64_t cols) { return rows_of(cols, DType::f32).data; };
   const DType type = backend.traits().activation_type;
   const Widths widths = widths_of(plan);
@@ -56,14 +60,16 @@ Workspace::Workspace(Backend& backend, const Plan& plan, int chunk_rows) {
   keys = rows_of(widths.keys, type);
   values = rows_of(widths.values, type);
   attended = rows_of(widths.attended, type);
-  for (const Rotation& rotation : plan.rotations) angles.push_back(rows_of(2 * std::ssize(rotation.frequencies), DType::f32));
+  for (const Rotation& rotation : plan.rotations)
+    angles.push_back(rows_of(2 * std::ssize(rotation.frequencies), DType::f32));
   selection.slots = static_cast<int32_t*>(words(int64_t{widths.kv_heads} * widths.selected));
   selection.counts = static_cast<int32_t*>(words(widths.kv_heads));
   chosen_experts = static_cast<int32_t*>(words(widths.chosen));
   chosen_weights = static_cast<float*>(words(widths.chosen));
   logit_rows = std::min(chunk_rows, std::max(64, chunk_rows / 64));
   logits = {bytes(bytes_of(DType::f32, int64_t{logit_rows} * plan.vocab_size)), DType::f32};
-  results = static_cast<Alternative*>(bytes(int64_t{chunk_rows} * (1 + kMaxTopLogprobs) * int64_t{sizeof(Alternative)}));
+  results = static_cast<Alternative*>(
+      bytes(int64_t{chunk_rows} * (1 + kMaxTopLogprobs) * int64_t{sizeof(Alternative)}));
 }
 
 }  // namespace hysparse

@@ -38,7 +38,8 @@ double query_row_multiplies(const Plan& plan, const LayerPlan& layer) {
 
 int64_t entry_bytes(const Plan& plan, DType type, bool growing) {
   int64_t elements = 0;
-  for (const CachePlan& cache : plan.caches) elements += cache.grows() == growing ? cache.entry_elements() : 0;
+  for (const CachePlan& cache : plan.caches)
+    elements += cache.grows() == growing ? cache.entry_elements() : 0;
   return bytes_of(type, elements);
 }
 
@@ -58,7 +59,8 @@ void add_weights(const Plan& plan, const WeightFormats& formats, Cost& cost) {
       cost.expert_bytes += matrix_bytes(tensor.shape, format);
       cost.active_expert_bytes += matrix_bytes(active, format);
     }
-    const bool is_head = tensor.name == (plan.tied_embeddings ? "model.embed_tokens.weight" : "lm_head.weight");
+    const bool is_head =
+        tensor.name == (plan.tied_embeddings ? "model.embed_tokens.weight" : "lm_head.weight");
     if (tensor.role == TensorRole::embedding && !is_head) active.rows = 1;
     cost.total_parameters += tensor.shape.elements();
     cost.active_parameters += active.elements();
@@ -69,7 +71,8 @@ void add_weights(const Plan& plan, const WeightFormats& formats, Cost& cost) {
 
 }  // namespace
 
-FlopCounter::FlopCounter(const Plan& plan) : layers_(plan.layers.size()), per_output_(2.0 * plan.vocab_size * plan.hidden) {
+FlopCounter::FlopCounter(const Plan& plan)
+    : layers_(plan.layers.size()), per_output_(2.0 * plan.vocab_size * plan.hidden) {
   const double mixing = plan.streams > 1 ? 4.0 * plan.streams * plan.streams * plan.hidden : 0;
   for (int index = 0; index < plan.layer_count(); ++index) {
     layers_[index].per_row = {mixing, 0, mixing + 2 * query_row_multiplies(plan, plan.layers[index])};
@@ -79,7 +82,8 @@ FlopCounter::FlopCounter(const Plan& plan) : layers_(plan.layers.size()), per_ou
     (cache.grows() ? per_row.input : per_row.window) += 2.0 * cache.entry_elements() * plan.hidden;
   }
   for_each_read(plan, [&](int index, const CachePlan& cache, double limit) {
-    layers_[index].reads.push_back({2.0 * plan.layers[index].heads * (cache.key.dim + cache.value.dim), limit});
+    layers_[index].reads.push_back(
+        {2.0 * plan.layers[index].heads * (cache.key.dim + cache.value.dim), limit});
   });
 }
 
@@ -89,9 +93,11 @@ double FlopCounter::count(const Demand& demand, int32_t begin, int32_t end) cons
   for (size_t index = 0; index < layers_.size(); ++index) {
     const Stages<int32_t>& first = demand.layers[index];
     const Stages<double>& per_row = layers_[index].per_row;
-    flops += per_row.input * rows_from(first.input) + per_row.window * rows_from(first.window) + per_row.query * rows_from(first.query);
+    flops += per_row.input * rows_from(first.input) + per_row.window * rows_from(first.window) +
+             per_row.query * rows_from(first.query);
     for (const Read& read : layers_[index].reads) {
-      flops += read.per_key * (keys_read_before(end, read.key_limit) - keys_read_before(end - rows_from(first.query), read.key_limit));
+      flops += read.per_key * (keys_read_before(end, read.key_limit) -
+                               keys_read_before(end - rows_from(first.query), read.key_limit));
     }
   }
   return flops;
@@ -118,9 +124,11 @@ Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const WeightFo
   const auto prefill = [&](Prefill schedule) {
     return counter.count(demand_of(plan, schedule, {0, 0, context - 1, context}), 0, context);
   };
-  Cost cost{cache_bytes(plan, cache_type, context), prefill(Prefill::demand), prefill(Prefill::exit), prefill(Prefill::all)};
+  Cost cost{cache_bytes(plan, cache_type, context), prefill(Prefill::demand), prefill(Prefill::exit),
+            prefill(Prefill::all)};
   for_each_read(plan, [&](int /*index*/, const CachePlan& cache, double limit) {
-    cost.decode_cache_bytes += bytes_of(cache_type, cache.entry_elements() * std::min<int64_t>(context, static_cast<int64_t>(limit)));
+    cost.decode_cache_bytes += bytes_of(
+        cache_type, cache.entry_elements() * std::min<int64_t>(context, static_cast<int64_t>(limit)));
   });
   add_weights(plan, formats, cost);
   return cost;

@@ -4,10 +4,12 @@
 
 namespace hysparse {
 
-std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known, int32_t outputs_from, std::span<const int32_t> snapshots) {
+std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known,
+                               int32_t outputs_from, std::span<const int32_t> snapshots) {
   const auto demand_for = [&](Goal goal) {
     for (const int32_t position : snapshots) {
-      if (position <= std::min(goal.entries_from, goal.outputs_from)) goal.resume = std::max(goal.resume, position);
+      if (position <= std::min(goal.entries_from, goal.outputs_from))
+        goal.resume = std::max(goal.resume, position);
     }
     return demand_of(plan, schedule, goal);
   };

@@ -9,8 +9,10 @@
 
 namespace hysparse {
 
-// The passes that compute every entry not `known`, and then the outputs from `outputs_from` on. `snapshots` are
-// the positions at which complete windows can be had. A pass starts at one of them or rebuilds its windows.
-std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known, int32_t outputs_from, std::span<const int32_t> snapshots);
+// The passes that compute every entry not `known`, and then the outputs from `outputs_from` on. `snapshots`
+// are the positions at which complete windows can be had. A pass starts at one of them or rebuilds its
+// windows.
+std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known,
+                               int32_t outputs_from, std::span<const int32_t> snapshots);
 
 }  // namespace hysparse

@@ -12,7 +12,8 @@ constexpr double kSmallestStep = 1.0 / 8;
 
 }  // namespace
 
-StepBudget::StepBudget(const Plan& plan, Prefill schedule, int chunk_rows) : counter_(plan), chunk_rows_(chunk_rows) {
+StepBudget::StepBudget(const Plan& plan, Prefill schedule, int chunk_rows)
+    : counter_(plan), chunk_rows_(chunk_rows) {
   chunk_flops_ = counter_.count(demand_of(plan, schedule, {0, 0, chunk_rows, chunk_rows}), 0, chunk_rows);
   // Never less than the whole model takes for one row, should the plan need almost nothing of the others.
   chunk_flops_ = std::max(chunk_flops_, counter_.count(demand_of(plan, schedule, {0, 0, 0, 1}), 0, 1));
@@ -53,7 +54,8 @@ std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims) {
 void StepBudget::observe(double seconds) {
   // A small step says little about the rate of a large one.
   if (granted_flops_ < shared_flops_ / 2 || seconds <= 0) return;
-  shared_flops_ = std::clamp(granted_flops_ * kSharedStepSeconds / seconds, chunk_flops_ * kSmallestStep, chunk_flops_ * kLargestStep);
+  shared_flops_ = std::clamp(granted_flops_ * kSharedStepSeconds / seconds, chunk_flops_ * kSmallestStep,
+                             chunk_flops_ * kLargestStep);
 }
 
 // At least one.
