@@ -1,2 +1,5 @@
 add_executable(attention_bench attention_bench.cpp)
 target_link_libraries(attention_bench PRIVATE hysparse_backend)
+
+add_executable(engine_bench engine_bench.cpp)
+target_link_libraries(engine_bench PRIVATE hysparse_engine)

@@ -7,3 +7,6 @@ target_link_libraries(hysparse_test_support PUBLIC hysparse_backend GTest::gtest
 
 hysparse_test(backend)
 hysparse_test(checkpoint hysparse_compress GTest::gmock)
+hysparse_test(plan hysparse_checkpoint hysparse_scheduler)
+hysparse_test(cache hysparse_cache)
+hysparse_test(engine hysparse_engine)

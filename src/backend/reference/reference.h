@@ -5,7 +5,7 @@
 namespace hysparse {
 
 // Every operation in plain loops and f64: the definition that the other back ends are tested against.
-class ReferenceBackend final : public HostBackend {
+class ReferenceBackend : public HostBackend {
  public:
   explicit ReferenceBackend(const BackendOptions& options);
 

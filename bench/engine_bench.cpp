@@ -1,0 +1,243 @@
+// Times the engine from token ids, with no Python, and prints a JSON line for each scenario.
+//
+//   engine_bench MODEL [SETTING=VALUE]... SCENARIO...
+//
+// Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk.
+// A MODEL that is not a folder gets random weights. Scenarios, with N tokens:
+//   prefill:N    time to the first token
+//   decode:N:B   B different contexts decode together; shared:N:B is the same with one context read B times
+//   edit:N       time to the first token after an edit in the middle, and after appending 8192 tokens
+//   mixed:N      gaps between the tokens of 32 sequences at 8192 while a prompt of N arrives
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <filesystem>
+#include <map>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "base/integers.h"
+#include "hysparse/cost.h"
+#include "hysparse/engine.h"
+
+namespace hysparse {
+namespace {
+
+using namespace std::chrono_literals;
+
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+template <typename Enum>
+Enum choose(const std::string& value, const std::vector<std::string>& names) {
+  const auto found = std::find(names.begin(), names.end(), value);
+  if (found == names.end()) throw std::invalid_argument("unknown value " + value);
+  return static_cast<Enum>(found - names.begin());
+}
+
+void set(EngineOptions& options, const std::string& key, const std::string& value) {
+  const std::vector<std::string> formats{"none", "fp8", "int8", "int4"};
+  if (key == "device")
+    options.device = choose<Device>(value, {"auto", "cpu", "cuda", "reference"});
+  else if (key == "dtype")
+    options.dtype = choose<Precision>(value, {"auto", "f32", "bf16"});
+  else if (key == "prefill")
+    options.prefill = choose<Prefill>(value, {"demand", "exit", "all"});
+  else if (key == "kv")
+    options.kv_dtype = choose<CachePrecision>(value, {"auto", "fp8"});
+  else if (key == "dense")
+    options.quantize.dense = choose<Quantization>(value, formats);
+  else if (key == "experts")
+    options.quantize.experts = choose<Quantization>(value, formats);
+  else if (key == "group")
+    options.quantize.group_size = std::stoi(value);
+  else if (key == "activations")
+    options.quantize_activations = value == "1";
+  else if (key == "portable")
+    options.portable_kernels = value == "1";
+  else if (key == "threads")
+    options.threads = std::stoi(value);
+  else if (key == "chunk")
+    options.chunk_size = std::stoi(value);
+  else
+    throw std::invalid_argument("unknown setting " + key);
+}
+
+class Bench {
+ public:
+  explicit Bench(const EngineOptions& options) : options_(options), engine_(options) {
+    // Loads kernels and sizes scratch memory.
+    first_token(fresh(std::min<int64_t>(engine_.info().max_context - 8,
+                                        engine_.info().device == Device::cuda ? 20000 : 600)));
+  }
+
+  std::map<std::string, double> run(const std::string& name, int64_t length, int count) {
+    if (name == "prefill") return prefill(length);
+    if (name == "decode" || name == "shared") return decode(length, count, name == "shared");
+    if (name == "edit") return edit(length);
+    if (name == "mixed") return mixed(length);
+    throw std::invalid_argument("unknown scenario " + name);
+  }
+
+ private:
+  std::vector<Token> fresh(int64_t length) {
+    std::vector<Token> tokens(length);
+    for (Token& token : tokens)
+      token = static_cast<Token>(random_bits(1, ++drawn_) % engine_.info().vocab_size);
+    return tokens;
+  }
+
+  // A context that is already cached: the one that `prefill` read, if it has this length.
+  const std::vector<Token>& cached(int64_t length) {
+    if (std::ssize(latest_) != length) prefill(length);
+    return latest_;
+  }
+
+  double first_token(const std::vector<Token>& prompt) {
+    const double started = now();
+    Generation generation = engine_.submit({.prompt = prompt, .max_tokens = 1});
+    while (generation.next().tokens.empty()) {
+    }
+    return now() - started;
+  }
+
+  // Sampled, since greedy sequences of a random model repeat one token and so take the same experts.
+  Generation start_decoding(const std::vector<Token>& prompt) {
+    return engine_.submit({.prompt = prompt,
+                           .max_tokens = 1 << 20,
+                           .sampling = {.temperature = 1, .seed = ++drawn_},
+                           .ignore_eos = true});
+  }
+
+  static void await_tokens(Generation& generation, int64_t count) {
+    for (Update update; update.usage.completion_tokens < count; update = generation.next()) {
+      if (update.finish_reason) throw std::runtime_error("the context is full");
+    }
+  }
+
+  std::map<std::string, double> prefill(int64_t length) {
+    latest_ = fresh(length);
+    const double seconds = prefill_seconds_ = first_token(latest_);
+    const Cost cost = estimate_cost(options_, length).model;
+    const double flops =
+        std::vector{cost.demand_flops, cost.exit_flops, cost.all_flops}[static_cast<int>(options_.prefill)];
+    return {{"seconds", seconds}, {"tflops", flops / seconds / 1e12}};
+  }
+
+  std::map<std::string, double> decode(int64_t length, int count, bool shared) {
+    constexpr int64_t kWarmUp = 8;
+    constexpr int64_t kSteps = 64;
+    std::vector<std::vector<Token>> prompts{cached(length)};
+    while (std::ssize(prompts) < count) {
+      prompts.push_back(shared ? prompts.front() : fresh(length));
+      if (!shared) first_token(prompts.back());
+    }
+    std::vector<Generation> generations;
+    for (const auto& prompt : prompts) generations.push_back(start_decoding(prompt));
+    for (Generation& generation : generations) await_tokens(generation, kWarmUp);
+    // Once all are decoding, every step gives each of them one token.
+    const Usage before = generations.back().next().usage;
+    Usage after = before;
+    while (after.completion_tokens < before.completion_tokens + kSteps)
+      after = generations.back().next().usage;
+    const auto running = static_cast<double>(engine_.stats().running);
+    stop(generations);
+    const double step = (after.decode_seconds - before.decode_seconds) /
+                        static_cast<double>(after.completion_tokens - before.completion_tokens);
+    const Cost cost = estimate_cost(options_, length).model;
+    std::map<std::string, double> figures{
+        {"step_ms", step * 1e3}, {"tokens_per_s", running / step}, {"running", running}};
+    if (count == 1)
+      figures["gb_per_s"] =
+          static_cast<double>(cost.decode_weight_bytes + cost.decode_cache_bytes) / step / 1e9;
+    return figures;
+  }
+
+  std::map<std::string, double> edit(int64_t length) {
+    std::vector<Token> prompt = cached(length);
+    const std::vector<Token> insertion = fresh(37);
+    prompt.insert(prompt.erase(prompt.begin() + length / 2, prompt.begin() + length / 2 + 100),
+                  insertion.begin(), insertion.end());
+    const double edited = first_token(prompt);
+    const std::vector<Token> more = fresh(8192);
+    prompt.insert(prompt.end(), more.begin(), more.end());
+    return {{"edit_s", edited}, {"append_s", first_token(prompt)}};
+  }
+
+  std::map<std::string, double> mixed(int64_t length) {
+    cached(length);
+    std::vector<Generation> generations;
+    for (int i = 0; i < 32; ++i) generations.push_back(start_decoding(fresh(8192)));
+    for (Generation& generation : generations) await_tokens(generation, 4);
+    const std::vector<Token> prompt = fresh(length);
+    double last = generations.front().next().usage.decode_seconds;
+    Generation arrival = engine_.submit({.prompt = prompt, .max_tokens = 1});
+    double longest_gap = 0;
+    Update news;
+    // It goes on past the arrival's end, which costs the others time as well.
+    for (int after_end = 0; after_end < 3; after_end += news.finish_reason ? 1 : 0) {
+      const double seconds = generations.front().next().usage.decode_seconds;
+      longest_gap = std::max(longest_gap, seconds - last);
+      last = seconds;
+      news = arrival.next(0ms).value_or(news);
+    }
+    stop(generations);
+    return {{"longest_gap_ms", longest_gap * 1e3},
+            {"seconds", news.usage.prefill_seconds},
+            {"alone_s", prefill_seconds_}};
+  }
+
+  static void stop(std::vector<Generation>& generations) {
+    for (Generation& generation : generations) generation.cancel();
+    for (Generation& generation : generations) generation.wait();
+  }
+
+  EngineOptions options_;
+  Engine engine_;
+  uint64_t drawn_ = 0;
+  std::vector<Token> latest_;
+  double prefill_seconds_ = 0;
+};
+
+void run(const std::vector<std::string>& arguments) {
+  if (arguments.size() < 2)
+    throw std::invalid_argument("usage: engine_bench MODEL [SETTING=VALUE]... SCENARIO...");
+  EngineOptions options{.model = arguments[0],
+                        .random_weights = !std::filesystem::is_directory(arguments[0])};
+  std::string settings;
+  std::vector<std::string> scenarios;
+  for (auto argument = arguments.begin() + 1; argument != arguments.end(); ++argument) {
+    const size_t equals = argument->find('=');
+    if (equals == std::string::npos) {
+      scenarios.push_back(*argument);
+    } else {
+      set(options, argument->substr(0, equals), argument->substr(equals + 1));
+      settings += (settings.empty() ? "" : " ") + *argument;
+    }
+  }
+  Bench bench(options);
+  for (const std::string& scenario : scenarios) {
+    std::vector<std::string> parts;
+    std::istringstream text(scenario);
+    for (std::string part; std::getline(text, part, ':');) parts.push_back(part);
+    const auto figures =
+        bench.run(parts.at(0), std::stoll(parts.at(1)), parts.size() > 2 ? std::stoi(parts[2]) : 1);
+    std::printf(R"({"model": "%s", "settings": "%s", "scenario": "%s")", options.model.c_str(),
+                settings.c_str(), scenario.c_str());
+    for (const auto& [name, value] : figures) std::printf(R"(, "%s": %.4g)", name.c_str(), value);
+    std::printf("}\n");
+    std::fflush(stdout);
+  }
+}
+
+}  // namespace
+}  // namespace hysparse
+
+int main(int argc, char** argv) try {
+  hysparse::run({argv + 1, argv + argc});
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "error: %s\n", error.what());
+  return 1;
+}

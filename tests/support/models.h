@@ -1,0 +1,41 @@
+#pragma once
+
+#include <filesystem>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "hysparse/request.h"
+
+namespace hysparse::test {
+
+// A new folder, removed with all in it.
+class ScratchFolder {
+ public:
+  ScratchFolder();
+  ScratchFolder(const ScratchFolder&) = delete;
+  ~ScratchFolder() { std::filesystem::remove_all(path_); }
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+inline int between(std::mt19937& random, int least, int most) {
+  return least + static_cast<int>(random() % (most - least + 1));
+}
+
+// Writes the config.json of a tiny model with any of the family's features, and returns its path.
+std::string write_random_config(const ScratchFolder& folder, std::mt19937& random);
+
+// A tiny HySparse2 whose entries reach back 10 tokens.
+std::string write_small_hysparse2(const ScratchFolder& folder);
+
+constexpr int kSmallVocabulary = 90;
+
+std::vector<Token> random_tokens(std::mt19937& random, int count);
+
+// In order of name.
+std::vector<std::string> folders_in(const std::string& parent);
+
+}  // namespace hysparse::test
