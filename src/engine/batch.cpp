@@ -121,13 +121,15 @@ void Batch::admit() {
   }
 }
 
+// Whether a prefill under way is mostly work that this job needs too.
 bool Batch::shares_prefill(const Job& job) {
-  return reuse_ != Reuse::off && std::any_of(running_.begin(), running_.end(), [&](Sequence& other) {
-           const int32_t worthwhile = std::max(other.position() + kWorthWaitingFor, other.job().length() / 2);
-           return !other.decoding() && other.job().salt() == job.salt() &&
-                  common_prefix(other.job().tokens(), std::span(job.tokens()).first(job.reusable())) >=
-                      worthwhile;
-         });
+  if (reuse_ == Reuse::off) return false;
+  const auto tokens = std::span(job.tokens()).first(job.reusable());
+  return std::any_of(running_.begin(), running_.end(), [&](Sequence& other) {
+    if (other.decoding() || !other.claim() || other.job().salt() != job.salt()) return false;
+    const int32_t gain = common_prefix(other.job().tokens(), tokens) - other.reused();
+    return gain >= std::max(kWorthWaitingFor, (other.job().length() - other.reused()) / 2);
+  });
 }
 
 std::optional<Placement> Batch::place(const Job& job) {

@@ -12,8 +12,9 @@ Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement pla
     : shared_(shared),
       window_(longest_window(shared.plan)),
       job_(std::move(job)),
-      cache_(std::move(placement)) {
-  job_->note_reuse(std::count(cache_.known.begin(), cache_.known.end(), true));
+      cache_(std::move(placement)),
+      reused_(static_cast<int32_t>(std::count(cache_.known.begin(), cache_.known.end(), true))) {
+  job_->note_reuse(reused_);
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
   passes_ = plan_passes(shared.plan, shared.schedule, cache_.known, job_->outputs_from(), snapshots);

@@ -27,7 +27,7 @@ class Sequence {
   Job& job() { return *job_; }
   std::unique_ptr<Job> release() { return std::move(job_); }
   bool decoding() const { return decoding_; }
-  int32_t position() const { return position_; }
+  int32_t reused() const { return reused_; }
   std::span<const int32_t> slots() const { return table_.host(); }
 
   // Finds a slot for every token. False if memory is full.
@@ -49,6 +49,7 @@ class Sequence {
   int window_;
   std::unique_ptr<Job> job_;
   Placement cache_;
+  int32_t reused_;  // entries that were there at the start
   SlotTable table_;
   Ring ring_;
   std::deque<Demand> passes_;

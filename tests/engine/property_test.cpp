@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <map>
+#include <tuple>
 
 #include "base/fail.h"
 #include "cache/extents.h"
@@ -58,6 +60,8 @@ void mutate(std::vector<Token>& tokens, const std::vector<Token>& other, std::mt
 }
 
 TEST_P(Properties, AnyHistoryGivesAColdRunsAnswer) {
+  // Every back end is asked the same.
+  static std::map<std::tuple<int, int, size_t>, Update> cold_answers;
   int64_t reused = 0;
   int64_t reused_after_edits = 0;
   for (int seed = 0; seed < 24; ++seed) {
@@ -101,7 +105,9 @@ TEST_P(Properties, AnyHistoryGivesAColdRunsAnswer) {
       }
       for (size_t i = 0; i < conversations.size(); ++i) {
         const Update result = generations[i].wait();
-        expect_same(result, cold.submit(requests[i]).wait());
+        const auto [answer, is_new] = cold_answers.try_emplace({seed, turn, i});
+        if (is_new) answer->second = cold.submit(requests[i]).wait();
+        expect_same(result, answer->second);
         (engine->info().reuse == Reuse::full ? reused_after_edits : reused) += result.usage.cached_tokens;
         for (const Token token : ids_of(result.tokens)) conversations[i].push_back(token);
       }
