@@ -28,6 +28,7 @@ namespace hysparse::cpu::HWY_NAMESPACE {
 const Kernels* kernel_table() {
   static const Kernels table{
       .name = hwy::TargetName(HWY_TARGET),
+      .sum_of_squares = sum_of_squares,
       .dots = dots,
       .scale = scale,
       .add_scaled = add_scaled,

@@ -14,6 +14,15 @@ constexpr int kPanelWidth = 32;  // outputs in a panel of weights
 constexpr int kInputGroup = 32;  // activations that share an INT8 scale; a panel's depth is padded to it
 constexpr int kKeyTile = 96;     // keys that attention gathers at a time
 constexpr int kMaximaTile = 16;  // keys that share a recorded maximum
+constexpr int kDotRows = 3;      // that `dots` takes at once
+
+struct FloatRows {
+  const float* data = nullptr;
+  int64_t stride = 0;
+  int count = 0;
+
+  const float* clamped(int row) const { return data + (row < count ? row : count - 1) * stride; }
+};
 
 // The weights of 32 outputs, as [word, output]: each 32-bit word holds consecutive inputs of one output.
 // Byte b of an INT4 word holds inputs b and b + 4. f16 is plain [input, output], as its conversion needs.
@@ -24,6 +33,7 @@ struct Panel {
   DType scale_type = DType::f32;  // or bf16
   int depth = 0;
   int group = 0;
+  int outputs = 0;  // the rest is padding, whose products may be left unwritten
 };
 
 struct InputScale {
@@ -74,8 +84,9 @@ struct Softmax {
 struct Kernels {
   const char* name;
 
-  // output[r] = vector · rows[r]
-  void (*dots)(const float* vector, const float* rows, int64_t stride, int count, int size, float* output);
+  float (*sum_of_squares)(const float* input, int size);
+  // output[l, r] = left[l] · right[r]
+  void (*dots)(FloatRows left, FloatRows right, int size, float* output);
   // output = input * factor * weights, without weights if null. Output may be input.
   void (*scale)(const float* input, float factor, const float* weights, int size, float* output);
   void (*add_scaled)(const float* input, float factor, int size, float* output);

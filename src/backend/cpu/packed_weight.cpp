@@ -72,7 +72,8 @@ PackedWeight::PackedWeight(const Matrix& source, WeightUse use, WeightArena& are
 Panel PackedWeight::panel(int matrix, int index) const {
   // The scales come first, so that reading the panel before prefetches them.
   const std::byte* scales = data_.get() + (int64_t{matrix} * panels() + index) * panel_bytes();
-  return {scales + scale_bytes_, scales, format().type, scale_type_, shape().cols, format().group};
+  const int width = gated_ ? kPanelWidth : std::min(kPanelWidth, outputs() - index * kPanelWidth);
+  return {scales + scale_bytes_, scales, format().type, scale_type_, shape().cols, format().group, width};
 }
 
 void PackedWeight::pack_panel(const Matrix& source, int matrix, int index) {

@@ -81,24 +81,30 @@ void Products::run_task(const Task& task, Worker& worker) const {
   const float* input = in_place ? job.input + int64_t{task.first_row} * depth : worker.gathered.data();
   const QuantizedRows quantized{worker.quantized.data(), worker.scales.data(), ceil_div(depth, kInputGroup)};
 
+  const auto multiply = [&](int index, float* target, int64_t stride) {
+    const Panel panel = weight.panel(job.matrix, index);
+    if (block.quantized) return kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
+    kernels_.multiply(input, task.rows, panel, target, stride);
+  };
+
+  constexpr int64_t kTileStride = int64_t{2} * kPanelWidth;
+  float* tile = worker.tile.reserve(task.rows * kTileStride);
   const int step = weight.gated() ? 2 : 1;
-  const int64_t stride = int64_t{step} * kPanelWidth;
-  float* tile = worker.tile.reserve(task.rows * stride);
   for (int index = task.first_panel; index < task.end_panel; index += step) {
-    for (int part = 0; part < step; ++part) {
-      const Panel panel = weight.panel(job.matrix, index + part);
-      float* target = tile + ptrdiff_t{part} * kPanelWidth;
-      if (block.quantized) {
-        kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
-      } else {
-        kernels_.multiply(input, task.rows, panel, target, stride);
-      }
-    }
-    if (weight.gated()) kernels_.activate(job.activation, task.rows, tile);
     const int column = index / step * kPanelWidth;
-    kernels_.store_tile(tile, stride, task.rows, std::min(kPanelWidth, weight.outputs() - column),
-                        job.bias != nullptr ? job.bias + column : nullptr,
-                        job.output + int64_t{task.first_row} * weight.outputs() + column, weight.outputs());
+    const int width = std::min(kPanelWidth, weight.outputs() - column);
+    float* output = job.output + int64_t{task.first_row} * weight.outputs() + column;
+    if (!weight.gated() && width == kPanelWidth && job.bias == nullptr) {
+      multiply(index, output, weight.outputs());
+      continue;
+    }
+    multiply(index, tile, kTileStride);
+    if (weight.gated()) {
+      multiply(index + 1, tile + kPanelWidth, kTileStride);
+      kernels_.activate(job.activation, task.rows, tile);
+    }
+    kernels_.store_tile(tile, kTileStride, task.rows, width,
+                        job.bias != nullptr ? job.bias + column : nullptr, output, weight.outputs());
   }
 }
 

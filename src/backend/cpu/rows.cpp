@@ -10,9 +10,7 @@ namespace {
 float* row_of(const Rows& rows, int64_t row) { return rows.as<float>() + row * rows.cols; }
 
 float inverse_rms(const Kernels& kernels, const float* values, int size, float epsilon) {
-  float squares = 0;
-  kernels.dots(values, values, 0, 1, size, &squares);
-  return 1 / std::sqrt(squares / static_cast<float>(size) + epsilon);
+  return 1 / std::sqrt(kernels.sum_of_squares(values, size) / static_cast<float>(size) + epsilon);
 }
 
 void add_update(const Kernels& kernels, const MixNorm& op, int64_t row, float* scratch) {
@@ -28,7 +26,7 @@ void add_update(const Kernels& kernels, const MixNorm& op, int64_t row, float* s
   }
 }
 
-// `gates` has room for two for each stream.
+// `gates` has two for each stream: the row's products with the mixing weights, if there are any.
 void mix_streams(const Kernels& kernels, const MixNorm& op, int64_t row, float* gates, float* mixed) {
   const int count = op.stream_count;
   const int hidden = op.output.cols;
@@ -37,7 +35,6 @@ void mix_streams(const Kernels& kernels, const MixNorm& op, int64_t row, float* 
     std::fill_n(gates, count, 1.0F);
   } else {
     const float factor = inverse_rms(kernels, streams, op.streams.cols, op.epsilon);
-    kernels.dots(streams, op.mix_weight, op.streams.cols, 2 * count, op.streams.cols, gates);
     for (int gate = 0; gate < 2 * count; ++gate) gates[gate] = gates[gate] * factor + op.mix_bias[gate];
     kernels.sigmoid(gates, 2 * count, gates);
     for (int stream = 0; stream < count; ++stream)
@@ -75,17 +72,25 @@ void CpuBackend::embed(const Embed& op) {
 
 void CpuBackend::mix_norm(const MixNorm& op) {
   const int hidden = op.output.cols;
-  pool_.for_rows(op.streams.rows, op.streams.cols, [&](int row, int worker) {
-    float* scratch = workers_[worker].floats.reserve(hidden + 2 * op.stream_count);
-    if (op.update) add_update(kernels_, op, row, scratch);
-    const float* mixed = row_of(op.streams, row);
-    if (op.stream_count > 1) {
-      mix_streams(kernels_, op, row, scratch + hidden, scratch);
-      mixed = scratch;
+  const int gate_count = 2 * op.stream_count;
+  const int cols = op.streams.cols;
+  pool_.for_rows(ceil_div(op.streams.rows, kDotRows), int64_t{kDotRows} * cols, [&](int batch, int worker) {
+    const int first = batch * kDotRows;
+    const int end = std::min(op.streams.rows, first + kDotRows);
+    float* scratch = workers_[worker].floats.reserve(hidden + kDotRows * gate_count);
+    float* gates = scratch + hidden;
+    for (int row = first; op.update && row < end; ++row) add_update(kernels_, op, row, scratch);
+    if (op.mix_weight != nullptr) {
+      kernels_.dots({row_of(op.streams, first), cols, end - first}, {op.mix_weight, cols, gate_count}, cols,
+                    gates);
     }
-    const float factor = inverse_rms(kernels_, mixed, hidden, op.epsilon);
-    if (op.unit) kernels_.scale(mixed, factor, nullptr, hidden, row_of(op.unit, row));
-    kernels_.scale(mixed, factor, op.norm_weight, hidden, row_of(op.output, row));
+    for (int row = first; row < end; ++row, gates += gate_count) {
+      if (op.stream_count > 1) mix_streams(kernels_, op, row, gates, scratch);
+      const float* mixed = op.stream_count > 1 ? scratch : row_of(op.streams, row);
+      const float factor = inverse_rms(kernels_, mixed, hidden, op.epsilon);
+      if (op.unit) kernels_.scale(mixed, factor, nullptr, hidden, row_of(op.unit, row));
+      kernels_.scale(mixed, factor, op.norm_weight, hidden, row_of(op.output, row));
+    }
   });
 }
 

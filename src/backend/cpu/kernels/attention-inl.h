@@ -202,16 +202,18 @@ inline void attend(const AttentionTask& task, const Softmax& softmax, Scratch<fl
 inline void score_keys(const float* queries, int heads, float factor, const float* normalisers,
                        const KeyList& keys, float* output, Scratch<float>& scratch) {
   const int dim = keys.cache->key_dim;
-  float* tile = scratch.reserve(int64_t{kMaximaTile} * tile_stride(dim));
-  std::fill_n(output, keys.count, kMinusInfinity);
-  for (int first = 0; first < keys.count; first += kMaximaTile) {
-    const int count = std::min(kMaximaTile, keys.count - first);
+  float* tile = scratch.reserve(int64_t{kKeyTile} * (tile_stride(dim) + heads));
+  float* scores = tile + ptrdiff_t{kKeyTile} * tile_stride(dim);
+  for (int first = 0; first < keys.count; first += kKeyTile) {
+    const int count = std::min(kKeyTile, keys.count - first);
     gather(keys.cache->keys, dim, keys, first, count, tile);
-    for (int head = 0; head < heads; ++head) {
-      float scores[kMaximaTile] = {};
-      dots(queries + int64_t{head} * dim, tile, tile_stride(dim), count, dim, scores);
-      for (float& score : scores) score = score * factor - normalisers[head];
-      for (int key = 0; key < count; ++key) output[first + key] = std::max(output[first + key], scores[key]);
+    dots({tile, tile_stride(dim), count}, {queries, dim, heads}, dim, scores);
+    for (int key = 0; key < count; ++key) {
+      float best = kMinusInfinity;
+      for (int head = 0; head < heads; ++head) {
+        best = std::max(best, scores[key * heads + head] * factor - normalisers[head]);
+      }
+      output[first + key] = best;
     }
   }
 }

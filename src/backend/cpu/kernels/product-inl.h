@@ -6,7 +6,7 @@ namespace hysparse::cpu::HWY_NAMESPACE {
 // A tile of six rows by two vectors fills twelve of AVX2's sixteen registers with sums.
 constexpr int kStrip = 2 * kLanes;
 constexpr int kTileRows = 6;
-constexpr int kDepthBlock = 192;  // an unpacked strip this deep leaves the first cache room for the rows
+constexpr int kDepthBlock = 256;  // an unpacked strip this deep leaves the first cache room for the rows
 constexpr int kPrefetchBytes = 2048;
 
 // output[rows, kStrip] = left[rows, depth] * right[depth, kStrip]
@@ -135,7 +135,7 @@ HWY_NOINLINE void multiply_as(const float* input, int rows, const Panel& panel, 
   const int block = round_up(ceil_div(panel.depth, ceil_div(panel.depth, kDepthBlock)), kInputGroup);
   for (int first = 0; first < panel.depth; first += block) {
     const int depth = std::min(block, panel.depth - first);
-    for (int column = 0; column < kPanelWidth; column += kStrip) {
+    for (int column = 0; column < panel.outputs; column += kStrip) {
       unpack_strip<Type>(panel, first, depth, column, strip);
       multiply_strip(
           {input + first, panel.depth, 1, strip, kStrip, depth, output + column, stride, first > 0}, rows);

@@ -55,30 +55,51 @@ HWY_INLINE Floats sigmoid_of(Floats x) {
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
 }
 
-// Every row's sum is taken in the same order, so equal rows give equal results.
-template <int Count>
-HWY_INLINE void dots_of(const float* vector, const float* rows, int64_t stride, int size, float* output) {
-  Floats even[Count];
-  Floats odd[Count];
-  for (int row = 0; row < Count; ++row) even[row] = odd[row] = splat(0);
+inline float sum_of_squares(const float* input, int size) {
+  Floats sums[4] = {splat(0), splat(0), splat(0), splat(0)};
   int at = 0;
-  for (; at + 2 * kLanes <= size; at += 2 * kLanes) {
-    for (int row = 0; row < Count; ++row) {
-      even[row] = hn::MulAdd(load(vector + at), load(rows + row * stride + at), even[row]);
-      odd[row] = hn::MulAdd(load(vector + at + kLanes), load(rows + row * stride + at + kLanes), odd[row]);
+  for (; at + 4 * kLanes <= size; at += 4 * kLanes) {
+#pragma GCC unroll 4
+    for (int part = 0; part < 4; ++part) {
+      const Floats value = load(input + at + part * kLanes);
+      sums[part] = hn::MulAdd(value, value, sums[part]);
     }
   }
-  for (int row = 0; row < Count; ++row) output[row] = sum_of(hn::Add(even[row], odd[row]));
-  for (; at < size; ++at) {
-    for (int row = 0; row < Count; ++row) output[row] += vector[at] * rows[row * stride + at];
-  }
+  float total = sum_of(hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3])));
+  for (; at < size; ++at) total += input[at] * input[at];
+  return total;
 }
 
-HWY_NOINLINE void dots(const float* vector, const float* rows, int64_t stride, int count, int size,
-                       float* output) {
-  int row = 0;
-  for (; row + 4 <= count; row += 4) dots_of<4>(vector, rows + row * stride, stride, size, output + row);
-  for (; row < count; ++row) dots_of<1>(vector, rows + row * stride, stride, size, output + row);
+// In tiles of three by four, in which the last row stands in for missing ones. Every sum is taken in the same
+// order, so equal rows give equal results.
+HWY_NOINLINE void dots(const FloatRows left, const FloatRows right, int size, float* output) {
+  constexpr int kRight = 4;
+  const int whole = size - size % kLanes;
+  for (int first_left = 0; first_left < left.count; first_left += kDotRows) {
+    for (int first_right = 0; first_right < right.count; first_right += kRight) {
+      Floats sums[kDotRows * kRight];
+#pragma GCC unroll 12
+      for (Floats& sum : sums) sum = splat(0);
+      for (int at = 0; at < whole; at += kLanes) {
+#pragma GCC unroll 12
+        for (int cell = 0; cell < kDotRows * kRight; ++cell) {
+          sums[cell] = hn::MulAdd(load(left.clamped(first_left + cell % kDotRows) + at),
+                                  load(right.clamped(first_right + cell / kDotRows) + at), sums[cell]);
+        }
+      }
+#pragma GCC unroll 12
+      for (int cell = 0; cell < kDotRows * kRight; ++cell) {
+        const int row = first_left + cell % kDotRows;
+        const int column = first_right + cell / kDotRows;
+        if (row < left.count && column < right.count) output[row * right.count + column] = sum_of(sums[cell]);
+      }
+    }
+  }
+  for (int at = whole; at < size; ++at) {
+    for (int cell = 0; cell < left.count * right.count; ++cell) {
+      output[cell] += left.clamped(cell / right.count)[at] * right.clamped(cell % right.count)[at];
+    }
+  }
 }
 
 inline void scale(const float* input, float factor, const float* weights, int size, float* output) {
