@@ -1,6 +1,7 @@
 #include "backend/cuda/attention/attention.h"
 
 #include <algorithm>
+#include <numeric>
 #include <vector>
 
 #include "backend/cuda/attention/schedule.h"
@@ -43,23 +44,23 @@ class SelectionLayout {
     Selecting& s = selecting_;
     s = {.plan = op.plan, .output = op.output, .blocks = op.plan.tokens / op.plan.block};
     if (s.blocks == 0 || candidates <= op.plan.tokens) return;  // there is nothing to choose between
-    const bool ranked =
-        tensor_cores_ && kRankedKeys % op.plan.block == 0 && candidates / kRankedKeys > s.blocks;
-    stretches_ = ranked ? round_up(ceil_div(bound, kRankedKeys), 4) : 0;
-    s.scored_bound = round_up(ranked ? (s.blocks + 1) * kRankedKeys : candidates, 4);
+    s.stretch = std::lcm(kStripKeys, op.plan.block);
+    const bool ranked = tensor_cores_ && candidates / s.stretch > s.blocks;
+    strips_ = ranked ? round_up(ceil_div(bound, kStripKeys), 4) : 0;  // the widest tile has four
+    s.scored_bound = round_up(ranked ? (s.blocks + 1) * s.stretch : candidates, 4);
     s.block_bound = op.plan.block > 1 ? round_up(ceil_div(s.scored_bound, op.plan.block), 4) : 0;
-    s.sieve_bound = round_up(std::max(stretches_, s.scored_bound) / 2, 4);
+    s.sieve_bound = round_up(std::max(strips_, s.scored_bound) / 2, 4);
   }
 
   bool scores_on_tensor_cores() const { return tensor_cores_ && group_ <= kLargestScoredGroup; }
 
   Selecting carve(Carver& carver, int64_t units, Problem& p) const {
     Selecting s = selecting_;
-    p.stretches = stretches_;
+    p.strips = strips_;
     carver.take(p.normalizers, units * group_);
-    carver.take(p.maxima, units * stretches_ * group_);
-    carver.take(s.stretch_scores, units * stretches_);
-    carver.take(s.best_stretches, stretches_ > 0 ? units * s.blocks : 0);
+    carver.take(p.maxima, units * strips_ * group_);
+    carver.take(s.stretch_scores, units * strips_);
+    carver.take(s.best_stretches, strips_ > 0 ? units * s.blocks : 0);
     carver.take(s.token_scores, units * s.scored_bound);
     carver.take(s.block_scores, units * s.block_bound);
     carver.take(s.sieve, units * s.sieve_bound);
@@ -77,7 +78,7 @@ class SelectionLayout {
  private:
   int group_;
   bool tensor_cores_;
-  int stretches_ = 0;
+  int strips_ = 0;
   Selecting selecting_;
 };
 

@@ -13,6 +13,7 @@ struct Candidates {
   const int32_t* slots;  // of each position
   int position;
   int count;
+  int stretch;
   int whole_stretches;
   int chosen_stretches;
   int scored;
@@ -20,7 +21,7 @@ struct Candidates {
 
   // `unit` counts the problem's rows and their KV heads.
   __device__ Candidates(const Problem& p, const Selecting& s, int unit)
-      : row(p.first_row + unit / p.cache.heads), kv_head(unit % p.cache.heads) {
+      : row(p.first_row + unit / p.cache.heads), kv_head(unit % p.cache.heads), stretch(s.stretch) {
     int low = 0;
     for (int high = p.span_count - 1; low < high;) {
       const int middle = (low + high + 1) / 2;
@@ -34,18 +35,18 @@ struct Candidates {
     slots = span.growing_slots;
     position = span.first_position + row - span.first_row;
     count = max(0, position + 1 - s.plan.recent);
-    whole_stretches = count / kRankedKeys;
+    whole_stretches = count / stretch;
     const bool ranked = s.best_stretches != nullptr && whole_stretches > s.blocks;
     chosen_stretches = ranked ? s.blocks : whole_stretches;
     best_stretches = ranked ? s.best_stretches + int64_t{unit} * s.blocks : nullptr;
-    scored = chosen_stretches * kRankedKeys + count % kRankedKeys;
+    scored = chosen_stretches * stretch + count % stretch;
   }
 
   __device__ int slot_of_scored(int index) const {
     if (best_stretches == nullptr) return slots[index];
-    const int place = index / kRankedKeys;
-    const int stretch = place < chosen_stretches ? best_stretches[place] : whole_stretches;
-    return slots[stretch * kRankedKeys + index % kRankedKeys];
+    const int place = index / stretch;
+    const int number = place < chosen_stretches ? best_stretches[place] : whole_stretches;
+    return slots[number * stretch + index % stretch];
   }
 };
 

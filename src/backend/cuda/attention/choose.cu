@@ -18,14 +18,19 @@ __global__ void score_stretches_kernel(const Problem p, const Selecting s) {
   const Candidates candidates(p, s, unit);
   if (candidates.best_stretches == nullptr) return;
   const int count = candidates.whole_stretches;
+  const int strips = s.stretch / kStripKeys;
   for (int first = blockIdx.y * kBlockStretches; first < count; first += gridDim.y * kBlockStretches) {
-    const int64_t index = unit * p.stretches + min(first + threadIdx.x / kStretchLanes, count - 1);
+    const int stretch = min(first + threadIdx.x / kStretchLanes, count - 1);
+    const float* maxima = p.maxima + (unit * p.strips + stretch * strips) * p.group;
     float best = -INFINITY;
+#pragma unroll 1
+    for (int strip = 0; strip < strips; ++strip, maxima += p.group) {
 #pragma unroll 8
-    for (int member = threadIdx.x % kStretchLanes; member < p.group; member += kStretchLanes)
-      best = fmaxf(best, p.maxima[index * p.group + member] - p.normalizers[unit * p.group + member]);
+      for (int member = threadIdx.x % kStretchLanes; member < p.group; member += kStretchLanes)
+        best = fmaxf(best, maxima[member] - p.normalizers[unit * p.group + member]);
+    }
     best = max_over_lanes<kStretchLanes>(best);
-    if (threadIdx.x % kStretchLanes == 0) s.stretch_scores[index] = best;
+    if (threadIdx.x % kStretchLanes == 0) s.stretch_scores[unit * p.strips + stretch] = best;
   }
 }
 
@@ -35,14 +40,14 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(cons
   const int64_t unit = blockIdx.x;
   const Candidates candidates(p, s, unit);
   if (candidates.best_stretches == nullptr) return;
-  choose_best(s.stretch_scores + unit * p.stretches, candidates.whole_stretches, s.blocks,
+  choose_best(s.stretch_scores + unit * p.strips, candidates.whole_stretches, s.blocks,
               s.best_stretches + unit * s.blocks, s.sieve + unit * s.sieve_bound);
 }
 
 __device__ void score_blocks(const float* token_scores, int tokens, int block, float* block_scores) {
   for (int first = threadIdx.x * block; first < tokens; first += kChoosingThreads * block) {
     float best = -INFINITY;
-#pragma unroll 16
+#pragma unroll 4
     for (int i = first; i < min(tokens, first + block); ++i) best = fmaxf(best, token_scores[i]);
     block_scores[first / block] = best;
   }
@@ -59,24 +64,24 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
   const int block = s.plan.block;
   const int blocks = ceil_div(candidates.scored, block);
   int taken = s.blocks == 0 ? 0 : candidates.scored;
-  if (s.blocks > 0 && blocks > s.blocks) {
+  int32_t* best = s.best_blocks + unit * s.blocks;
+  const bool choosing = s.blocks > 0 && blocks > s.blocks;
+  if (choosing) {
     const float* scores = s.token_scores + unit * s.scored_bound;
     if (block > 1) {
       score_blocks(scores, candidates.scored, block, s.block_scores + unit * s.block_bound);
       scores = s.block_scores + unit * s.block_bound;
     }
-    int32_t* best = s.best_blocks + unit * s.blocks;
     choose_best(scores, blocks, s.blocks, best, s.sieve + unit * s.sieve_bound);
     taken = (s.blocks - 1) * block + min(block, candidates.scored - best[s.blocks - 1] * block);
-    for (int i = threadIdx.x; i < taken; i += kChoosingThreads)
-      slots[i] = candidates.slot_of_scored(best[i / block] * block + i % block);
-  } else {
-    for (int i = threadIdx.x; i < taken; i += kChoosingThreads) slots[i] = candidates.slot_of_scored(i);
   }
-  const int recent = candidates.position + 1 - candidates.count;
-  for (int i = threadIdx.x; i < recent; i += kChoosingThreads)
-    slots[taken + i] = candidates.slots[candidates.count + i];
-  if (threadIdx.x == 0) s.output.counts[index] = taken + recent;
+  const int count = taken + candidates.position + 1 - candidates.count;
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += kChoosingThreads) {
+    slots[i] = i >= taken ? candidates.slots[candidates.count + i - taken]
+                          : candidates.slot_of_scored(choosing ? best[i / block] * block + i % block : i);
+  }
+  if (threadIdx.x == 0) s.output.counts[index] = count;
 }
 
 }  // namespace
@@ -84,7 +89,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
 void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
   const int units = units_of(problem);
   const int parts =
-      std::min(ceil_div(problem.stretches, kBlockStretches), ceil_div(16 * context.sm_count, units));
+      std::min(ceil_div(problem.strips, kBlockStretches), ceil_div(16 * context.sm_count, units));
   launch(context, score_stretches_kernel, {dim3(units, parts), kScoringThreads}, problem, selecting);
   launch(context, choose_stretches_kernel, {dim3(units), kChoosingThreads}, problem, selecting);
 }

@@ -120,6 +120,8 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_kernel(const __grid_consta
                                                              const __grid_constant__ CacheMaps maps) {
   extern __shared__ __align__(1024) std::byte shared[];
   constexpr bool kWide = Rings::kConsumers == 2;
+  constexpr int kConsumerRegisters = !kWide ? 240 : Rings::kValueDim > 128 ? 208 : 200;
+  constexpr int kProducerRegisters = !kWide ? 80 : 256 - kConsumerRegisters;
   const Rings rings(shared_address(shared));
   const bool fp8 = p.cache.type == DType::fp8;
   if (threadIdx.x == 0) {
@@ -130,10 +132,10 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_kernel(const __grid_consta
   await_inputs();
   const int warpgroup = __shfl_sync(kAllLanes, threadIdx.x / 128, 0);
   if (warpgroup < Rings::kConsumers) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kWide ? 216 : 240));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     Consumer<Rings>(p, rings, warpgroup).run();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kWide ? 40 : 80));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (warpgroup == 3) {
       Loader<Rings>(p, maps, rings).run();
     } else if (fp8) {

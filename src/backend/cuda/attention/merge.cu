@@ -6,68 +6,70 @@ namespace hysparse::cuda::attention {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kWarpDims = 32;
-constexpr int kBatch = 8;  // loads in flight in each lane
+constexpr int kBatch = 9;  // loads in flight in each lane
 
-// A warp takes 32 dimensions of one head. Each quarter of it sums every fourth split.
-__global__ void merge_kernel(const Problem p, int heads) {
+// A warp takes four dimensions of one head for each of kDimLanes. Its other lanes take other splits.
+template <int kDimLanes>
+__global__ void merge_kernel(const Problem p) {
+  constexpr int kSplitLanes = 32 / kDimLanes;
   await_inputs();
-  const int64_t head = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
-  if (head >= heads) return;
+  const int64_t head = blockIdx.x;
+  const int d = ((blockIdx.y * kWarps + threadIdx.x / 32) * kDimLanes + lane_id() % kDimLanes) * 4;
+  const int split_lane = lane_id() / kDimLanes;
   const float* normalizers = p.partial_normalizers + head * p.splits;
-  float maximum = kNoMaximum;
-#pragma unroll 4
-  for (int split = lane_id(); split < p.splits; split += 32) maximum = fmaxf(maximum, normalizers[split]);
-  maximum = max_over_lanes<32>(maximum);
-
-  const int quarter = lane_id() / 8;
-  const int d = blockIdx.y * kWarpDims + lane_id() % 8 * 4;
   const float* outputs = p.partial_outputs + head * p.splits * p.partial_stride + d;
-  float sums[4] = {};
-  float total = 0;
-  for (int first = quarter; first < p.splits; first += 4 * kBatch) {
-    float weights[kBatch];
+  float maximum = kNoMaximum;
+  float sums[5] = {};  // of four dimensions, and of the weights
+#pragma unroll 1
+  for (int first = split_lane; first < p.splits; first += kSplitLanes * kBatch) {
+    float logs[kBatch];
     float4 parts[kBatch] = {};
+    float raised = maximum;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      weights[i] = first + 4 * i < p.splits ? fast_exp2(normalizers[first + 4 * i] - maximum) : 0;
+      logs[i] = first + kSplitLanes * i < p.splits ? normalizers[first + kSplitLanes * i] : -INFINITY;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (weights[i] != 0 && d < p.partial_stride)
-        parts[i] = *reinterpret_cast<const float4*>(outputs + (first + 4 * i) * p.partial_stride);
+      if (logs[i] != -INFINITY && d < p.partial_stride)
+        parts[i] = *reinterpret_cast<const float4*>(outputs + (first + kSplitLanes * i) * p.partial_stride);
+      raised = fmaxf(raised, logs[i]);
     }
 #pragma unroll
+    for (float& sum : sums) sum *= fast_exp2(maximum - raised);
+    maximum = raised;
+#pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      total += weights[i];
-      sums[0] += weights[i] * parts[i].x;
-      sums[1] += weights[i] * parts[i].y;
-      sums[2] += weights[i] * parts[i].z;
-      sums[3] += weights[i] * parts[i].w;
+      const float terms[5] = {parts[i].x, parts[i].y, parts[i].z, parts[i].w, 1};
+#pragma unroll
+      for (int j = 0; j < 5; ++j) sums[j] += fast_exp2(logs[i] - maximum) * terms[j];
     }
   }
 
-  const auto over_quarters = [](float value) {
-    value += __shfl_xor_sync(kAllLanes, value, 8);
-    return value + __shfl_xor_sync(kAllLanes, value, 16);
-  };
-  total = over_quarters(total);
+  const float highest = max_over_lanes<32>(maximum);
   float own = 0;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float sum = over_quarters(sums[i]);
-    if (i == quarter) own = sum;
+  for (int j = 0; j < 5; ++j) {
+    sums[j] *= fast_exp2(maximum - highest);
+#pragma unroll
+    for (int step = kDimLanes; step < 32; step *= 2) sums[j] += __shfl_xor_sync(kAllLanes, sums[j], step);
+    if (j == split_lane) own = sums[j];
   }
-  if (d + quarter < p.cache.value_dim)
-    store_output(p, int64_t{p.first_row} * p.heads + head, d + quarter, total == 0 ? 0 : own / total);
-  if (p.normalizers != nullptr && d + quarter == 0) p.normalizers[head] = maximum + log2f(total);
+  const float total = sums[4];
+  if (split_lane < 4 && d + split_lane < p.cache.value_dim)
+    store_output(p, int64_t{p.first_row} * p.heads + head, d + split_lane, total == 0 ? 0 : own / total);
+  if (p.normalizers != nullptr && d + split_lane == 0) p.normalizers[head] = highest + log2f(total);
+}
+
+template <int kDimLanes>
+void launch_with(const Context& context, const Problem& p) {
+  const dim3 blocks((p.end_row - p.first_row) * p.heads, ceil_div(p.cache.value_dim, kWarps * kDimLanes * 4));
+  launch(context, merge_kernel<kDimLanes>, {blocks, kWarps * 32}, p);
 }
 
 }  // namespace
 
 void launch_merge(const Context& context, const Problem& problem) {
-  const int heads = (problem.end_row - problem.first_row) * problem.heads;
-  const dim3 blocks(ceil_div(heads, kWarps), ceil_div(problem.cache.value_dim, kWarpDims));
-  launch(context, merge_kernel, {blocks, kWarps * 32}, problem, heads);
+  (problem.splits <= 4 * kBatch ? launch_with<8> : launch_with<2>)(context, problem);
 }
 
 }  // namespace hysparse::cuda::attention

@@ -1,19 +1,22 @@
-// How every kernel starts a softmax, and where it leaves the result.
+// How every kernel ends a softmax, and where it leaves the result.
 #pragma once
 
 #include "backend/cuda/attention/work.cuh"
 
 namespace hysparse::cuda::attention {
 
-struct SoftmaxStart {
-  float maximum;
-  float total;
-};
+// The first split takes the sink, as one more key that has no value.
+__device__ inline float sink_of(const Problem& p, const Work& work, const Pair& pair) {
+  return p.sinks != nullptr && work.split == 0 ? p.sinks[pair.head] : -INFINITY;
+}
 
-// The first split begins as if it had already seen the sink, a key with no value.
-__device__ inline SoftmaxStart softmax_start(const Problem& p, const Work& work, const Pair& pair) {
-  if (p.sinks == nullptr || work.split != 0) return {kNoMaximum, 0};
-  return {fmaxf(p.sinks[pair.head] * kLog2e, kNoMaximum), 1};
+// Completes a softmax with its sink, and returns what the weighted sum of values must be multiplied by.
+__device__ inline float close_softmax(float sink, float& maximum, float& total) {
+  const float raised = fmaxf(maximum, sink * kLog2e);
+  const float decay = fast_exp2(maximum - raised);
+  maximum = raised;
+  total = total * decay + fast_exp2(sink * kLog2e - raised);
+  return total == 0 ? 0 : __fdividef(decay, total);
 }
 
 // A split that saw nothing has a normaliser of minus infinity, and need not write its output.

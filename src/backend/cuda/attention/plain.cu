@@ -32,7 +32,8 @@ __global__ void plain_kernel(const Problem p) {
   float* sums = all_sums + threadIdx.x / 32 * dim;
   for (int d = lane_id(); d < dim; d += 32) sums[d] = 0;
 
-  auto [maximum, total] = softmax_start(p, work, pair);
+  float maximum = kNoMaximum;
+  float total = 0;
   for (int first = work.first_key; first < work.end_key; first += 32) {
     const int keys = min(32, work.end_key - first);
     const int64_t entry =
@@ -53,9 +54,10 @@ __global__ void plain_kernel(const Problem p) {
     }
   }
 
+  const float factor = close_softmax(sink_of(p, work, pair), maximum, total);
   if (lane_id() == 0) store_normalizer(p, work, pair, maximum, total);
   for (int d = lane_id(); d < dim; d += 32) {
-    const float value = total == 0 ? 0 : sums[d] / total;
+    const float value = sums[d] * factor;
     if (p.splits > 1) {
       partial_output(p, work, pair)[d] = value;
     } else {

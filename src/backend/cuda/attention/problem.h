@@ -9,8 +9,8 @@
 
 namespace hysparse::cuda::attention {
 
-// Selection ranks stretches of this many positions before it ranks tokens.
-constexpr int kRankedKeys = 64;
+// For selection, attention records each head's best score in every strip of this many positions.
+constexpr int kStripKeys = 32;
 
 // A kernel's tile. Its rows are pairs of a token and a query head, which all share one KV head.
 struct TileShape {
@@ -50,16 +50,17 @@ struct Problem {
   float* partial_normalizers = nullptr;  // [row, head, split]
   int partial_stride = 0;
   float* normalizers = nullptr;  // [row, head]: log2 of the softmax's denominator; optional
-  float* maxima = nullptr;       // [row, KV head, stretch, head of the group]: the best score; optional
-  int stretches = 0;
+  float* maxima = nullptr;       // [row, KV head, strip, head of the group]: the best score; optional
+  int strips = 0;
 };
 
 // Selection for a problem's rows. Arrays have a stride for each row and KV head.
 struct Selecting {
   SelectionPlan plan;
   SelectionView output;
-  int blocks = 0;                     // to choose
-  float* stretch_scores = nullptr;    // stride Problem::stretches
+  int blocks = 0;            // to choose
+  int stretch = kStripKeys;  // positions that are ranked together first: whole strips, and whole blocks
+  float* stretch_scores = nullptr;    // stride Problem::strips
   int32_t* best_stretches = nullptr;  // stride `blocks`, ascending; null if every candidate is scored
   float* token_scores = nullptr;      // stride `scored_bound`
   int scored_bound = 0;

@@ -21,40 +21,70 @@ class Loader {
       : p_(p), maps_(maps), rings_(rings) {}
 
   __device__ __forceinline__ void run() {
-    for (uint32_t use = 0; blockIdx.x + use * gridDim.x < p_.items; ++use) {
-      const Work work = locate<Rings::kRows, kKeys>(p_, blockIdx.x + use * gridDim.x);
-      if (threadIdx.x % 128 == 0) {
-        rings_.works.await_room(use);
-        rings_.works.buffer(use).work() = work;
-        rings_.works.filled(use).arrive();
+    announce();
+    rings_.each_work(p_, [&](const Work& work) {
+      if (work.first_key < work.end_key) {
+        load_item(work);
+      } else {
+        announce();
       }
-      __syncwarp();
-      if (work.first_key < work.end_key) load_item(work);
-    }
+    });
     await_copies();
   }
 
  private:
   static constexpr int kKeys = Rings::kKeys;
+  using Queries = typename Rings::Queries::Buffer;
 
+  // Locates the next item for everyone, while there is time. Its queries can already travel as far as L2.
+  __device__ __forceinline__ void announce() {
+    const uint32_t use = announced_++;
+    if (blockIdx.x + use * gridDim.x >= p_.items) return;
+    const Work work = locate<Rings::kRows, kKeys>(p_, blockIdx.x + use * gridDim.x);
+    if (threadIdx.x % 128 == 0) {
+      rings_.works.await_room(use);
+      rings_.works.buffer(use).work() = work;
+      rings_.works.filled(use).arrive();
+    }
+    const int key = work.first_key + threadIdx.x % 128 * 2;
+    if (key < work.end_key) asm volatile("prefetch.global.L2 [%0];" ::"l"(work.slots + key));
+    const int query = query_number(p_, work, Queries::lane_row());
+    if (work.first_key < work.end_key && query != kNoRow && lane_id() < Queries::kWarpRows) {
+      const std::byte* row = query_source(p_).base + int64_t{query} * Rings::kKeyDim * 2;
+#pragma unroll
+      for (int line = 0; line < Queries::kPanels; ++line)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(row + line * 128));
+    }
+    __syncwarp();
+  }
+
+  // The queries' one buffer is free only when the last item's keys are, so other loads go ahead of it.
   __device__ __forceinline__ void load_item(const Work& work) {
-    const int lane_row = Rings::Keys::Buffer::lane_row();
-    int slot = slot_of(work, work.first_key + lane_row);
-    int next_slot = slot_of(work, work.first_key + kKeys + lane_row);
-    const int query = query_number(p_, work, Rings::Queries::Buffer::lane_row());
-    prefetch_query(query);
-    load(rings_.keys, tiles_, maps_.keys, p_.cache.keys, slot, work.kv_head);
+    const int tiles = work.tiles<kKeys>();
+    const int query_step = items_ == 0 ? 0 : min(Rings::kStages - 2, tiles);
+    const auto slot_in = [&](int tile) {
+      return slot_of(work, work.first_key + tile * kKeys + Rings::Keys::Buffer::lane_row());
+    };
+    int last_slot = kNoRow;
+    int slot = slot_in(0);
+    for (int step = 0; step <= tiles; ++step) {
+      const int next_slot = slot_in(step + 1);
+      if (step < tiles) load(rings_.keys, tiles_ + step, maps_.keys, p_.cache.keys, slot, work.kv_head);
+      if (step > 0)
+        load(rings_.values, tiles_ + step - 1, maps_.values, p_.cache.values, last_slot, work.kv_head);
+      if (step == query_step) load_queries(work);
+      if (step == min(Rings::kStages - 1, tiles)) announce();
+      last_slot = slot;
+      slot = next_slot;
+    }
+    tiles_ += tiles;
+  }
+
+  __device__ __forceinline__ void load_queries(const Work& work) {
+    const int query = query_number(p_, work, Queries::lane_row());
     rings_.queries.await_room(items_);
     rings_.queries.buffer(items_).gather(query_source(p_), query);
     rings_.queries.filled(items_++).arrive_after_copies();
-    for (int key = work.first_key + kKeys; key - kKeys < work.end_key; key += kKeys, ++tiles_) {
-      const int later_slot = slot_of(work, key + kKeys + lane_row);
-      if (key < work.end_key)
-        load(rings_.keys, tiles_ + 1, maps_.keys, p_.cache.keys, next_slot, work.kv_head);
-      load(rings_.values, tiles_, maps_.values, p_.cache.values, slot, work.kv_head);
-      slot = next_slot;
-      next_slot = later_slot;
-    }
   }
 
   // A warp whose slots are consecutive hands its rows to the copy engine. Any other gathers them.
@@ -87,19 +117,11 @@ class Loader {
     arrival.arrive_after_copies();
   }
 
-  // The buffer is still in use, but the queries can already travel as far as L2.
-  __device__ void prefetch_query(int number) const {
-    if (number == kNoRow || lane_id() >= Rings::Queries::Buffer::kWarpRows) return;
-    const std::byte* row = query_source(p_).base + int64_t{number} * Rings::kKeyDim * 2;
-#pragma unroll
-    for (int line = 0; line < Rings::kKeyDim / 64; ++line)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + line * 128));
-  }
-
   const Problem& p_;
   const CacheMaps& maps_;
   const Rings rings_;
-  uint32_t items_ = 0;
+  uint32_t announced_ = 0;
+  uint32_t items_ = 0;  // that had keys
   uint32_t tiles_ = 0;
 };
 

@@ -64,7 +64,7 @@ struct Rings {
   Queries queries;
   Keys keys;
   Values values;
-  Works works;  // the loader locates each item for the others
+  Works works;  // the loader locates each item
 
   __device__ explicit Rings(uint32_t base)
       : queries{base, base + kBufferBytes},
@@ -77,7 +77,7 @@ struct Rings {
     queries.init(128, 4 * kConsumers);
     keys.init(fp8 ? 4 : 128, 4 * kConsumers);
     values.init(fp8 ? 4 : 128, 4 * kConsumers);
-    works.init(1, 4 * (fp8 ? 3 : kConsumers));
+    works.init(1, 4 * (fp8 ? 4 : kConsumers + 1));
   }
 
   template <typename Visit>

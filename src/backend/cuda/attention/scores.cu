@@ -9,6 +9,7 @@ namespace hysparse::cuda::attention {
 namespace {
 
 constexpr int kTileHeads = 64;
+constexpr int kTileKeys = 64;
 
 // Keys are the product's rows, so each warp multiplies the keys that it gathered and waits for no other.
 template <int kDim>
@@ -16,15 +17,15 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
   using Queries = Tile<kTileHeads, kDim>;
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ __align__(8) float normalizers[kLargestScoredGroup];
-  const Tile<kRankedKeys, kDim> keys{shared_address(shared)};
+  const Tile<kTileKeys, kDim> keys{shared_address(shared)};
   const auto queries = [&](int member) {
     return Queries{keys.base + keys.kBytes + member / kTileHeads * Queries::kBytes};
   };
   await_inputs();
   const Candidates candidates(p, s, blockIdx.x);
-  int first = blockIdx.y * kRankedKeys;
+  int first = blockIdx.y * kTileKeys;
   if (first >= candidates.scored) return;
-  const int stride = gridDim.y * kRankedKeys;
+  const int stride = gridDim.y * kTileKeys;
   const Source source = cache_source(p, p.cache.keys, kDim, candidates.kv_head);
   const auto slot_from = [&](int index) {
     index += keys.lane_row();
@@ -85,10 +86,10 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
 
 void launch_scores(const Context& context, const Problem& problem, const Selecting& selecting) {
   const int units = units_of(problem);
-  const int wanted = units == 1 ? 3 * context.sm_count : ceil_div(12 * context.sm_count, units);
-  const int parts = std::min(ceil_div(selecting.scored_bound, kRankedKeys), wanted);
+  const int wanted = units == 1 ? 2 * context.sm_count : ceil_div(12 * context.sm_count, units);
+  const int parts = std::min(ceil_div(selecting.scored_bound, kTileKeys), wanted);
   with_head_sizes(problem.cache, [&]<int kDim>(Size<kDim>, auto) {
-    const int shared_bytes = 2 * kDim * (kRankedKeys + round_up(problem.group, kTileHeads));
+    const int shared_bytes = 2 * kDim * (kTileKeys + round_up(problem.group, kTileHeads));
     launch(context, scores_kernel<kDim>, {dim3(units, parts), 128, shared_bytes}, problem, selecting);
   });
 }

@@ -21,14 +21,15 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Pair pair = pair_at(p, work, row_ + 8 * r);
-      const SoftmaxStart start = softmax_start(p, work, pair);
-      maximum_[r] = start.maximum;
-      total_[r] = start.total / 4;  // four lanes share a row
+      maximum_[r] = kNoMaximum;
+      total_[r] = 0;
       last_key_[r] = pair.last_key;
       const int unit = (pair.row - p.first_row) * p.cache.heads + work.kv_head;
       maxima_offset_[r] = p.maxima != nullptr && pair.valid && lane_id() % 4 == 0
-                              ? unit * p.stretches * p.group + pair.member
+                              ? unit * p.strips * p.group + pair.member
                               : -1;
+      // Read now and used last, which hides their latency.
+      sink_[r] = sink_of(p, work, pair);
       if (p.gates != nullptr && !p.element_gates)
         gate_[r] = static_cast<const __nv_bfloat16*>(p.gates)[pair.row * p.heads + pair.head];
     }
@@ -37,9 +38,11 @@ class Softmax {
   // Turns the scores of the keys from `first_key` into weights, still in `scores`.
   __device__ __forceinline__ void weigh(const Problem& p, int first_key) {
     mask(p, first_key);
+    float best[2];
+    find_best(p, first_key, best);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(maximum_[r], best_score(p, first_key, r));
+      const float raised = fmaxf(maximum_[r], best[r]);
       decay_[r] = fast_exp2(maximum_[r] - raised);
       maximum_[r] = raised;
       total_[r] *= decay_[r];
@@ -69,9 +72,9 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Pair pair = pair_at(p, work, row_ + 8 * r);
-      const float total = sum_over_lanes<4>(total_[r]);
+      float total = sum_over_lanes<4>(total_[r]);
+      const float factor = close_softmax(sink_[r], maximum_[r], total);
       if (pair.valid && lane_id() % 4 == 0) store_normalizer(p, work, pair, maximum_[r], total);
-      const float factor = total == 0 ? 0 : __fdividef(1, total);
       if (p.splits == 1) {
         store_row(p, pair, r, factor);
       } else if (pair.valid && total != 0) {
@@ -100,25 +103,30 @@ class Softmax {
     }
   }
 
-  // Also records the best score in each stretch, if selection wants it.
-  __device__ __forceinline__ float best_score(const Problem& p, int first_key, int r) const {
-    float best = -INFINITY;
+  // The best score of each row. Also records the best in each strip, if selection wants it.
+  __device__ __forceinline__ void find_best(const Problem& p, int first_key, float (&best)[2]) const {
+    constexpr int kStrips = kKeys / kStripKeys;
+    float strips[2][kStrips];
 #pragma unroll
-    for (int stretch = 0; stretch < kKeys / kRankedKeys; ++stretch) {
-      const float* own = scores + stretch * kRankedKeys / 2 + 2 * r;
-      float even = own[0];
-      float odd = own[1];
-#pragma unroll
-      for (int j = 1; j < kRankedKeys / 8; ++j) {
-        even = fmaxf(even, own[4 * j]);
-        odd = fmaxf(odd, own[4 * j + 1]);
-      }
-      const float score = max_over_lanes<4>(fmaxf(even, odd)) * p.scale;
-      if (maxima_offset_[r] >= 0)
-        p.maxima[maxima_offset_[r] + (first_key / kRankedKeys + stretch) * p.group] = score;
-      best = fmaxf(best, score);
+    for (int i = 0; i < kKeys / 2; ++i) {
+      float& strip = strips[i / 2 % 2][i / (kStripKeys / 2)];
+      strip = i % (kStripKeys / 2) < 4 && i % 2 == 0 ? scores[i] : fmaxf(strip, scores[i]);
     }
-    return best;
+    if (p.maxima != nullptr) {
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        const float score = max_over_lanes<4>(strips[i % 2][i / 2]) * p.scale;
+        if (maxima_offset_[i % 2] >= 0)
+          p.maxima[maxima_offset_[i % 2] +
+                   (static_cast<unsigned>(first_key) / kStripKeys + i / 2) * p.group] = score;
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int strip = 1; strip < kStrips; ++strip) strips[r][0] = fmaxf(strips[r][0], strips[r][strip]);
+      best[r] = max_over_lanes<4>(strips[r][0]) * p.scale;
+    }
   }
 
   __device__ __forceinline__ void store_row(const Problem& p, const Pair& pair, int r, float factor) {
@@ -171,8 +179,9 @@ class Softmax {
   int last_key_[2];
   int maxima_offset_[2];
   float maximum_[2];
-  float total_[2];
+  float total_[2];  // of this lane's columns
   float decay_[2];
+  float sink_[2];
   __nv_bfloat16 gate_[2];
 };
 
