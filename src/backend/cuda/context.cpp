@@ -52,16 +52,15 @@ Context::Context(const BackendOptions& options) {
 
 Context::~Context() { cudaStreamDestroy(stream); }
 
-void* Context::scratch(int64_t bytes) {
-  if (bytes > scratch_bytes_ || !scratch_) {
+void* Arena::reserve(int64_t bytes) {
+  if (bytes > bytes_ || !buffer_) {
     constexpr int64_t kGranule = int64_t{16} << 20;
-    const int64_t size = round_up(bytes + bytes / 8 + 1, kGranule);
-    ++scratch_version_;
-    scratch_.reset();  // waits for the kernels that use it
-    scratch_ = allocate_device(size);
-    scratch_bytes_ = size;
+    ++moves_;
+    buffer_.reset();  // waits for the kernels that use it
+    bytes_ = round_up(bytes + bytes / 8 + 1, kGranule);
+    buffer_ = allocate_device(bytes_);
   }
-  return scratch_.get();
+  return buffer_.get();
 }
 
 }  // namespace hysparse::cuda

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstdint>
+#include <utility>
 
 #include "backend/backend.h"
 
@@ -13,6 +14,18 @@ void check(cudaError_t status);
 
 Buffer allocate_device(int64_t bytes);
 
+// Memory that grows on demand. Growing moves it and loses what it held.
+class Arena {
+ public:
+  void* reserve(int64_t bytes);
+  int moves() const { return moves_; }
+
+ private:
+  Buffer buffer_;
+  int64_t bytes_ = 0;
+  int moves_ = 0;
+};
+
 // The GPU and stream that operations run on.
 class Context {
  public:
@@ -22,9 +35,11 @@ class Context {
   ~Context();
 
   // Memory for one operation, aligned to 256 bytes. Ask once: a later call may move it.
-  void* scratch(int64_t bytes);
-  // Changes when scratch memory moves, which spoils recorded graphs.
-  int scratch_version() const { return scratch_version_; }
+  void* scratch(int64_t bytes) { return scratch_.reserve(bytes); }
+  // The same for one product within an operation.
+  void* workspace(int64_t bytes) { return workspace_.reserve(bytes); }
+  // Changes when either moves, which spoils recorded graphs.
+  int scratch_version() const { return scratch_.moves() + workspace_.moves(); }
 
   cudaStream_t stream = nullptr;
   int sm_count = 0;
@@ -33,9 +48,24 @@ class Context {
   bool overlap_launches = false;  // see launch.cuh
 
  private:
-  Buffer scratch_;
-  int64_t scratch_bytes_ = 0;
-  int scratch_version_ = 0;
+  Arena scratch_;
+  Arena workspace_;
 };
+
+// Lays out several arrays in one allocation.
+class Layout {
+ public:
+  // Returns the array's offset.
+  int64_t add(int64_t bytes) { return std::exchange(bytes_, bytes_ + round_up(bytes, 256)); }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  int64_t bytes_ = 0;
+};
+
+template <typename T>
+T* at_offset(void* memory, int64_t offset) {
+  return static_cast<T*>(static_cast<void*>(static_cast<std::byte*>(memory) + offset));
+}
 
 }  // namespace hysparse::cuda

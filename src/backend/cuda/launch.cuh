@@ -23,6 +23,7 @@ struct Grid {
   dim3 blocks;
   int threads = 0;
   int shared_bytes = 0;
+  unsigned cluster = 1;  // blocks; more than one needs Hopper
 };
 
 template <typename... Parameters, typename... Arguments>
@@ -31,16 +32,26 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Ar
   constexpr int kSharedWithoutAsking = 32 << 10;
   if (grid.shared_bytes > kSharedWithoutAsking)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[3] = {};
+  int count = 0;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[count].id = id;
+    return attributes[count++].val;
+  };
+  if (context.overlap_launches && !getenv("NO_PDL")) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+    // Two kernels share a multiprocessor only if they divide its cache from its shared memory alike.
+    if ((grid.shared_bytes > 0 || grid.blocks.x * grid.blocks.y < context.sm_count) && !getenv("NO_CARVE"))
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
+  if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = context.stream;
-  config.attrs = &overlap;
-  config.numAttrs = context.overlap_launches ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   check(cudaLaunchKernelEx(&config, kernel, std::forward<Arguments>(arguments)...));
 }
 

@@ -1,0 +1,118 @@
+// The module's entry point.
+#include "backend/backend.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/graphs.h"
+#include "backend/cuda/products/products.h"
+#include "backend/cuda/rows.h"
+
+namespace hysparse::cuda {
+namespace {
+
+constexpr int kChunkRows = 16384;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options)
+      : context_(options), graphs_(context_), products_(context_, options.quantize_activations) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, 0));
+    const DType type = options.precision == Precision::f32 ? DType::f32 : DType::bf16;
+    traits_ = {Device::cuda, properties.name, type, type, kChunkRows};
+  }
+
+  const BackendTraits& traits() const override { return traits_; }
+
+  int64_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total));
+    return static_cast<int64_t>(free);
+  }
+
+  DeviceLimits measure_limits() override {
+    constexpr int kSide = 8192;
+    constexpr int64_t kCopyBytes = int64_t{1} << 29;  // enough for the two factors too
+    const DType type = traits_.activation_type;
+    const Buffer source = allocate(kCopyBytes);
+    const Buffer target = allocate(kCopyBytes);
+    fill_random(context_, source.get(), type, kCopyBytes, 1, 1);
+    const Rows factors{source.get(), type, 2 * kSide, kSide};
+    const double copying = best_seconds([&] { copy(target.get(), source.get(), kCopyBytes); });
+    const double multiplying = best_seconds([&] {
+      products_.blas().multiply(context_, {factors.slice(0, kSide)}, {factors.slice(kSide, kSide)},
+                                {target.get(), type, kSide, kSide});
+    });
+    return {2.0 * kSide * kSide * kSide / multiplying, 2.0 * kCopyBytes / copying};
+  }
+
+  Buffer allocate(int64_t bytes) override { return allocate_device(bytes); }
+  // CUDA has taken its own copy of pageable memory by the time that the call returns.
+  void upload(void* target, const void* host, int64_t bytes) override {
+    transfer(target, host, bytes, cudaMemcpyHostToDevice);
+  }
+  void download(void* host, const void* source, int64_t bytes) override {
+    transfer(host, source, bytes, cudaMemcpyDeviceToHost);
+    synchronize();
+  }
+  void copy(void* target, const void* source, int64_t bytes) override {
+    transfer(target, source, bytes, cudaMemcpyDeviceToDevice);
+  }
+  void synchronize() override { check(cudaStreamSynchronize(context_.stream)); }
+
+  std::unique_ptr<Weight> prepare(const Matrix& matrix, WeightUse use) override {
+    return prepare_weight(context_, traits_.activation_type, matrix, use);
+  }
+  std::unique_ptr<Weight> random_weight(MatrixShape shape, MatrixFormat format, WeightUse use,
+                                        float deviation, uint64_t seed) override {
+    return make_random_weight(context_, traits_.activation_type, shape, format, use, deviation, seed);
+  }
+
+  void run_repeatable(uint64_t key, const std::function<void()>& step) override { graphs_.run(key, step); }
+
+  void embed(const Embed& op) override { cuda::embed(context_, op); }
+  void mix_norm(const MixNorm& op) override { cuda::mix_norm(context_, op); }
+  void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(context_, op); }
+  void linear(const Linear& op) override { products_.linear(op); }
+  void angles(const Angles& op) override { cuda::angles(context_, op); }
+  void rotate_store(const RotateStore& op) override { cuda::rotate_store(context_, op); }
+  void attend(const Attend& op) override { cuda::attend(context_, op); }
+  void attend_select(const AttendSelect& op) override { cuda::attend_select(context_, op); }
+  void route(const Route& op) override { products_.route(op); }
+  void feed_forward(const FeedForward& op) override { products_.feed_forward(op); }
+  void sample(const Sample& op) override { cuda::sample(context_, op); }
+
+ private:
+  void transfer(void* target, const void* source, int64_t bytes, cudaMemcpyKind kind) const {
+    if (bytes > 0) check(cudaMemcpyAsync(target, source, bytes, kind, context_.stream));
+  }
+
+  double best_seconds(const std::function<void()>& work) {
+    constexpr int kTrials = 3;
+    constexpr int kRepeats = 10;
+    std::chrono::duration<double> best = std::chrono::hours(1);
+    for (int trial = 0; trial < kTrials; ++trial) {
+      synchronize();
+      const auto start = std::chrono::steady_clock::now();
+      for (int i = 0; i < kRepeats; ++i) work();
+      synchronize();
+      best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - start);
+    }
+    return best.count() / kRepeats;
+  }
+
+  Context context_;
+  Graphs graphs_;
+  Products products_;
+  BackendTraits traits_;
+};
+
+}  // namespace
+}  // namespace hysparse::cuda
+
+hysparse::Backend* hysparse_create_backend(const hysparse::BackendOptions& options) {
+  return new hysparse::cuda::CudaBackend(options);
+}

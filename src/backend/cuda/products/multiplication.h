@@ -1,0 +1,53 @@
+// One product of activations and weights, and the kernels that can do it.
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/products/weight.h"
+
+namespace hysparse::cuda {
+
+// Consecutive rows of the output that one expert computes.
+struct Batch {
+  int32_t expert = 0;
+  int32_t first = 0;
+  int32_t rows = 0;
+};
+
+// The rows of an expert product, sorted by expert. It all lives on the device.
+struct Grouping {
+  const Batch* batches = nullptr;
+  const int32_t* count = nullptr;
+  int count_bound = 0;
+  const int32_t* input_rows = nullptr;  // for each row of the output; null if they are the same
+};
+
+struct Multiplication {
+  WeightView weight;
+  Rows input;
+  Rows output;  // its rows are the ones computed; a gated weight gives half as many columns as it has rows
+  const float* bias = nullptr;
+  Activation activation = Activation::silu;
+  Grouping grouping;
+};
+
+constexpr int kThinRows = 16;
+
+// Up to kThinRows rows of each, with packed weights, at the speed of memory. They share a launch.
+void multiply_thin(Context& context, std::span<const Multiplication> products);
+
+// A feed-forward with experts in two launches. The hidden values are [rows, dense width] and
+// [rows * chosen, expert width].
+bool suits_thin_experts(const Context& context, const FeedForward& op);
+void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidden, Rows expert_hidden);
+
+// The most rows that a Batch may have.
+int batch_rows(const Context& context);
+
+// Any rows, with packed weights.
+void multiply_tiled(Context& context, const Multiplication& product);
+
+// Any rows, with plain weights, in f32.
+void multiply_plain(Context& context, const Multiplication& product);
+
+}  // namespace hysparse::cuda

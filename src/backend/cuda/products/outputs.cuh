@@ -1,0 +1,50 @@
+// From sums to outputs, and from rows of the output to batches.
+#pragma once
+
+#include "backend/cuda/elements.cuh"
+#include "backend/cuda/products/multiplication.h"
+
+namespace hysparse::cuda {
+
+// Both activations are x times a sigmoid.
+__device__ inline float gated(Activation activation, float gate, float up) {
+  const bool gelu = activation == Activation::gelu_tanh;
+  return up * gate * gate_of(gate * ((gelu ? 1.5957691216F : 1) + (gelu ? 0.0713548163F : 0) * gate * gate));
+}
+
+// Finishes the sums of the weight's rows `first`, which is even, and `first + 1`.
+__device__ inline void store_pair(const Multiplication& product, int64_t row, int first, float2 sums) {
+  const Rows& output = product.output;
+  const auto put = [&](int col, float value) {
+    if (col >= output.cols) return;
+    if (product.bias != nullptr) value += product.bias[col];
+    store(output.data, output.type, row * output.cols + col, value);
+  };
+  if (product.weight.gated) {
+    put(first / 2, gated(product.activation, sums.x, sums.y));
+  } else {
+    put(first, sums.x);
+    put(first + 1, sums.y);
+  }
+}
+
+inline int batch_bound(const Multiplication& product, int rows_in_batch) {
+  return product.grouping.batches != nullptr ? product.grouping.count_bound
+                                             : ceil_div(product.output.rows, rows_in_batch);
+}
+
+__device__ inline int batch_count(const Multiplication& product, int rows_in_batch) {
+  return product.grouping.batches != nullptr ? *product.grouping.count
+                                             : ceil_div(product.output.rows, rows_in_batch);
+}
+
+__device__ inline Batch batch_at(const Multiplication& product, int index, int rows_in_batch) {
+  if (product.grouping.batches != nullptr) return product.grouping.batches[index];
+  return {0, index * rows_in_batch, min(rows_in_batch, product.output.rows - index * rows_in_batch)};
+}
+
+__device__ inline int input_row(const Multiplication& product, int row) {
+  return product.grouping.input_rows != nullptr ? product.grouping.input_rows[row] : row;
+}
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,123 @@
+#include "backend/cuda/products/products.h"
+
+#include <vector>
+
+#include "backend/cuda/experts.h"
+#include "backend/cuda/rows.h"
+
+namespace hysparse::cuda {
+namespace {
+
+bool suits_thin(const Multiplication& product) {
+  return product.weight.packed && product.grouping.batches == nullptr && product.output.rows <= kThinRows;
+}
+
+bool aligned(const Rows& rows) {
+  return reinterpret_cast<uintptr_t>(rows.data) % 256 == 0 && rows.cols % 16 == 0;
+}
+
+// An array in a Layout whose memory is not yet known.
+struct Planned {
+  Rows rows;
+  int64_t offset;
+
+  Planned(Layout& layout, DType type, int count, int cols)
+      : rows{nullptr, type, count, cols}, offset(layout.add(bytes_of(type, int64_t{count} * cols))) {}
+  Rows in(void* memory) const { return {at_offset<void>(memory, offset), rows.type, rows.rows, rows.cols}; }
+};
+
+int width_of(const GatedWeights& weights) { return weights ? weights.down->shape().cols : 0; }
+
+}  // namespace
+
+// Unpacking the weights must cost little beside the product, and their copy must be of modest size.
+bool Products::suits_blas(const Multiplication& product) const {
+  const WeightView& weight = product.weight;
+  return product.grouping.batches == nullptr && !weight.gated && product.bias == nullptr &&
+         product.output.rows >= 2048 && weight.rows >= 1024 && weight.cols >= 1024 &&
+         int64_t{weight.rows} * weight.cols <= int64_t{1} << 27 && aligned(product.input) &&
+         aligned(product.output);
+}
+
+void Products::multiply_by_blas(const Multiplication& product) {
+  const WeightView& weight = product.weight;
+  const bool fp8 = quantize_activations_ && context_.hopper && weight.type == DType::fp8 &&
+                   weight.scales != nullptr && product.output.type == DType::bf16;
+  Blas::Operand input{product.input.slice(0, product.output.rows)};
+  const int quantized_rows = fp8 ? input.values.rows : 0;
+  Layout layout;
+  const Planned unpacked(layout, fp8 ? DType::fp8 : DType::bf16, weight.rows, weight.cols);
+  const Planned quantized(layout, DType::fp8, quantized_rows, weight.cols);
+  const Planned scales(layout, DType::f32, quantized_rows, 1);
+  void* memory = context_.workspace(layout.bytes());
+  unpack(context_, weight, unpacked.rows.type, unpacked.in(memory).data);
+  if (fp8) {
+    quantize_rows(context_, input.values, quantized.in(memory), scales.in(memory).as<float>());
+    input = {quantized.in(memory), scales.in(memory).as<float>()};
+  }
+  blas_.multiply(context_, input, {unpacked.in(memory), fp8 ? weight.scales : nullptr}, product.output);
+}
+
+void Products::multiply(const Multiplication& product) {
+  if (product.output.rows == 0) return;
+  if (!product.weight.packed) {
+    multiply_plain(context_, product);
+  } else if (suits_thin(product)) {
+    multiply_thin(context_, {&product, 1});
+  } else if (suits_blas(product)) {
+    multiply_by_blas(product);
+  } else {
+    multiply_tiled(context_, product);
+  }
+}
+
+void Products::linear(const Linear& op) {
+  std::vector<Multiplication> thin;
+  for (const Product& part : op.products) {
+    const Multiplication product{view_of(part.weight), op.input, part.output, part.bias};
+    if (part.output.rows > 0 && suits_thin(product)) {
+      thin.push_back(product);
+    } else {
+      multiply(product);
+    }
+  }
+  multiply_thin(context_, thin);
+}
+
+void Products::route(const Route& op) {
+  Layout layout;
+  const Planned planned(layout, DType::f32, op.input.rows, op.plan.experts);
+  const Rows logits = planned.in(context_.scratch(layout.bytes()));
+  multiply({view_of(op.router), op.input, logits});
+  choose_experts(context_, op, logits);
+}
+
+void Products::feed_forward(const FeedForward& op) {
+  if (op.input.rows == 0) return;
+  const DType type = op.input.type;
+  const int choices = op.experts ? op.input.rows * op.chosen : 0;
+  Layout layout;
+  const Planned dense_hidden(layout, type, op.input.rows, width_of(op.dense));
+  const Planned expert_hidden(layout, type, choices, width_of(op.experts));
+  const Planned expert_output(layout, type, choices, op.output.cols);
+  const ExpertSorter sorter(layout, op, batch_rows(context_));
+  void* memory = context_.scratch(layout.bytes());
+
+  if (op.experts && suits_thin_experts(context_, op)) {
+    feed_forward_thin(context_, op, dense_hidden.in(memory), expert_hidden.in(memory));
+    return;
+  }
+  const auto run = [&](const GatedWeights& weights, const Rows& hidden, const Rows& output,
+                       Grouping grouping) {
+    multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, grouping});
+    grouping.input_rows = nullptr;
+    multiply({view_of(weights.down), hidden, output, nullptr, op.activation, grouping});
+  };
+  if (op.dense) run(op.dense, dense_hidden.in(memory), op.output, {});
+  if (op.experts) {
+    run(op.experts, expert_hidden.in(memory), expert_output.in(memory), sorter.sort(context_, memory));
+    sorter.combine(context_, memory, expert_output.in(memory));
+  }
+}
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "backend/cuda/products/blas.h"
+#include "backend/cuda/products/multiplication.h"
+
+namespace hysparse::cuda {
+
+// The operations that multiply by weights, each by the kernel that suits its size.
+class Products {
+ public:
+  Products(Context& context, bool quantize_activations)
+      : context_(context), quantize_activations_(quantize_activations) {}
+
+  void linear(const Linear& op);
+  void route(const Route& op);
+  void feed_forward(const FeedForward& op);
+
+  Blas& blas() { return blas_; }
+
+ private:
+  void multiply(const Multiplication& product);
+  bool suits_blas(const Multiplication& product) const;
+  void multiply_by_blas(const Multiplication& product);
+
+  Context& context_;
+  bool quantize_activations_;
+  Blas blas_;
+};
+
+}  // namespace hysparse::cuda

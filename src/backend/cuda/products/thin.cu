@@ -1,0 +1,167 @@
+// Products of a few rows, which wait only for memory. A block of threads takes one tile of the weights, and
+// its warps share the columns.
+#include <algorithm>
+
+#include "backend/cuda/products/outputs.cuh"
+#include "backend/cuda/products/strand.cuh"
+
+namespace hysparse::cuda {
+namespace {
+
+constexpr int kMaxJobs = 4;
+constexpr int kMaxWarps = 16;
+
+struct Job {
+  Multiplication product;
+  // If set, each row of the output has its own expert, and `chosen` of them share a row of the input.
+  const int32_t* experts = nullptr;
+  int chosen = 0;
+  int end = 0;  // its blocks of threads end here
+
+  constexpr int strand_rows() const { return experts != nullptr ? 1 : product.output.rows; }
+};
+
+struct Jobs {
+  Job at[kMaxJobs];
+  int ring_bytes = 0;
+};
+
+__device__ const void* row_of(const Rows& rows, int64_t row) {
+  return static_cast<const __nv_bfloat16*>(rows.data) + row * rows.cols;
+}
+
+__device__ Strand share_of(const WeightView& weight, int tile, int part, int parts) {
+  return {tile, weight.blocks * part / parts, weight.blocks * (part + 1) / parts};
+}
+
+template <int kOctets>
+__global__ void __launch_bounds__(32 * kMaxWarps, 2) multiply_tile(const __grid_constant__ Jobs jobs) {
+  extern __shared__ __align__(16) std::byte rings[];
+  int which = 0;
+  while (blockIdx.x >= jobs.at[which].end) ++which;
+  const Job& job = jobs.at[which];
+  const WeightView weight = job.product.weight;
+  const int index = blockIdx.x - (which > 0 ? jobs.at[which - 1].end : 0);
+  const int tile = index % weight.tiles;
+  const int first_row = index / weight.tiles;
+  Strand strand = share_of(weight, tile, warp_id(), warp_count());
+  strand.input = job.product.input.data;
+  strand.rows = job.strand_rows();
+  if (job.experts != nullptr) {
+    await_inputs();
+    strand.tile += job.experts[first_row] * weight.tiles;
+    strand.input = row_of(job.product.input, first_row / job.chosen);
+  }
+  run_strand<kOctets>(weight, strand, rings + warp_id() * jobs.ring_bytes);
+  __syncthreads();
+  for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x) {
+    store_pair(job.product, first_row + i / 8, first_row_of(tile, i % 8 * 4),
+               sum_strands(rings, jobs.ring_bytes, i));
+  }
+}
+
+// The down projections of one row: a warp for each of its experts, and the rest for the dense FFN.
+struct Downs {
+  Multiplication experts;
+  Multiplication dense;
+  const int32_t* chosen_experts = nullptr;
+  const float* chosen_weights = nullptr;
+  int chosen = 0;
+  int ring_bytes = 0;
+};
+
+__global__ void __launch_bounds__(32 * kMaxWarps, 2) add_downs(const __grid_constant__ Downs downs) {
+  extern __shared__ __align__(16) std::byte rings[];
+  const int tile = blockIdx.x;
+  const int row = blockIdx.y;
+  const bool routed = warp_id() < downs.chosen;
+  const Multiplication& product = routed ? downs.experts : downs.dense;
+  const WeightView weight = product.weight;
+  const int input_row = routed ? row * downs.chosen + warp_id() : row;
+  Strand strand = routed ? share_of(weight, tile, 0, 1)
+                         : share_of(weight, tile, warp_id() - downs.chosen, warp_count() - downs.chosen);
+  strand.input = row_of(product.input, input_row);
+  strand.rows = 1;
+  float factor = 1;
+  if (routed) {
+    // The choice is two kernels old. It is complete, since the kernel between has awaited it.
+    strand.tile += __ldcg(downs.chosen_experts + input_row) * weight.tiles;
+    factor = __ldcg(downs.chosen_weights + input_row);
+  }
+  run_strand<1>(weight, strand, rings + warp_id() * downs.ring_bytes, factor);
+  __syncthreads();
+  if (threadIdx.x < 8) {
+    store_pair(downs.experts, row, first_row_of(tile, threadIdx.x * 4),
+               sum_strands(rings, downs.ring_bytes, threadIdx.x));
+  }
+}
+
+void launch_jobs(Context& context, std::span<const Job> list) {
+  Jobs jobs;
+  int tiles = 0;
+  int rows = 0;
+  int blocks = 0;
+  for (size_t i = 0; i < list.size(); ++i) {
+    const Job& job = list[i];
+    const WeightView& weight = job.product.weight;
+    tiles += weight.tiles * (job.experts != nullptr ? job.product.output.rows : 1);
+    rows = std::max(rows, job.strand_rows());
+    blocks = std::max(blocks, weight.blocks);
+    jobs.at[i] = job;
+    jobs.at[i].end = tiles;
+    jobs.ring_bytes = std::max(jobs.ring_bytes, ring_bytes(weight.type, job.strand_rows()));
+  }
+  // As many warps as lets every tile start at once. If they cannot, short blocks make for a short last wave.
+  const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);
+  const int resident = std::min(2 * kMaxWarps, fitting) / ceil_div(tiles, context.sm_count);
+  const int warps = std::min({resident > 0 ? resident : 4, kMaxWarps, fitting, ceil_div(blocks, 2)});
+  launch(context, rows <= 8 ? multiply_tile<1> : multiply_tile<2>,
+         {dim3(tiles), 32 * warps, warps * jobs.ring_bytes}, jobs);
+}
+
+}  // namespace
+
+void multiply_thin(Context& context, std::span<const Multiplication> products) {
+  for (size_t first = 0; first < products.size(); first += kMaxJobs) {
+    std::vector<Job> jobs;
+    for (size_t i = first; i < std::min(first + kMaxJobs, products.size()); ++i)
+      jobs.push_back({products[i]});
+    launch_jobs(context, jobs);
+  }
+}
+
+bool suits_thin_experts(const Context& context, const FeedForward& op) {
+  const auto packed = [](const GatedWeights& weights) {
+    return !weights || (view_of(weights.gate_up).packed && view_of(weights.down).packed);
+  };
+  // Rows that choose the same expert read it once each, so many choices are better grouped.
+  const int choices = op.input.rows * op.chosen;
+  return packed(op.dense) && packed(op.experts) && op.input.rows <= kThinRows &&
+         choices <= std::max(op.experts.down->shape().count, 4 * op.chosen) && op.chosen < kMaxWarps &&
+         (op.chosen + 1) * ring_bytes(DType::bf16, 1) <= context.shared_bytes;
+}
+
+void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidden, Rows expert_hidden) {
+  std::vector<Job> jobs;
+  Downs downs{.experts = {view_of(op.experts.down), expert_hidden, op.output},
+              .chosen_experts = op.chosen_experts,
+              .chosen_weights = op.chosen_weights,
+              .chosen = op.chosen,
+              .ring_bytes = ring_bytes(view_of(op.experts.down).type, 1)};
+  int warps = op.chosen;
+  if (op.dense) {
+    jobs.push_back({{view_of(op.dense.gate_up), op.input, dense_hidden, nullptr, op.activation}});
+    downs.dense = {view_of(op.dense.down), dense_hidden};
+    downs.ring_bytes = std::max(downs.ring_bytes, ring_bytes(downs.dense.weight.type, 1));
+    warps = std::min({warps + ceil_div(downs.dense.weight.blocks, ring_stages(downs.dense.weight.type)),
+                      kMaxWarps, context.shared_bytes / downs.ring_bytes});
+  }
+  jobs.push_back({{view_of(op.experts.gate_up), op.input, expert_hidden, nullptr, op.activation},
+                  op.chosen_experts,
+                  op.chosen});
+  launch_jobs(context, jobs);
+  launch(context, add_downs,
+         {dim3(downs.experts.weight.tiles, op.input.rows), 32 * warps, warps * downs.ring_bytes}, downs);
+}
+
+}  // namespace hysparse::cuda

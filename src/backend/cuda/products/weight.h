@@ -1,0 +1,57 @@
+// Weights on the GPU. docs/cuda.md draws the packed layout.
+#pragma once
+
+#include <memory>
+
+#include "backend/cuda/context.h"
+#include "backend/operations.h"
+
+namespace hysparse::cuda {
+
+// A packed matrix consists of blocks. A tile is a row of blocks, and two tiles share a strip of rows.
+constexpr int kTileRows = 16;
+constexpr int kStripRows = 2 * kTileRows;
+constexpr int kBlockCols = 64;
+
+constexpr int block_bytes(DType type) { return kTileRows * kBlockCols * bits_of(type) / 8; }
+
+struct WeightView {
+  std::byte* data = nullptr;
+  // If plain, [row, group]. If packed, one for each row, and only when a row is one group.
+  float* scales = nullptr;
+  // If packed, and a row has several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
+  uint32_t* group_scales = nullptr;
+  DType type = DType::f32;
+  int rows = 0;  // of each matrix
+  int cols = 0;
+  int group = 0;
+  int groups = 0;
+  uint32_t group_reciprocal = 0;  // 2^32 / group
+  int tiles = 0;
+  int blocks = 0;       // of a tile
+  bool packed = false;  // for the tensor cores; else it lies as in a Matrix
+  bool gated = false;   // products see each gate row followed by its up row
+
+  // Where the Matrix has the row that products see as `row`.
+  constexpr int source_row(int row) const { return gated ? row % 2 * (rows / 2) + row / 2 : row; }
+  constexpr int padded_rows() const { return tiles * kTileRows; }
+};
+
+const WeightView& view_of(const Weight* weight);
+
+// With bf16 activations, weights in f32 and f16 are rounded to bf16, and so are the scales of groups.
+std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, const Matrix& matrix,
+                                       WeightUse use);
+std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, MatrixShape shape,
+                                           MatrixFormat format, WeightUse use, float deviation,
+                                           uint64_t seed);
+
+// Fills memory with values of mean zero, and returns their standard deviation.
+float fill_random(Context& context, void* target, DType type, int64_t bytes, uint64_t seed, float deviation);
+
+// Writes a packed matrix row-major: in bf16 and scaled, or in FP8 as it is stored.
+void unpack(Context& context, const WeightView& weight, DType type, void* target);
+
+void embed(Context& context, const Embed& op);
+
+}  // namespace hysparse::cuda

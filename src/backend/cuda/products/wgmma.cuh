@@ -1,0 +1,58 @@
+// Warpgroup products whose left operand is in registers, for each height of a batch.
+#pragma once
+
+#include <cstdint>
+
+namespace hysparse::cuda {
+
+#define HYSPARSE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define HYSPARSE_SUMS_8(i) HYSPARSE_SUMS_4(i), HYSPARSE_SUMS_4(i + 4)
+#define HYSPARSE_SUMS_24(i) HYSPARSE_SUMS_8(i), HYSPARSE_SUMS_8(i + 8), HYSPARSE_SUMS_8(i + 16)
+#define HYSPARSE_FIRST_24                                                                                \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, " \
+  "%22, %23"
+#define HYSPARSE_FIRST_48                                                                                 \
+  HYSPARSE_FIRST_24                                                                                       \
+      ", %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, " \
+      "%43, %44, %45, %46, %47"
+#define HYSPARSE_FIRST_72                                                                                 \
+  HYSPARSE_FIRST_48                                                                                       \
+      ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, " \
+      "%67, %68, %69, %70, %71"
+#define HYSPARSE_FIRST_88 \
+  HYSPARSE_FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
+#define HYSPARSE_WGMMA(rows, names, operands, ...)                                                  \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names "}, " operands \
+               ", 1, 1, 1, 0;"                                                                      \
+               : __VA_ARGS__                                                                        \
+               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
+
+// sums += left[64, 16] * right[2 * kSums, 16] transposed
+template <int kSums>
+__device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint32_t (&left)[4],
+                                               uint64_t right) {
+  if constexpr (kSums == 24) {
+    HYSPARSE_WGMMA(48, HYSPARSE_FIRST_24, "{%24, %25, %26, %27}, %28", HYSPARSE_SUMS_24(0));
+  } else if constexpr (kSums == 48) {
+    HYSPARSE_WGMMA(96, HYSPARSE_FIRST_48, "{%48, %49, %50, %51}, %52", HYSPARSE_SUMS_24(0),
+                   HYSPARSE_SUMS_24(24));
+  } else if constexpr (kSums == 72) {
+    HYSPARSE_WGMMA(144, HYSPARSE_FIRST_72, "{%72, %73, %74, %75}, %76", HYSPARSE_SUMS_24(0),
+                   HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_24(48));
+  } else {
+    static_assert(kSums == 88);
+    HYSPARSE_WGMMA(176, HYSPARSE_FIRST_88, "{%88, %89, %90, %91}, %92", HYSPARSE_SUMS_24(0),
+                   HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_24(48), HYSPARSE_SUMS_8(72), HYSPARSE_SUMS_8(80));
+  }
+}
+
+#undef HYSPARSE_SUMS_4
+#undef HYSPARSE_SUMS_8
+#undef HYSPARSE_SUMS_24
+#undef HYSPARSE_FIRST_24
+#undef HYSPARSE_FIRST_48
+#undef HYSPARSE_FIRST_72
+#undef HYSPARSE_FIRST_88
+#undef HYSPARSE_WGMMA
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "backend/cuda/elements.cuh"
+#include "backend/cuda/rows.h"
+
+namespace hysparse::cuda {
+namespace {
+
+__global__ void compute_angles(Angles op) {
+  await_inputs();
+  const int pairs = op.output.cols / 2;
+  const int64_t row = thread_id() / pairs;
+  const int pair = thread_id() % pairs;
+  if (row >= op.output.rows) return;
+  double sine;
+  double cosine;
+  sincospi(op.positions[row] * op.frequencies[pair] * std::numbers::inv_pi, &sine, &cosine);
+  float* output = static_cast<float*>(op.output.data) + row * op.output.cols;
+  output[pair] = op.amplitude * cosine;
+  output[pairs + pair] = op.amplitude * sine;
+}
+
+// Heads of one kind, and where they go.
+struct HeadJob {
+  Heads heads;
+  void* target = nullptr;
+  DType type = DType::f32;
+  const int32_t* slots = nullptr;  // null if rows keep their places
+  int end = 0;                     // its blocks of threads end here
+};
+
+struct HeadJobs {
+  HeadJob at[3];
+  int team = 0;  // the lanes that share a head
+  float epsilon = 0;
+};
+
+template <int kSize>
+__global__ void finish_heads(const __grid_constant__ HeadJobs jobs) {
+  int which = 0;
+  while (blockIdx.x >= jobs.at[which].end) ++which;
+  const HeadJob& job = jobs.at[which];
+  const Heads& heads = job.heads;
+  const Rows& input = heads.input;
+  const int member = threadIdx.x % jobs.team;
+  const int stride = jobs.team * kSize;
+  const int first_block = which > 0 ? jobs.at[which - 1].end : 0;
+  const uint32_t head = (blockIdx.x - first_block) * (blockDim.x / jobs.team) + threadIdx.x / jobs.team;
+  const int64_t row = head / static_cast<uint32_t>(input.cols / heads.dim);
+  const int64_t source = int64_t{head} * heads.dim;
+  const bool active = row < input.rows;
+  await_inputs();
+  const int64_t slot = !active ? kNoSlot : job.slots != nullptr ? job.slots[row] : row;
+
+  const bool normalized = heads.norm_weight != nullptr;
+  float factor = 1;
+  if (normalized) {
+    float squares = 0;
+    for (int d = member * kSize; active && d < heads.dim; d += stride) {
+      const auto values = load<kSize>(input.data, input.type, source + d);
+      squares = dot(values, values, squares);
+    }
+    for (int step = 1; step < jobs.team; step *= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
+    factor = rsqrtf(squares / heads.dim + jobs.epsilon);
+  }
+  if (slot == kNoSlot) return;
+  const int64_t target = source + (slot - row) * input.cols;
+  const auto read = [&](int d) {
+    const auto values = load<kSize>(input.data, input.type, source + d);
+    return normalized ? values * factor * load<kSize>(heads.norm_weight, d) : values;
+  };
+  const int pairs = heads.angles.data != nullptr ? heads.angles.cols / 2 : 0;
+  const float* angles = static_cast<const float*>(heads.angles.data) + row * 2 * pairs;
+  for (int d = member * kSize; d < pairs; d += stride) {
+    const auto x = read(d);
+    const auto y = read(d + pairs);
+    const auto cosines = load<kSize>(angles, d);
+    const auto sines = load<kSize>(angles, d + pairs);
+    auto first = x * cosines;
+    auto second = y * cosines;
+    add_scaled(first, -1, y * sines);
+    add_scaled(second, 1, x * sines);
+    store(job.target, job.type, target + d, first);
+    store(job.target, job.type, target + d + pairs, second);
+  }
+  if (job.target == input.data && !normalized) return;
+  for (int d = 2 * pairs + member * kSize; d < heads.dim; d += stride)
+    store(job.target, job.type, target + d, read(d));
+}
+
+}  // namespace
+
+void angles(Context& context, const Angles& op) {
+  launch(context, compute_angles, grid_for(int64_t{op.output.rows} * op.output.cols / 2), op);
+}
+
+void rotate_store(Context& context, const RotateStore& op) {
+  constexpr int kThreads = 128;
+  constexpr int kFewRows = 64;
+  // Few rows want the shortest chain of loads; many want no idle lanes.
+  HeadJobs jobs{.at = {{op.queries, op.query_output.data, op.query_output.type},
+                       {op.keys, op.cache.keys, op.cache.type, op.slots},
+                       {op.values, op.cache.values, op.cache.type, op.slots}},
+                .team = std::max(op.queries.input.rows, op.keys.input.rows) <= kFewRows ? 32 : 4,
+                .epsilon = op.epsilon};
+  int blocks = 0;
+  bool wide = true;
+  for (HeadJob& job : jobs.at) {
+    const Heads& heads = job.heads;
+    const bool unchanged = job.target == heads.input.data && !heads.angles && heads.norm_weight == nullptr;
+    if (heads.input && !unchanged) {
+      blocks += ceil_div(heads.input.rows * (heads.input.cols / heads.dim), kThreads / jobs.team);
+      wide = wide && heads.dim % 8 == 0 && heads.angles.cols % 16 == 0;
+    }
+    job.end = blocks;
+  }
+  launch(context, wide ? finish_heads<8> : finish_heads<1>, {dim3(blocks), kThreads}, jobs);
+}
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,18 @@
+// The operations that treat each row by itself.
+#pragma once
+
+#include "backend/cuda/context.h"
+#include "backend/operations.h"
+
+namespace hysparse::cuda {
+
+void mix_norm(Context& context, const MixNorm& op);
+void scale_columns(Context& context, const ScaleColumns& op);
+void angles(Context& context, const Angles& op);
+void rotate_store(Context& context, const RotateStore& op);
+void sample(Context& context, const Sample& op);
+
+// From bf16 to FP8, with a scale for each row. The columns come in eights.
+void quantize_rows(Context& context, const Rows& input, const Rows& output, float* scales);
+
+}  // namespace hysparse::cuda

@@ -1,0 +1,44 @@
+#include "backend/cuda/elements.cuh"
+#include "backend/cuda/rows.h"
+
+namespace hysparse::cuda {
+namespace {
+
+template <int kSize>
+__global__ void scale_elements(ScaleColumns op) {
+  await_inputs();
+  const int64_t index = thread_id() * kSize;
+  if (index >= int64_t{op.input.rows} * op.input.cols) return;
+  store(op.output.data, op.output.type, index,
+        load<kSize>(op.input.data, op.input.type, index) * load<kSize>(op.weight, index % op.input.cols));
+}
+
+__global__ void quantize_row(Rows input, void* output, float* scales) {
+  constexpr float kLargestFp8 = 448;
+  await_inputs();
+  const int64_t origin = int64_t{blockIdx.x} * input.cols;
+  float largest = 0;
+  for (int col = 8 * threadIdx.x; col < input.cols; col += 8 * blockDim.x) {
+    for (const float value : load<8>(input.data, DType::bf16, origin + col).at)
+      largest = fmaxf(largest, fabsf(value));
+  }
+  const float scale = fmaxf(max_over_block(largest), 1e-30F) / kLargestFp8;
+  if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+  for (int col = 8 * threadIdx.x; col < input.cols; col += 8 * blockDim.x)
+    store(output, DType::fp8, origin + col, load<8>(input.data, DType::bf16, origin + col) * (1 / scale));
+}
+
+}  // namespace
+
+void scale_columns(Context& context, const ScaleColumns& op) {
+  const bool wide = op.input.cols % 8 == 0;
+  launch(context, wide ? scale_elements<8> : scale_elements<1>,
+         grid_for(int64_t{op.input.rows} * op.input.cols / (wide ? 8 : 1)), op);
+}
+
+void quantize_rows(Context& context, const Rows& input, const Rows& output, float* scales) {
+  launch(context, quantize_row, {dim3(input.rows), input.cols > 4096 ? 512 : 128}, input, output.data,
+         scales);
+}
+
+}  // namespace hysparse::cuda
