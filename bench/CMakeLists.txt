@@ -3,3 +3,5 @@ target_link_libraries(attention_bench PRIVATE hysparse_backend)
 
 add_executable(engine_bench engine_bench.cpp)
 target_link_libraries(engine_bench PRIVATE hysparse_engine)
+add_executable(product_bench product_bench.cpp)
+target_link_libraries(product_bench PRIVATE hysparse_backend)

@@ -115,5 +115,129 @@ TEST_P(Products, FeedForward) {
   }
 }
 
+// Shapes that reach each of the GPU's kernels, and are too slow to repeat for every other back end.
+HYSPARSE_GPU_SUITE(GpuProducts);
+
+std::vector<MatrixFormat> packed_formats(int cols) {
+  return {{DType::bf16},
+          {DType::fp8, cols},
+          {DType::int8, cols % 32 == 0 ? 32 : cols},
+          {DType::int4, cols % 96 == 0 ? 96 : cols}};
+}
+
+TEST_P(GpuProducts, Linear) {
+  struct Case {
+    int rows, out, in;
+  };
+  // Thin rings that wrap; each height of batch; split columns; more items than multiprocessors.
+  for (const Case shape : {Case{1, 40, 16416},
+                           {13, 70, 8648},
+                           {17, 300, 1056},
+                           {90, 101, 1056},
+                           {140, 260, 200},
+                           {370, 68, 2112},
+                           {2300, 2820, 8},
+                           {200, 40, 288}}) {
+    for (const MatrixFormat format : packed_formats(shape.in)) {
+      SCOPED_TRACE(concat(shape.rows, "x", shape.out, "x", shape.in, " ", name_of(format.type)));
+      expect_agreement(3, [&](Rig& rig) {
+        const std::array products{Product{rig.weight({shape.out, shape.in}, format),
+                                          rig.put(rig.normal(shape.out)), rig.output(shape.rows, shape.out)}};
+        rig->linear({rig.input(shape.rows, shape.in), products});
+        return rig.get(products[0].output);
+      });
+    }
+  }
+}
+
+// A product large enough for cuBLAS. Its rows repeat, so that the reference computes only the first few.
+Floats run_large_linear(Rig& rig, MatrixFormat format) {
+  constexpr int kDistinct = 5;
+  const int repeats = rig->traits().device == Device::reference ? 1 : 416;
+  const Floats rows = rig.get(rig.input(kDistinct, 1056));
+  const std::array products{
+      Product{rig.weight({1040, 1056}, format), nullptr, rig.output(kDistinct * repeats, 1040)}};
+  rig->linear({rig.rows(join(std::vector(repeats, rows)), 1056, rig.activation_type()), products});
+  return rig.get(products[0].output.slice(kDistinct * (repeats - 1), kDistinct));
+}
+
+TEST_P(GpuProducts, LargeLinear) {
+  for (const MatrixFormat format : packed_formats(1056)) {
+    SCOPED_TRACE(name_of(format.type));
+    expect_agreement(3, [&](Rig& rig) { return run_large_linear(rig, format); });
+  }
+}
+
+TEST_P(GpuProducts, QuantizedActivationsStayWithinTheirRounding) {
+  BackendOptions options = GetParam().options;
+  options.quantize_activations = true;
+  const auto quantizing = open_backend(Device::cuda, options);
+  Rig rig(*quantizing, quantizing->traits());
+  const auto run = [](Rig& own) { return run_large_linear(own, {DType::fp8, 1056}); };
+  // E4M3 has four bits fewer than bf16.
+  expect_close(run(rig), both(run).second, 16 * tolerance(1));
+}
+
+TEST_P(GpuProducts, FeedForward) {
+  for (const FfnCase shape : {FfnCase{1, 576, 1056, 12, 10, 96},
+                              {7, 192, 40, 40, 4, 1056},
+                              {12, 96, 200, 0, 0, 0},
+                              {500, 288, 96, 4, 2, 160},
+                              {300, 96, 0, 170, 3, 32},
+                              {20, 1056, 24, 3, 1, 12}}) {
+    for (const MatrixFormat format : packed_formats(shape.hidden)) {
+      SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", name_of(format.type)));
+      expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });
+    }
+  }
+}
+
+TEST_P(GpuProducts, RandomWeightsHaveTheirDeviation) {
+  constexpr int kSide = 288;
+  for (const MatrixFormat format : formats_for(kSide)) {
+    SCOPED_TRACE(concat(name_of(format.type), "/", format.group));
+    Rig rig(backend(), backend().traits());
+    const auto table = rig->random_weight({kSide, kSide}, format, WeightUse::table, 0.25F, 7);
+    std::vector<Token> tokens(kSide);
+    std::iota(tokens.begin(), tokens.end(), 0);
+    const Rows rows = rig.output(kSide, kSide, DType::f32);
+    rig->embed({table.get(), rig.put(tokens), 1, rows});
+    const Floats values = rig.get(rows);
+    EXPECT_NEAR(std::reduce(values.begin(), values.end(), 0.0) / (kSide * kSide), 0, 0.005);
+    EXPECT_NEAR(std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0)) / kSide,
+                0.25, 0.005);
+  }
+}
+
+TEST_P(GpuProducts, ARepeatedStepSeesNewInputsAndSurvivesGrowingScratch) {
+  expect_agreement(12, [](Rig& rig) {
+    const auto gated = [&](int width) {
+      return GatedWeights{rig.weight({2 * width, 64}, {DType::bf16}, WeightUse::gate_up),
+                          rig.weight({64, width}, {DType::bf16})};
+    };
+    const FeedForward op{.input = rig.output(2, 64), .dense = gated(96), .output = rig.output(2, 64)};
+    const FeedForward large{
+        .input = rig.input(4200, 64), .dense = gated(2048), .output = rig.output(4200, 64)};
+    std::vector<Floats> outputs;
+    for (int step = 0; step < 5; ++step) {
+      rig->copy(op.input.data, rig.input(2, 64).data, bytes_of(op.input.type, 128));
+      rig->run_repeatable(1, [&] { rig->feed_forward(op); });
+      outputs.push_back(rig.get(op.output));
+      if (step == 2 && rig->traits().device == Device::cuda) rig->feed_forward(large);
+    }
+    return join(outputs);
+  });
+}
+
+TEST_P(GpuProducts, RunningOutOfMemoryIsAnErrorThatPasses) {
+  try {
+    backend().allocate(backend().free_bytes() * 64);
+    FAIL() << "the allocation succeeded";
+  } catch (const Error& error) {
+    EXPECT_EQ(error.kind(), ErrorKind::out_of_memory);
+  }
+  expect_agreement(12, [](Rig& rig) { return run_ffn(rig, {1, 48, 80, 5, 3, 16}, {DType::bf16}); });
+}
+
 }  // namespace
 }  // namespace hysparse::test

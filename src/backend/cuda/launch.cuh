@@ -42,7 +42,8 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Ar
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
     // Two kernels share a multiprocessor only if they divide its cache from its shared memory alike.
     if ((grid.shared_bytes > 0 || grid.blocks.x * grid.blocks.y < context.sm_count) && !getenv("NO_CARVE"))
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          cudaSharedmemCarveoutMaxShared;
   }
   if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};

@@ -87,7 +87,9 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
   const auto owns = [&](int r) { return own_col < hidden && first_row + r < op.streams.rows; };
   const auto inverse_rms = [&](float squares, int count) { return rsqrtf(squares / count + op.epsilon); };
   const bool mixes = kStreams > 1 && op.mix_weight != nullptr;
-  const auto mix_weight = [&](int s, int gate) { return load<kSize>(op.mix_weight, gate * width + s * hidden + col); };
+  const auto mix_weight = [&](int s, int gate) {
+    return load<kSize>(op.mix_weight, gate * width + s * hidden + col);
+  };
   auto* streams = static_cast<float*>(op.streams.data);
 
   const Values norm_weight = load<kSize>(op.norm_weight, col);
@@ -106,7 +108,8 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
   Values x[kRows][kStreams];
 #pragma unroll
   for (int i = 0; i < kRows * kStreams; ++i)
-    x[i / kStreams][i % kStreams] = load<kSize>(streams, row_at(i / kStreams) * width + i % kStreams * hidden + col);
+    x[i / kStreams][i % kStreams] =
+        load<kSize>(streams, row_at(i / kStreams) * width + i % kStreams * hidden + col);
   if (op.update.data != nullptr) {
     Values updates[kRows];
     float shares[kRows][kStreams];
@@ -115,7 +118,8 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
     for (int r = 0; r < kRows; ++r) {
       updates[r] = load<kSize>(op.update.data, DType::bf16, row_at(r) * hidden + col);
 #pragma unroll
-      for (int s = 0; s < kStreams; ++s) shares[r][s] = kStreams > 1 ? op.shares[row_at(r) * kStreams + s] : 1;
+      for (int s = 0; s < kStreams; ++s)
+        shares[r][s] = kStreams > 1 ? op.shares[row_at(r) * kStreams + s] : 1;
       squares[r] = owns(r) ? dot(updates[r], updates[r]) : 0;
     }
     if (op.update_norm != nullptr) {
@@ -134,7 +138,8 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
   }
 
   if (mixes) {
-    // The next block on this multiprocessor cannot start until this one ends, but its rows can be on their way.
+    // The next block on this multiprocessor cannot start until this one ends, but its rows can be on their
+    // way.
     if (rows_ahead > 0 && first_row + rows_ahead + kRows <= op.streams.rows) {
       const float* next = streams + int64_t{first_row + rows_ahead} * width;
       for (int i = 16 * threadIdx.x; i < kRows * width; i += 16 * blockDim.x)
@@ -146,7 +151,9 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
       const int s = i / (kGates + 1);
       const int gate = i % (kGates + 1);
       if (own_col >= hidden) break;
-      const Values weight = gate == kGates ? Values() : kBlocks > 1 ? early_weights[s][gate] : mix_weight(s, gate);
+      const Values weight = gate == kGates ? Values()
+                            : kBlocks > 1  ? early_weights[s][gate]
+                                           : mix_weight(s, gate);
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
         float& sum = sums[r * (kGates + 1) + gate];
@@ -162,7 +169,8 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
   for (int r = 0; r < kRows; ++r) {
     const float factor = mixes ? inverse_rms(products[r * (kGates + 1) + kGates], width) : 0;
     const auto gate = [&](int i) {
-      return gate_of(products[r * (kGates + 1) + i] * factor + (kBlocks > 1 ? early_bias[i] : op.mix_bias[i]));
+      return gate_of(products[r * (kGates + 1) + i] * factor +
+                     (kBlocks > 1 ? early_bias[i] : op.mix_bias[i]));
     };
 #pragma unroll
     for (int s = 0; s < kStreams; ++s) {
@@ -202,11 +210,14 @@ __global__ void mix_any_row(MixNorm op) {
   };
 
   if (op.update.data != nullptr) {
-    const auto update = [&](int col) { return element_at(op.update.data, op.update.type, row * hidden + col); };
+    const auto update = [&](int col) {
+      return element_at(op.update.data, op.update.type, row * hidden + col);
+    };
     const float factor = op.update_norm != nullptr ? inverse_rms(1, update) : 1;
     for (int col = threadIdx.x; col < hidden; col += blockDim.x) {
       const float value = update(col) * factor * (op.update_norm != nullptr ? op.update_norm[col] : 1);
-      for (int s = 0; s < count; ++s) x[s * hidden + col] += (count > 1 ? op.shares[row * count + s] : 1) * value;
+      for (int s = 0; s < count; ++s)
+        x[s * hidden + col] += (count > 1 ? op.shares[row * count + s] : 1) * value;
     }
   }
   if (op.mix_weight != nullptr) {
@@ -236,10 +247,13 @@ template <int kStreams, int kRows, int kSize, int kBlocks, int kThreads>
 bool try_mix_rows(Context& context, const MixNorm& op) {
   const int hidden = op.output.cols;
   const int threads = round_up(ceil_div(hidden, kSize * kBlocks), 32);
-  if (op.stream_count != kStreams || op.output.type != DType::bf16 || hidden % kSize != 0 || threads > kThreads) return false;
+  if (op.stream_count != kStreams || op.output.type != DType::bf16 || hidden % kSize != 0 ||
+      threads > kThreads)
+    return false;
   const int rows_ahead = kBlocks == 1 && 2 * threads > kThreads ? context.sm_count * kRows : 0;
   launch(context, mix_rows<kStreams, kRows, kSize, kBlocks, kThreads>,
-         {dim3(ceil_div(op.streams.rows, kRows) * kBlocks), threads, 0, kBlocks}, op, getenv("NO_AHEAD") ? 0 : rows_ahead);
+         {dim3(ceil_div(op.streams.rows, kRows) * kBlocks), threads, 0, kBlocks}, op,
+         getenv("NO_AHEAD") ? 0 : rows_ahead);
   return true;
 }
 

@@ -19,8 +19,12 @@ struct Logits {
   int count;
 
   __device__ int id_bits() const { return 32 - __clz(count); }
-  __device__ Rank rank(int id, float value) const { return Rank{sortable(value)} << id_bits() | (count - id); }
-  __device__ int id_of(Rank rank) const { return count - static_cast<int>(rank & ((Rank{1} << id_bits()) - 1)); }
+  __device__ Rank rank(int id, float value) const {
+    return Rank{sortable(value)} << id_bits() | (count - id);
+  }
+  __device__ int id_of(Rank rank) const {
+    return count - static_cast<int>(rank & ((Rank{1} << id_bits()) - 1));
+  }
 
   // Visits the ids from `first` in steps of `step`, with many loads in flight.
   template <typename Visit>
@@ -155,7 +159,9 @@ __device__ int choose(const Logits& logits, const Draw& draw, int best) {
 }
 
 __device__ void edit_logits(const Logits& logits, const Draw& draw, float* edited) {
-  const auto allowed = [&](int id) { return draw.mask == nullptr || (draw.mask[id / 32] >> id % 32 & 1) != 0; };
+  const auto allowed = [&](int id) {
+    return draw.mask == nullptr || (draw.mask[id / 32] >> id % 32 & 1) != 0;
+  };
   logits.visit_all([&](int id, float value) { edited[id] = allowed(id) ? value : -INFINITY; });
   __syncthreads();
   for (int i = threadIdx.x; i < draw.edit_count; i += kThreads) {

@@ -45,6 +45,13 @@ __device__ void copy_bulk(uint32_t target, const void* source, int bytes, Barrie
       : "memory");
 }
 
+// Stops the compiler from moving work on the sums past this point, either way.
+template <int kSums>
+__device__ __forceinline__ void pin(float (&sums)[2][kSums]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
+}
+
 // Eight threads serve each tile of the panel, and each sixteenth row of the batch.
 template <DType kType>
 __device__ __forceinline__ void produce(const Multiplication& product, const Item& item, Ring<kType>& ring) {
@@ -76,6 +83,7 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
     }
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
+      asm volatile("" : "+r"(sources[i]));  // or each would become a pointer, in twice the registers
       if (sources[i] < 0) continue;
       copy_columns(stage + (16 * i + team) * 128 + (member ^ team % 8) * 16, product.input.data, sources[i],
                    block * kBlockCols + 8 * member, weight.cols);
@@ -89,44 +97,45 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
   const int strip = warp_id() - kGroupThreads / 32;
   const bool grouped = kType != DType::bf16 && product.weight.group_scales != nullptr;
   float sums[2][kRows / 2] = {};
-  attention::pin(sums[0]);
-  attention::pin(sums[1]);
-  Barrier previous{0};
+  pin(sums);
+  Fragment<kType> fragments[2];
+  uint32_t left[2][2][4];  // one step's operands are decoded while the last one's products run
+  const auto decode = [&](int step) {
+    constexpr int kStepsInPiece = kSteps / Fragment<kType>::kPieces;
+    if (step == 0) ring.filled().await(ring.round);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int tile = 2 * strip + half;
+      if (step % kStepsInPiece == 0)
+        fragments[half].load_piece(ring.data() + ring.kWeights + tile * block_bytes(kType),
+                                   step / kStepsInPiece);
+      if (step == 0 && grouped) fragments[half].load_scales(ring.data() + ring.kScales + tile * kScaleBytes);
+      fragments[half].decode(step, grouped, left[step % 2][half]);
+#pragma unroll
+      for (uint32_t& word : left[step % 2][half]) asm volatile("" : "+r"(word)::"memory");
+    }
+  };
+  decode(0);
 #pragma unroll 1
-  for (int block = item.first_block; block < item.end_block; ++block, ring.advance()) {
+  for (int remaining = item.end_block - item.first_block; remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(ring.data()), 16);
-    ring.filled().await(ring.round);
-    attention::publish_stores();
-    Fragment<kType> fragments[2];
+    const Barrier emptied = ring.emptied();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      constexpr int kStepsInPiece = kSteps / Fragment<kType>::kPieces;
-      uint32_t left[2][4];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int tile = 2 * strip + half;
-        if (step % kStepsInPiece == 0)
-          fragments[half].load_piece(ring.data() + ring.kWeights + tile * block_bytes(kType),
-                                     step / kStepsInPiece);
-        if (step == 0 && grouped)
-          fragments[half].load_scales(ring.data() + ring.kScales + tile * kScaleBytes);
-        fragments[half].decode(step, grouped, left[half]);
-#pragma unroll
-        for (uint32_t& word : left[half]) asm volatile("" : "+r"(word)::"memory");
-      }
       attention::begin_products();
-      multiply_batch(sums[0], left[0], inputs.at(32 * step));
-      multiply_batch(sums[1], left[1], inputs.at(32 * step));
+      multiply_batch(sums[0], left[step % 2][0], inputs.at(32 * step));
+      multiply_batch(sums[1], left[step % 2][1], inputs.at(32 * step));
       attention::commit_products();
-      // The next step's weights are decoded while this one's products run.
-      asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (step == 0 && block > item.first_block) previous.arrive_for_warp();
+      if (step > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+      if (step + 1 < kSteps) decode(step + 1);
     }
-    previous = ring.emptied();
+    ring.advance();
+    if (remaining > 1) decode(0);
+    // Products left running into the next turn would need more registers than there are.
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    emptied.arrive_for_warp();
   }
-  attention::await_products<0>(sums[0]);
-  attention::pin(sums[1]);
-  previous.arrive_for_warp();
+  pin(sums);
   store_strip(product, item, strip, sums);
 }
 
@@ -146,12 +155,12 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   const int batches = batch_count(tiled.product, kHopperBatchRows);
   const int items = batches * tiled.panels * tiled.splits;
   if (threadIdx.x < kGroupThreads) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     for (int index = blockIdx.x; index < items; index += gridDim.x)
       produce(tiled.product, item_at(tiled, index, batches, kHopperBatchRows), ring);
     asm volatile("cp.async.wait_all;" ::: "memory");
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     for (int index = blockIdx.x; index < items; index += gridDim.x) {
       const Item item = item_at(tiled, index, batches, kHopperBatchRows);
       // The shuffle tells the compiler that a warp takes one branch.
