@@ -62,6 +62,7 @@ def _keyed_routes(shared: Shared) -> APIRouter:
             "created": started,
             "owned_by": "hysparse",
             "type": "model",
+            "lifecycle": "active",
             "display_name": shared.service.model_name,
             "created_at": datetime.fromtimestamp(started, timezone.utc).isoformat(),
             "max_input_tokens": shared.service.max_prompt,

@@ -84,7 +84,7 @@ class Exchange(Response):
             if work.streamed:
                 return await self._stream(work, send)
             while len(self._ends) < len(work.jobs):
-                list(self._write(work.writer, await self._inbox.get()))
+                list(self._write(work.writer, await self._news()))
             await JSONResponse(work.writer.reply())(scope, receive, send)
             return 200
         finally:
@@ -125,6 +125,12 @@ class Exchange(Response):
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._inbox.put_nowait, as_api_error(error))
 
+    async def _news(self) -> _News:
+        try:
+            return await self._inbox.get()
+        except asyncio.CancelledError:  # the time for draining is over
+            return ApiError("the server is shutting down", 503)
+
     def _write(self, writer: Writer, news: _News) -> Iterator[Json]:
         if news is None:
             yield from writer.heartbeat()
@@ -153,7 +159,7 @@ class Exchange(Response):
             await emit(writer.open())
             while len(self._ends) < len(work.jobs):
                 timer = self._loop.call_at(last_sent + interval, self._inbox.put_nowait, None)
-                news = await self._inbox.get()
+                news = await self._news()
                 timer.cancel()
                 await emit(self._write(writer, news))
         except ClientDisconnect:

@@ -64,8 +64,8 @@ def _greeting(service: Service, listener: socket.socket) -> str:
     return "\n".join(
         [
             f"Model: {service.model_name} on {info.device_name}, {info.dtype.name}",
-            f"Cache: {info.cache_capacity:,} tokens, "
-            f"so {info.cache_capacity // service.max_prompt:,} contexts of {service.max_prompt:,} fit at once",
+            f"Cache: {info.cache_capacity:,} tokens; "
+            f"contexts of {service.max_prompt:,} that fit at once: {info.cache_capacity // service.max_prompt:,}",
             f"Reuse: {_REUSE[info.reuse.name]}",
             f"Tools: {tools}",
             f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}",

@@ -41,7 +41,8 @@ class Service:
 
     def reply(self, conversation: Conversation, settings: Settings) -> list[Job]:
         prompt = self._fitting(self.encode(conversation))
-        reasoning, in_reasoning = self._reasoning_after(prompt, conversation)
+        reasoning = None if conversation.reply_start else self.dialect.reasoning
+        in_reasoning = reasoning is not None and self._opens_reasoning(prompt, reasoning)
         tools = conversation.callable_tools()
         calls = self.dialect.calls if tools else None
         markers = (self._call_tokens if calls else {}) | (self._reasoning_tokens if reasoning else {})
@@ -81,15 +82,9 @@ class Service:
             raise PromptTooLongError(len(prompt), self.max_prompt)
         return prompt
 
-    def _reasoning_after(
-        self, prompt: Sequence[int], conversation: Conversation
-    ) -> tuple[ReasoningSyntax | None, bool]:
-        """How the reply may reason, and whether the template has already begun that."""
-        syntax = self.dialect.reasoning
-        if syntax is None or conversation.reply_start:
-            return None, False
-        tail = self.engine.tokenizer.decode(prompt[-_TAIL_TOKENS:], keep_special=True).rstrip()
-        return None if tail.endswith(syntax.closer) else syntax, tail.endswith(syntax.opener + syntax.label)
+    def _opens_reasoning(self, prompt: Sequence[int], syntax: ReasoningSyntax) -> bool:
+        tail = self.engine.tokenizer.decode(prompt[-_TAIL_TOKENS:], keep_special=True)
+        return tail.rstrip().endswith(syntax.opener + syntax.label)
 
     def _start(
         self,

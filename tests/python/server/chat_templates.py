@@ -13,7 +13,7 @@ _GEMMA_VALUE = """
   {%- elif v is mapping %}{{ '{' }}
     {%- for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}{{ '}' }}
   {%- elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ ',' if not loop.last }}{% endfor %}]
-  {%- else %}{{ v | tojson }}{% endif %}
+  {%- else %}{{ v if v is none else v | tojson }}{% endif %}
 {%- endmacro %}"""
 
 
@@ -34,8 +34,7 @@ def _each(call):
     return "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}"
 
 
-def _xml(padding):
-    value = padding + "{{ v | tojson if v is iterable and v is not string else v }}" + padding
+def _xml(value):
     parameters = "{% for k, v in f.arguments | items %}<parameter={{ k }}>" + value + "</parameter>\n{% endfor %}"
     return _each("<tool_call>\n<function={{ f.name }}>\n" + parameters + "</function>\n</tool_call>")
 
@@ -48,8 +47,8 @@ TEMPLATES = {
         thought="<think>\n...\n</think>\n\n",
         generation="{% if enable_thinking is false %}<think>\n\n</think>\n\n{% elif forced %}<think>\n{% endif %}",
     ),
-    "qwen-coder": _template(_xml("\n")),
-    "mimo": _template(_xml(""), thought="<think>...</think>"),
+    "qwen-coder": _template(_xml("\n{{ v }}\n")),
+    "mimo": _template(_xml("{{ v if v is string else v | tojson }}"), thought="<think>...</think>"),
     "llama": _template(
         "{{ raise_exception('one call at once') if m.tool_calls | length > 1 }}"
         + _each("{{ {'name': f.name, 'parameters': f.arguments} | tojson }}")

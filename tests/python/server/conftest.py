@@ -16,7 +16,7 @@ def scripted(tmp_path_factory):
 @pytest.fixture(scope="session")
 def default(tmp_path_factory):
     """Serves the default model, one request at a time and with one place in the queue."""
-    options = ["--max-batch", 1, "--max-queue", 1, "--heartbeat", 0.02, "--memory", "4GB"]
+    options = ["--max-batch", 1, "--max-queue", 1, "--heartbeat", 0.02, "--memory", "1GB"]
     with Server(tmp_path_factory.mktemp("default"), *options) as server:
         yield server
         assert "Traceback" not in server.log and "unexpected" not in server.log

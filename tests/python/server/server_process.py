@@ -30,7 +30,7 @@ def ask(text, role="user"):
 class Server:
     def __init__(self, folder, *options):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
-        command = [sys.executable, "-m", "hysparse", "serve", "--port", "0", "--api-key", KEY, "--dtype", "f32"]
+        command = [sys.executable, "-m", "hysparse", "serve", "--port", "0", "--api-key", KEY, "--device", "cpu"]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen([*command, *map(str, options)], stdout=log, stderr=log)
 

@@ -9,9 +9,11 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import anthropic
 import openai
+import psutil
 import pytest
 from server_process import KEY, Server, ask, wait_until
 
@@ -41,7 +43,7 @@ def busy(server):
 def test_the_greeting(default, scripted):
     assert "Reuse: full" in default.log and "Tools: not in the chat template" in default.log
     assert "Reuse: prefixes only" in scripted.log and "Tools: Hermes JSON" in scripted.log
-    assert f"so {scripted.metric('cache_capacity') // 4096:,.0f} contexts of 4,096 fit" in scripted.log
+    assert f"contexts of 4,096 that fit at once: {scripted.metric('cache_capacity') // 4096:,.0f}\n" in scripted.log
     assert default.url.startswith("http://127.0.0.1:")
 
 
@@ -118,7 +120,7 @@ def test_a_full_queue(default):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_stops_the_work_and_keeps_it_cached(default, stream):
     wait_until(lambda: default.metric("running") + default.metric("waiting") == 0)
-    text, held = document(2 + stream, 500_000), default.metric("cache_tokens")
+    text, held = document(2 + stream, 300_000), default.metric("cache_tokens")
     with pending(default, {"messages": ask(text), "stream": stream}):
         wait_until(lambda: default.metric("cache_tokens") > held + 1000)
     wait_until(lambda: default.metric("running") == 0)
@@ -141,8 +143,48 @@ def test_sigterm_drains(tmp_path):
         assert server.process.wait(60) == 0
 
 
-def test_sigterm_does_not_wait_for_ever(tmp_path):
-    with Server(tmp_path, "--drain-timeout", 0) as server, busy(server):
+def test_streams_that_outlast_the_drain_end_with_their_own_errors(tmp_path):
+    endless = {"model": "any", "stream": True, "extra_body": {"ignore_eos": True}}
+    with Server(tmp_path, "--drain-timeout", 0) as server:
+        chat = server.openai.chat.completions.create(messages=ask("Go"), **endless)
+        response = server.openai.responses.create(input="Go", **endless)
+        message = server.anthropic.messages.create(messages=ask("Go"), max_tokens=100_000, **endless)
         server.process.send_signal(signal.SIGTERM)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(chat)
+        assert "shutting down" in list(response)[-1].response.error.message
+        with pytest.raises(anthropic.APIStatusError, match="shutting down"):
+            list(message)
         assert server.process.wait(60) == 0
         assert "Traceback" not in server.log
+
+
+def stopped_during_a_save(server, cache, text):
+    """Tries to freeze the server while one of this context's files is half written."""
+    process, saved = psutil.Process(server.process.pid), set(cache.rglob("*.hysparse-context"))
+    deadline = time.monotonic() + 60
+    with pending(server, {"messages": ask(text), "max_tokens": 1}):
+        while set(cache.rglob("*.hysparse-context")) <= saved:
+            assert time.monotonic() < deadline, "nothing was saved"
+            if any(cache.rglob("*.hysparse-partial")):
+                process.suspend()
+                wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+                if any(cache.rglob("*.hysparse-partial")):
+                    return True
+                process.resume()
+    return False
+
+
+def test_a_kill_during_a_save_loses_no_earlier_context(tmp_path):
+    cache, text = tmp_path / "cache", document(4, 3000)
+    fields = {"max_tokens": 3, "logprobs": True, "extra_body": {"ignore_eos": True}}
+    with Server(tmp_path, "--cache-dir", cache) as server:
+        cold = server.chat(ask(text), **fields)
+        wait_until(lambda: any(cache.rglob("*.hysparse-context")))
+        assert any(stopped_during_a_save(server, cache, text + document(seed, 2000)) for seed in range(5, 25))
+    with Server(tmp_path, "--cache-dir", cache) as server:
+        warm = server.chat(ask(text), **fields)
+    assert (cold.usage.prompt_tokens_details.cached_tokens, len(cold.choices[0].logprobs.content)) == (0, 3)
+    assert warm.usage.prompt_tokens_details.cached_tokens >= len(text)
+    for first, second in zip(cold.choices[0].logprobs.content, warm.choices[0].logprobs.content, strict=True):
+        assert (second.token, second.logprob) == (first.token, pytest.approx(first.logprob, abs=1e-3))

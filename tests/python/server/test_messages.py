@@ -50,13 +50,13 @@ def test_the_beta_path(scripted):
     assert message.content[0].text == "Hello, world!"
 
 
-def test_cached_and_uncached_tokens_add_up_to_the_count(create, count):
+def test_cached_and_uncached_tokens_add_up_to_the_count(create, count, request):
     system = [{"type": "text", "text": "Rules. " * 40, "cache_control": {"type": "ephemeral"}}]
     create("hello", system=system, tools=TOOLS)
-    usage = create("hello", ask("Another"), system=system, tools=TOOLS).usage
+    usage = create("hello", ask(request.node.name), system=system, tools=TOOLS).usage
     assert usage.cache_read_input_tokens > 280 and usage.input_tokens > 0
     total = usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens
-    assert total == count(ask("Another"), system=system, tools=TOOLS)
+    assert total == count(ask(request.node.name), system=system, tools=TOOLS)
 
 
 def test_claude_codes_billing_block_and_hosted_tools_are_left_out(count):

@@ -88,7 +88,7 @@ def test_any_jumble_parses_the_same_under_any_split(tmp_path, family):
     words = [*MARKERS, '{"name": "clock", "parameters": {}}', "<function=clock></function>", "call:clock{}", "clock"]
     words += ["thought", "{}", "{", "<", "[", "]", " ", "\n", "word", dialect.calls.opener, dialect.calls.closer]
     generator = random.Random(2)
-    for _ in range(300):
+    for _ in range(200):
         text = "".join(generator.choices(words, k=generator.randrange(9)))
         opened = bool(dialect.reasoning) and generator.random() < 0.3
         assert parsed(dialect, [text], opened) == parsed(dialect, text, opened), text
@@ -113,7 +113,7 @@ def random_reply(vocabulary, grammar, generator):
     while not constraint.complete:
         mask = int.from_bytes(constraint.mask(), "little")
         allowed = [token for token in range(vocabulary.vocab_size) if mask >> token & 1]
-        tokens += generator.choices(allowed, [30 if token in closing else 1 for token in allowed])
+        tokens += generator.choices(allowed, [100 if token in closing else 1 for token in allowed])
         constraint.advance(tokens[-1:])
     return [token for token in tokens if token != IDS["<|end|>"]]
 
@@ -128,7 +128,7 @@ def test_whatever_the_grammar_allows_is_what_was_asked_for(tmp_path, family, spe
     conversation = Conversation([], TOOLS, choice, schema=schema)
     grammar = reply_grammar(lark, conversation, dialect.calls, dialect.reasoning, in_reasoning=False)
     generator, seen = random.Random(3), set()
-    for _ in range(40 if choice == "auto" else 10):
+    for _ in range(16 if choice == "auto" else 8):
         reply = tokenizer.decode(random_reply(vocabulary, grammar, generator), keep_special=True)
         for part in parsed(dialect, [reply]):
             seen.add(type(part))

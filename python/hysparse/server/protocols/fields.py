@@ -42,9 +42,7 @@ def _arguments_object(arguments: Any) -> Any:
 
 Content = Annotated[str, BeforeValidator(_joined_parts)]
 Arguments = Annotated[Json, BeforeValidator(_arguments_object)]
-StopStrings = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)
-]
+StopStrings = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64), BeforeValidator(_listed)]
 
 
 class Fields(BaseModel):
@@ -76,7 +74,7 @@ class GenerationFields(Fields):
     ignore_eos: bool = False
     cache_salt: str = ""
     temperature: float | None = Field(None, ge=0, le=100)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda k: min(max(k, 0), 2**31 - 1))] | None = None
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)

@@ -14,10 +14,11 @@ from hysparse.server.syntax.lark import Lark, either, literal
 _QUOTE = '<|"|>'
 _BARE_KEY = r'[^\s{}\[\],:"<][^{}\[\],:"<]{0,200}'
 _CALL = re.compile(r"\s*call:([^\s{]+)\s*(\{.*)", re.DOTALL)
-_STRING_OR_KEY = re.compile(rf'<\|"\|>(.*?)<\|"\|>|("(?:[^"\\]|\\.)*")|(?<=[{{,])\s*({_BARE_KEY})(?=:)', re.DOTALL)
+_NOT_JSON = re.compile(rf'<\|"\|>(.*?)<\|"\|>|("(?:[^"\\]|\\.)*")|(?<=[{{,])\s*({_BARE_KEY})(?=:)|None', re.DOTALL)
 
 
 def _as_json(match: re.Match[str]) -> str:
+    """A JSON string passes unchanged. Some templates write null as None, the one match with no group."""
     string, json_string, key = match.groups()
     return json_string or json_text.dumps(key.strip() if key else string)
 
@@ -34,7 +35,7 @@ class Gemma(CallSyntax):
         call = _CALL.match(body)
         if not call:
             raise ValueError("a call needs a name and arguments")
-        return [ToolCall(call[1], json_text.loads(_STRING_OR_KEY.sub(_as_json, call[2])))]
+        return [ToolCall(call[1], json_text.loads(_NOT_JSON.sub(_as_json, call[2])))]
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return f"{literal('call:' + tool.name)} {_value_grammar(lark, tool.parameters, tool.parameters)}"

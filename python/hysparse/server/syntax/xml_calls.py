@@ -1,5 +1,6 @@
 """Qwen3-Coder's and MiMo's calls, whose values are bare text that only the tool's schema gives a type."""
 
+import ast
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +15,6 @@ from hysparse.server.syntax.lark import Lark, either, literal
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL)
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the templates write earlier calls
 _TYPES_OF_VALUE = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -26,11 +26,22 @@ _TYPES_OF_VALUE = {
 }
 
 
+def _value(text: str) -> Any:
+    """JSON, or a Python literal, which is how some templates write earlier calls."""
+    try:
+        return json_text.loads(text)
+    except ValueError:
+        try:
+            return json_text.loads(json_text.dumps(ast.literal_eval(text.strip())))
+        except (SyntaxError, TypeError, MemoryError, RecursionError):
+            raise ValueError("not a literal") from None
+
+
 def _typed(text: str, schema: Any, root: Json) -> Any:
     if schemas.is_simple(schema, "string") or schemas.string_choices(schema):
         return text
     try:
-        value = json_text.loads(_PYTHON_WORDS.get(text.strip(), text))
+        value = _value(text)
     except ValueError:
         return text
     types = schemas.types_of(schema, root)
