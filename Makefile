@@ -43,7 +43,8 @@ tools:
 	@$(MAKE) --no-print-directory all EXTRAS='[test]'
 
 lint: tools
-	@clang-format --dry-run --Werror $(CXX_FILES)
+	@if clang-format --version | grep -q 'version 14\.'; then clang-format --dry-run --Werror $(CXX_FILES); \
+	 else echo "Not checking the layout of C++: it is that of clang-format 14, and other versions differ."; fi
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

@@ -28,7 +28,7 @@ def locate(options: EngineOptions, *, weights: bool = True) -> Path:
     path = Path(options.model).expanduser()
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", options.model):
         return path
-    folder = _download(options.model, ["config.json"])
+    folder = _download(options.model)
     if not weights:
         return folder
     _native.estimate_cost(options.to_native(folder), 1)  # refuses an unsupported model before gigabytes are fetched
@@ -48,10 +48,13 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _download(hub_id: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import
+def _download(hub_id: str, patterns: list[str] | None = None) -> Path:
+    """The model's folder in the Hub's cache, with config.json or with the files that match."""
+    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import
 
     try:
+        if patterns is None:
+            return Path(hf_hub_download(hub_id, "config.json")).parent
         return Path(snapshot_download(hub_id, allow_patterns=patterns))
     except Exception as error:  # its HTTP client's errors share no base with its own
         reason = str(error).strip().partition("\n")[0]

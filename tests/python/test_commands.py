@@ -72,7 +72,10 @@ def test_bench_edits_recompute_little(command):
 
 
 def test_bench_prints_a_table(command):
-    assert "longest gap" in command.output("bench", "mixed", "--context", "512", "--batch", 2)
+    title, *header, row = command.output("bench", "mixed", "--context", "512", "--batch", 2).splitlines()
+    assert "needle-4m" in title
+    assert "gap" in header[-1]
+    assert row.split()[:2] == ["512", "2"]
 
 
 @pytest.mark.parametrize(

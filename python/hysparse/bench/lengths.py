@@ -24,24 +24,31 @@ def time_lengths(options: EngineOptions, contexts: list[int], batches: list[int]
         raise Error(f"a batch of {batches[-1]} needs --max-batch {batches[-1]}")
     native = options.to_native(locate(options))
     costs = {context: _native.estimate_cost(native, context).model for context in contexts}
-    limits = _native.measure_limits(native)
     # Each prompt is timed alone, and its cache then serves the batches.
     with Engine(options, reuse="prefix") as engine:
         warm_up(engine, max(context for context in contexts if context <= longest))
         report = Report.of(engine)
-        report.limits = {"flops_per_s": limits.flops_per_second, "bytes_per_s": limits.bytes_per_second}
         prompts = Prompts(engine)
         for context, cost in costs.items():
             if context <= longest:
-                report.rows += _time_context(engine, prompts, context, batches, steps, limits)
+                report.rows += _time_context(engine, prompts, context, batches, steps)
             elif measured := [row for row in report.rows if "prefill_flops_per_s" in row]:
                 seconds = _prefill_flops(cost, options) / measured[-1]["prefill_flops_per_s"]
                 report.rows.append({"context": context, "batch": 1, "first_token_s": seconds, "note": "extrapolated"})
+    _add_shares(report, _native.measure_limits(native))  # last, since its buffers would count as the engine's memory
     return report
 
 
+def _add_shares(report: Report, limits: _native.DeviceLimits) -> None:
+    report.limits = {"flops_per_s": limits.flops_per_second, "bytes_per_s": limits.bytes_per_second}
+    for row in report.rows:
+        if "note" not in row:
+            row["prefill_share"] = row["prefill_flops_per_s"] / limits.flops_per_second
+            row["decode_share"] = row.pop("decode_bytes_per_s") / limits.bytes_per_second
+
+
 def _time_context(
-    engine: Engine, prompts: Prompts, context: int, batches: list[int], steps: int, limits: _native.DeviceLimits
+    engine: Engine, prompts: Prompts, context: int, batches: list[int], steps: int
 ) -> list[dict[str, Any]]:
     headroom = steps + 16 * batches[-1]  # the first sequences decode while the last are starting
     length = min(context, engine.info.max_context - headroom)
@@ -54,17 +61,15 @@ def _time_context(
     rows = []
     for batch in fitting:
         first_token = statistics.median(seconds for seconds, _ in timings)
-        flops_rate = _prefill_flops(cost, engine.options) / first_token
         token_rate = _decode_rate(engine, sequences[:batch], steps, headroom)
         rows.append(
             {
                 "context": length,
                 "batch": batch,
                 "first_token_s": first_token,
-                "prefill_flops_per_s": flops_rate,
-                "prefill_share": flops_rate / limits.flops_per_second,
+                "prefill_flops_per_s": _prefill_flops(cost, engine.options) / first_token,
                 "decode_tokens_per_s": token_rate,
-                "decode_share": _step_bytes(cost, batch) * token_rate / batch / limits.bytes_per_second,
+                "decode_bytes_per_s": _step_bytes(cost, batch) * token_rate / batch,
                 "weight_bytes": engine.info.weight_bytes,
                 "cache_bytes": batch * timings[0][1].cache_bytes,
                 "host_peak_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,

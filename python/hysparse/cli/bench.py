@@ -79,7 +79,7 @@ def _print(report: Report) -> None:
     columns = list(dict.fromkeys(name for row in report.rows for name in row))
     header = [name.replace("_per_s", "/s").removesuffix("_s").removesuffix("_bytes") for name in columns]
     rows = [[_cell(name, row.get(name)) for name in columns] for row in report.rows]
-    print_table(report.title(), [name.replace("_", " ") for name in header], rows)
+    print_table(report.title(), [name.replace("_", "\n") for name in header], rows)
     if report.limits:
         flops, traffic = scaled(report.limits["flops_per_s"], "FLOP/s"), scaled(report.limits["bytes_per_s"], "B/s")
         print(f"Shares are of limits measured in this run: {flops} in a matrix product, {traffic} in a copy.")

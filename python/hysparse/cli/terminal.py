@@ -30,11 +30,10 @@ def scaled(value: float, unit: str = "") -> str:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], *, numbers: bool = True) -> None:
-    from rich import box
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(box=None, pad_edge=False, collapse_padding=len(header) > 8)
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if numbers and index else "left", overflow="fold")
     for row in rows:
