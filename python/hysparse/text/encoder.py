@@ -12,7 +12,7 @@ WINDOW = 1 << 15  # characters tokenised at once: the library needs hundreds of 
 OVERLAP = 1 << 10
 AGREEMENT = 4  # tokens on each side of a seam that two windows must share
 CACHE_CHARACTERS = 1 << 24
-_ENTRY_OVERHEAD = 64
+_ENTRY_OVERHEAD = 448  # bytes of Python objects around an entry, counted as characters
 
 
 @dataclass
