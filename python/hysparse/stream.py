@@ -49,6 +49,7 @@ class Stream:
         self._stops = stops
         self._stop_tokens = stop_tokens
         self._token_count = 0
+        self._cut = False  # later tokens are dropped
         self.finished = False
 
     def poll(self, timeout: float) -> Output | None:
@@ -58,16 +59,16 @@ class Stream:
             return None
         output = Output("", [], update.prompt_logprobs, update.prefilled_tokens, update.usage)
         for token in update.tokens:
-            if self._stops.found is None:
+            if not self._cut:
                 output.tokens.append(token)
                 output.text += self._add(token.id)
-        output.usage.completion_tokens = self._token_count  # the engine can run a little past a stop string
+        output.usage.completion_tokens = self._token_count  # the engine can run a little past a cut
         if update.finish_reason is not None:
             self.finished = True
             if self._decoder and self._stops.found is None:
                 output.text += self._stops.add(self._decoder.rest()) + self._stops.held
             output.stop_string = self._stops.found
-            output.finish_reason = "stop" if output.stop_string else update.finish_reason.name
+            output.finish_reason = "stop" if self._cut else update.finish_reason.name
         return output
 
     def __iter__(self) -> Iterator[Output]:
@@ -86,6 +87,7 @@ class Stream:
 
     def finish(self) -> None:
         """End the request at the tokens read so far, with the reason "stop"."""
+        self._cut = True
         self._generation.finish_at(self._token_count)
 
     def cancel(self) -> None:

@@ -125,3 +125,11 @@ def test_a_stream_keeps_its_engine_alive():
 def test_the_example_runs(checkout):
     lines = subprocess.check_output([sys.executable, checkout / "examples/stream.py"], text=True).splitlines()
     assert lines == [FACT, "The owner for search is platform.", "cancelled"]
+
+
+def test_finishing_drops_tokens_that_were_not_read(default_engine):
+    stream = default_engine.stream(CHAT, max_tokens=8)
+    default_engine.generate(CHAT)  # outlasts the stream's request
+    stream.finish()
+    reply = stream.result()
+    assert (reply.text, reply.tokens, reply.finish_reason) == ("", [], "stop")
