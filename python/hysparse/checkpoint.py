@@ -18,7 +18,7 @@ SETTINGS_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+WEIGHT_FILES = ["model*.safetensors", "engram_table.safetensors", "model.safetensors.index.json"]
 
 
 def locate(options: EngineOptions, *, weights: bool = True) -> Path:

@@ -60,6 +60,11 @@ class Backend {
 
   virtual void embed(const Embed& op) = 0;
   virtual void mix_norm(const MixNorm& op) = 0;
+  virtual void mix_blocks(const MixBlocks& op) = 0;
+  virtual void add_update(const AddUpdate& op) = 0;
+  virtual void gate_rows(const GateRows& op) = 0;
+  virtual void gate_by_match(const GateByMatch& op) = 0;
+  virtual void convolve(const Convolve& op) = 0;
   virtual void scale_columns(const ScaleColumns& op) = 0;
   virtual void linear(const Linear& op) = 0;
   virtual void angles(const Angles& op) = 0;

@@ -36,6 +36,56 @@ struct MixNorm {
   Rows unit;    // the output before `norm_weight`, for as many rows; optional
 };
 
+// Ends one sublayer and begins the next, where the residual is a list of blocks: adds `update` to one block,
+// mixes them all by the softmax of query · rms(block), and normalises the mixture.
+struct MixBlocks {
+  Rows blocks;  // f32, [rows, at least count * hidden]
+  int count = 0;
+  Rows update;
+  int target = 0;
+  bool opens = false;  // the update replaces the target, which may hold anything
+  const float* query = nullptr;
+  float epsilon = 0;
+  Rows output;  // [rows, hidden]
+};
+
+// sums = (sums + rms(update) ⊙ update_norm) * *scale, and then `copy` gets the sums.
+struct AddUpdate {
+  Rows sums;  // f32
+  Rows update;
+  const float* update_norm = nullptr;  // needed with an update
+  float epsilon = 0;
+  const float* scale = nullptr;
+  Rows copy;
+};
+
+// output = activation(gates) ⊙ values. It may be `gates`.
+struct GateRows {
+  Rows gates;
+  Rows values;  // f32
+  Activation activation = Activation::silu;
+  Rows output;
+};
+
+// Multiplies `values` by σ(sign(z) √(|z| + 1e-6)), where z = rms(queries) · rms(keys) / √cols.
+struct GateByMatch {
+  Rows queries;
+  Rows keys;
+  Rows values;
+  float epsilon = 0;
+};
+
+// A causal convolution of each column of a window cache with one head. At position p, output =
+// value(p) + silu(Σ_i weight[column, i] · key(p - (taps - 1 - i) * dilation)), with zeros before position 0.
+struct Convolve {
+  Spans spans;
+  CacheView cache;
+  const float* weight = nullptr;  // [cols, taps]
+  int taps = 0;
+  int dilation = 0;
+  Rows output;
+};
+
 // output = input times a weight for each column.
 struct ScaleColumns {
   Rows input;
@@ -95,6 +145,8 @@ struct Attend {
   Rows gates;                    // logits: [rows, heads] or [rows, heads * value_dim]
   bool accumulate = false;       // add to the output
   Rows output;                   // [rows, heads * value_dim]
+  // A key weighs max(score, 0)², not exp(score), and selection ranks scores, not probabilities. Needs sinks.
+  bool squared = false;
 };
 
 // Full attention that also selects for its first `rows` rows, which end where a span does.

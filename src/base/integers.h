@@ -15,12 +15,15 @@ constexpr T round_up(T value, std::type_identity_t<T> multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-// SplitMix64: a stateless generator, so that a draw depends only on its seed and index.
-constexpr uint64_t random_bits(uint64_t seed, uint64_t index) {
-  uint64_t z = seed + (index + 1) * 0x9e3779b97f4a7c15ULL;
+constexpr uint64_t scramble(uint64_t z) {
   z = (z ^ (z >> 30)) * 0xbf58476d1ce4e5b9ULL;
   z = (z ^ (z >> 27)) * 0x94d049bb133111ebULL;
   return z ^ (z >> 31);
+}
+
+// SplitMix64: a stateless generator, so that a draw depends only on its seed and index.
+constexpr uint64_t random_bits(uint64_t seed, uint64_t index) {
+  return scramble(seed + (index + 1) * 0x9e3779b97f4a7c15ULL);
 }
 
 // In [0, 1).

@@ -21,6 +21,12 @@ Matrix apply_source(Matrix matrix, const TensorSource& source) {
   return encode_matrix(values, matrix.shape, {});
 }
 
+Matrix product_of(const Matrix& left, const Matrix& right) {
+  std::vector<float> values = floats_of(left);
+  std::ranges::transform(values, floats_of(right), values.begin(), std::multiplies());
+  return encode_matrix(values, left.shape, {});
+}
+
 uint64_t hash_text(const std::string& text, uint64_t seed) {
   return XXH3_64bits_withSeed(text.data(), text.size(), seed);
 }
@@ -49,10 +55,13 @@ Checkpoint::~Checkpoint() = default;
 Matrix Checkpoint::read(const TensorSpec& tensor) const {
   std::vector<Matrix> parts;
   for (const TensorPart& part : files_->parts_of(tensor)) parts.push_back(files_->open(part).read());
+  const TensorSource source = files_->source_of(tensor);
   if (parts.empty())
     parts.push_back(encode_matrix(std::vector<float>(tensor.shape.elements()), tensor.shape, {}));
-  return apply_source(parts.size() == 1 ? std::move(parts.front()) : stack_rows(parts, tensor.shape),
-                      files_->source_of(tensor));
+  if (!source.factor.empty())
+    return product_of(apply_source(parts[0], source), apply_source(parts[1], source));
+  Matrix matrix = parts.size() == 1 ? std::move(parts.front()) : stack_rows(parts, tensor.shape);
+  return apply_source(source.rearrange ? source.rearrange(matrix) : std::move(matrix), source);
 }
 
 uint64_t Checkpoint::fingerprint() const {

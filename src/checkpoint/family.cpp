@@ -17,6 +17,10 @@ std::span<const Family> families() {
       Family{"gemma3_text", "Gemma 3 270M and 1B", translate_gemma3, locate_gemma3, kGemma3Defaults},
       Family{"gemma3", "Gemma 3 4B, 12B and 27B, text only", translate_gemma3, locate_gemma3,
              kGemma3Defaults},
+      Family{"gemma4", "Gemma 4 E2B and E4B, text only", translate_gemma4, locate_gemma4, kGemma4Defaults},
+      Family{"gemma4_text", "Gemma 4 E2B and E4B without their encoders", translate_gemma4, locate_gemma4,
+             kGemma4Defaults},
+      Family{"embla", "Embla 1", translate_embla, locate_embla, kEmblaDefaults, kEmblaTable},
       Family{"mimo_v2_flash", "MiMo-V2-Flash", translate_mimo, locate_mimo},
   };
   return kFamilies;

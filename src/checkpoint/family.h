@@ -1,6 +1,7 @@
 // A family is a translation of its config.json and its tensors' names. It has no arithmetic of its own.
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +19,10 @@ struct TensorSource {
   float scale = 1;
   float offset = 0;
   FusedHeads fused;
+  std::string factor;  // another stored tensor, which gets the same `offset` and then multiplies this one
+  // If the stored shape is not the plan's: what it is, and how to get the plan's tensor from it.
+  MatrixShape stored_shape;
+  std::function<Matrix(const Matrix&)> rearrange;
 };
 
 struct Family {
@@ -26,6 +31,7 @@ struct Family {
   Plan (*translate)(const Json& config);
   TensorSource (*locate)(const Json& config, const TensorSpec& tensor) = nullptr;  // if names differ
   std::string_view defaults = "{}";  // JSON: the values of keys that published configs leave out
+  std::string_view extra_file;       // a safetensors file that no index lists
 };
 
 std::span<const Family> families();

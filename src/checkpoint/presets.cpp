@@ -35,6 +35,10 @@ constexpr const char* kQwen3 = R"(
   "vocab_size": 151936, "num_attention_heads": 32, "head_dim": 128, "rope_theta": 1000000,
   "max_position_embeddings": 40960)";
 
+constexpr const char* kGemma4 = R"(
+  "model_type": "gemma4_text", "vocab_size": 262144, "num_attention_heads": 8, "sliding_window": 512,
+  "hidden_size_per_layer_input": 256, "final_logit_softcapping": 30)";
+
 }  // namespace
 
 std::vector<Preset> presets() {
@@ -59,6 +63,12 @@ std::vector<Preset> presets() {
              {kQwen3, R"("model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048,
                          "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
                          "moe_intermediate_size": 768, "norm_topk_prob": true)"}),
+      preset("gemma-4-e2b", {kGemma4, R"("num_hidden_layers": 35, "sliding_window_pattern": 5,
+                                         "num_kv_shared_layers": 20, "hidden_size": 1536, "num_key_value_heads": 1,
+                                         "intermediate_size": 6144, "use_double_wide_mlp": true)"}),
+      preset("gemma-4-e4b", {kGemma4, R"("num_hidden_layers": 42, "sliding_window_pattern": 6,
+                                         "num_kv_shared_layers": 18, "hidden_size": 2560, "num_key_value_heads": 2,
+                                         "intermediate_size": 10240)"}),
   };
 }
 

@@ -95,6 +95,11 @@ Safetensors::Safetensors(const std::filesystem::path& folder) {
   tensors_ = sharded ? read_shards(index) : read_file(single);
 }
 
+void Safetensors::add_file(const std::string& name) {
+  for (const auto& [key, tensor] : read_file(listing_.parent_path() / name))
+    tensors_[concat(name, "/", key)] = tensor;
+}
+
 const StoredTensor& Safetensors::at(const std::string& name) const {
   if (!has(name)) fail(ErrorKind::checkpoint, listing_.string(), ": tensor ", name, " is missing");
   return tensors_.at(name);

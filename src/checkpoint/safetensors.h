@@ -38,6 +38,9 @@ class Safetensors {
  public:
   explicit Safetensors(const std::filesystem::path& folder);
 
+  // Its tensors are named "file/tensor".
+  void add_file(const std::string& name);
+
   const std::map<std::string, StoredTensor>& all() const { return tensors_; }
   bool has(const std::string& name) const { return tensors_.contains(name); }
   const StoredTensor& at(const std::string& name) const;

@@ -152,6 +152,14 @@ Matrix StoredMatrix::read() const {
   return group == shape_.cols || group % 32 == 0 ? matrix : convert_matrix(matrix, {});
 }
 
+Matrix rows_of(const Matrix& matrix, int64_t first, MatrixShape shape) {
+  const auto scales = matrix.scales.begin() + first * matrix.groups();
+  return {shape,
+          matrix.format,
+          {matrix.data, matrix.row(first)},
+          {scales, scales + shape.total_rows() * matrix.groups()}};
+}
+
 std::vector<float> floats_of(const Matrix& matrix) {
   std::vector<float> values(matrix.shape.elements());
   for (int64_t row = 0; row < matrix.shape.total_rows(); ++row) {

@@ -48,4 +48,7 @@ class StoredMatrix {
 
 std::vector<float> floats_of(const Matrix& matrix);
 
+// Consecutive rows from `first` on, as a matrix of this shape. They are not copied.
+Matrix rows_of(const Matrix& matrix, int64_t first, MatrixShape shape);
+
 }  // namespace hysparse

@@ -32,7 +32,9 @@ std::vector<TensorPart> split_experts(const std::string& fused_name, MatrixShape
 TensorStore::TensorStore(const std::filesystem::path& folder)
     : config_(Json::load(folder / "config.json")),
       scheme_(read_quantization_scheme(config_.whole["quantization_config"])),
-      files_(folder) {}
+      files_(folder) {
+  if (!config_.family->extra_file.empty()) files_.add_file(std::string(config_.family->extra_file));
+}
 
 TensorSource TensorStore::source_of(const TensorSpec& tensor) const {
   const auto locate = config_.family->locate;
@@ -48,6 +50,8 @@ std::vector<TensorPart> TensorStore::parts_of(const TensorSpec& tensor) const {
   const std::string& name = source.name;
   const bool stored = StoredMatrix::exists(files_, name);
   if (name.empty() || (tensor.optional && !stored)) return {};
+  if (source.rearrange) return {{name, source.stored_shape}};
+  if (!source.factor.empty()) return {{name, tensor.shape}, {source.factor, tensor.shape}};
   if (tensor.role == TensorRole::experts && !stored) {
     std::vector<TensorPart> parts = split_experts(name, tensor.shape);
     if (StoredMatrix::exists(files_, parts.front().name)) return parts;

@@ -8,7 +8,7 @@
 
 namespace hysparse {
 
-// Some consecutive rows of a plan's tensor, under the name that a file gives them.
+// A stored matrix that goes into a plan's tensor.
 struct TensorPart {
   std::string name;
   MatrixShape shape;

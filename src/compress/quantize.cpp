@@ -124,8 +124,7 @@ void write_checkpoint(const TensorStore& store, const std::vector<Conversion>& c
     const Matrix source = store.open(conversion.source).read();
     int64_t row = 0;
     for (const QuantizedWeight& weight : conversion.weights) {
-      const Matrix rows{weight.shape, source.format, {source.data, source.row(row)}, {}};
-      write_weight(writer, weight, convert_matrix(rows, weight.format));
+      write_weight(writer, weight, convert_matrix(rows_of(source, row, weight.shape), weight.format));
       row += weight.shape.rows;
       report();
     }
@@ -141,6 +140,10 @@ void quantize_checkpoint(const std::string& model, const std::string& output, co
   const TensorStore store(model);
   if (store.config().whole["quantization_config"]) {
     fail(ErrorKind::invalid_argument, model, " is already quantised; start from its original weights");
+  }
+  if (!store.config().family->extra_file.empty()) {
+    fail(ErrorKind::invalid_argument, "the family ", store.config().family->model_type,
+         " has no compressed-tensors layout; quantise it on loading instead");
   }
   const std::vector<Conversion> conversions = plan_conversions(store, plan, with_common_group(plan, formats));
   if (conversions.empty()) {

@@ -52,6 +52,7 @@ Segment Sequence::segment(int32_t rows) {
   Segment segment{.demand = &passes_.front(),
                   .first_position = position_,
                   .tokens = std::span(job_->tokens()).subspan(position_, rows),
+                  .sequence = job_->tokens(),
                   .growing_slots = table_.device()};
   segment.store_slots.reserve(rows);
   for (int32_t position = position_; position < segment.end(); ++position) {

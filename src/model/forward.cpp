@@ -9,6 +9,7 @@ void Forward::run(int token_count) {
   const int rows = step_.total_rows();
   backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale,
                   work_.streams(rows, plan_.streams * plan_.hidden)});
+  finish_embedding();
   for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
     backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude,
                      angles(rotation, rows)});
@@ -19,15 +20,22 @@ void Forward::run(int token_count) {
                     [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
     begin_sublayer(weights_.layers[layer].attention, step_.rows[layer].input, feeds_bridge);
     store_bridged(layer);
+    update_block_ = plan_.layers[layer].block;
+    if (plan_.layers[layer].recalls_ngrams) {
+      recall_ngrams(layer);
+      continue;
+    }
     project(layer);
     if (step_.rows[layer].query == 0) break;
     attend(layer);
     feed_forward(layer);
+    if (plan_.layer_inputs.width > 0) add_layer_input(layer);
   }
   if (step_.output_rows > 0) draw_tokens(token_count);
 }
 
 void Forward::begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit) {
+  if (plan_.residual_blocks) return mix_blocks(weights.block_query, work_.normed(rows, plan_.hidden), true);
   backend_.mix_norm({.streams = work_.streams(rows, plan_.streams * plan_.hidden),
                      .stream_count = plan_.streams,
                      .update = unfinished_ != nullptr ? work_.update(rows, plan_.hidden) : Rows(),
@@ -55,7 +63,7 @@ RotateStore Forward::prepare_store(int cache, std::vector<Product>& products) co
           .values = heads(plan.value, weights.value, work_.values),
           .slots = plan.grows() ? step_.growing_slots : step_.window_slots,
           .cache = storage_.view(cache),
-          .epsilon = plan_.norm_epsilon};
+          .epsilon = plan_.head_norm_epsilon()};
 }
 
 void Forward::store_bridged(int layer) {
@@ -65,7 +73,12 @@ void Forward::store_bridged(int layer) {
     const RotateStore store = prepare_store(cache, products);
     if (products.empty()) continue;
     const Rows input = work_.bridged(store.keys.input.rows, plan_.hidden);
-    backend_.scale_columns({work_.unit(input.rows, plan_.hidden), weights_.caches[cache].bridge_norm, input});
+    if (plan_.residual_blocks) {
+      mix_blocks(weights_.caches[cache].bridge_query, input, false);
+    } else {
+      backend_.scale_columns(
+          {work_.unit(input.rows, plan_.hidden), weights_.caches[cache].bridge_norm, input});
+    }
     backend_.linear({input, products});
     backend_.rotate_store(store);
   }
@@ -96,7 +109,7 @@ void Forward::project(int layer) {
       op.queries = {queries(layer, 0), plan_.cache_of(plan).key.dim, weights.query.head_norm,
                     angles(rotation, rows)};
       op.query_output = queries(layer, read);
-      op.epsilon = plan_.norm_epsilon;
+      op.epsilon = plan_.head_norm_epsilon();
     }
     if (op.queries.input || op.keys.input) backend_.rotate_store(op);
   }
@@ -118,7 +131,8 @@ void Forward::attend(int layer) {
                     .sinks = weights.reads[index].sinks,
                     .gates = gates(layer, index),
                     .accumulate = index > 0,
-                    .output = attended};
+                    .output = attended,
+                    .squared = read.squared};
     if (index == 0 && plan.selection && rows_that_read_selection(layer) > 0) {
       selection_ = {work_.selection.slots, work_.selection.counts, plan.selection->capacity()};
       backend_.attend_select({op, *plan.selection, rows_that_read_selection(layer), selection_});

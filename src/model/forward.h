@@ -25,6 +25,12 @@ class Forward {
   void feed_forward(int layer);
   void draw_tokens(int token_count);
 
+  // In forward_lookups.cpp.
+  void finish_embedding();
+  void mix_blocks(const float* query, const Rows& output, bool add_update);
+  void add_layer_input(int layer);
+  void recall_ngrams(int layer);
+
   // Adds a cache's two products to `products`, and returns the operation that then stores them.
   RotateStore prepare_store(int cache, std::vector<Product>& products) const;
   int rows_that_read_selection(int layer) const;
@@ -39,6 +45,8 @@ class Forward {
   const CacheStorage& storage_;
   const Step& step_;
   const SublayerWeights* unfinished_ = nullptr;  // the sublayer whose update is not yet in the streams
+  int open_blocks_ = 0;
+  int update_block_ = 0;  // the residual block that the update goes to
   SelectionView selection_;
 };
 

@@ -18,7 +18,7 @@ class Model {
         plan_(plan),
         weights_(std::move(weights)),
         workspace_(backend, plan, chunk_rows),
-        builder_(backend),
+        builder_(backend, plan),
         token_count_(token_count) {}
 
   // Runs one step to its end, and returns a token for each draw of each segment.

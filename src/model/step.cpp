@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "plan/lookups.h"
+
 namespace hysparse {
 namespace {
 
@@ -67,10 +69,11 @@ Spans Step::spans_of(int row_count) const {
 
 // Arrays with an element for each row go at the front. What they point to follows, and is staged first.
 void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
-  size_t fixed_bytes = span_count * sizeof(Span) + 6 * kAlignment;
+  size_t fixed_bytes = span_count * sizeof(Span) + 7 * kAlignment;
   size_t varying_bytes = 0;
   for (const Segment& segment : segments) {
-    fixed_bytes += 4 * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
+    fixed_bytes +=
+        (4 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
     varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
                      segment.edits.size() * sizeof(LogitEdit) + 3 * kAlignment;
   }
@@ -113,6 +116,7 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   }
 
   std::vector<Token> tokens;
+  std::vector<int32_t> lookups;
   std::vector<int32_t> positions;
   std::vector<int32_t> growing_slots;
   std::vector<int32_t> window_slots;
@@ -126,9 +130,12 @@ Step StepBuilder::build(std::span<const Segment> segments) {
     if (!segment.window_slots.empty())
       append(window_slots, segment.window_slots, run.begin - segment.window_start, count);
     for (int32_t position = run.begin; position < run.end; ++position) positions.push_back(position);
+    add_ngram_rows(plan_, segment.sequence, run.begin, run.end, lookups);
   }
+  add_layer_input_rows(plan_, tokens, lookups);
   next_ = 0;
   step.tokens = stage(tokens);
+  step.lookups = stage(lookups);
   step.positions = stage(positions);
   step.growing_slots = stage(growing_slots);
   step.window_slots = stage(window_slots);

@@ -15,6 +15,7 @@ struct Segment {
   const Demand* demand = nullptr;
   int32_t first_position = 0;
   std::span<const Token> tokens;
+  std::span<const Token> sequence;   // from its first token on; only n-grams need it
   std::vector<int32_t> store_slots;  // for each row: in the growing caches, or kNoSlot if the entry is there
   const int32_t* growing_slots = nullptr;  // the sequence's table, in the back end's memory
   int32_t window_start = 0;
@@ -34,6 +35,7 @@ struct Step {
   int result_stride = 1;
 
   const Token* tokens = nullptr;
+  const int32_t* lookups = nullptr;  // table rows: [layer, row] of layer inputs, or [row, lookup] of n-grams
   const int32_t* positions = nullptr;
   const int32_t* growing_slots = nullptr;
   const int32_t* window_slots = nullptr;
@@ -49,7 +51,7 @@ struct Step {
 // Lays steps out and uploads each in one piece. Steps of equally many single rows get the same addresses.
 class StepBuilder {
  public:
-  explicit StepBuilder(Backend& backend) : backend_(backend) {}
+  StepBuilder(Backend& backend, const Plan& plan) : backend_(backend), plan_(plan) {}
 
   // Valid until the next call.
   Step build(std::span<const Segment> segments);
@@ -60,6 +62,7 @@ class StepBuilder {
   void begin(std::span<const Segment> segments, size_t span_count);
 
   Backend& backend_;
+  const Plan& plan_;
   std::vector<std::byte> host_;
   Buffer device_;
   size_t capacity_ = 0;

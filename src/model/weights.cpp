@@ -78,7 +78,7 @@ class Loader {
 
   SublayerWeights sublayer(const std::string& name, const std::string& input_norm) {
     return {vector(name + "_mix.weight"), vector(name + "_mix.bias"), vector(input_norm),
-            vector(name + "_output_norm.weight")};
+            vector(name + "_output_norm.weight"), vector(name + "_query")};
   }
 
  private:
@@ -116,6 +116,12 @@ class Loader {
   uint64_t seed_ = 0;
 };
 
+LayerInputWeights load_layer_input(Loader& load, const std::string& prefix) {
+  return {load.projection(prefix + "embedding"),      load.vector(prefix + "norm.weight"),
+          load.projection(prefix + "gate"),           load.projection(prefix + "down"),
+          load.vector(prefix + "output_norm.weight"), load.vector(prefix + "stream_scale")};
+}
+
 LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan& plan) {
   const std::string attention = prefix + "self_attn.";
   const std::string mlp = prefix + "mlp.";
@@ -130,7 +136,9 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
       .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up),
                   load.matrix(mlp + "experts.down_proj")},
       .router = load.matrix(mlp + "gate.weight"),
-      .router_bias = load.vector(mlp + "gate.e_score_correction_bias")};
+      .router_bias = load.vector(mlp + "gate.e_score_correction_bias"),
+      .input = load_layer_input(load, prefix + "layer_input."),
+      .convolution = load.vector(prefix + "convolution")};
   for (size_t read = 0; read < plan.reads.size(); ++read) {
     const std::string name = attention + (read == 0 ? "" : "window_");
     layer.reads.push_back({load.vector(name + "sinks"), load.projection(name + "gate")});
@@ -151,11 +159,14 @@ ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* 
   }
   for (const CachePlan& cache : plan.caches) {
     const std::string prefix = layer_prefix(cache.layer) + "self_attn.";
-    weights.caches.push_back({load.vector(prefix + "kv_norm.weight"), load.projection(prefix + "k"),
-                              load.projection(prefix + "v")});
+    weights.caches.push_back({load.vector(prefix + "kv_norm.weight"), load.vector(prefix + "kv_query"),
+                              load.projection(prefix + "k"), load.projection(prefix + "v")});
   }
   for (const Rotation& rotation : plan.rotations)
     weights.frequencies.push_back(load.put(rotation.frequencies));
+  weights.layer_inputs = load.matrix("model.layer_inputs.weight", WeightUse::table);
+  weights.ngrams = load.matrix("model.ngrams.weight", WeightUse::table);
+  weights.head_input.block_query = load.vector("model.output_query");
   weights.head_input.input_norm = load.vector("model.norm.weight");
   weights.head = plan.tied_embeddings ? weights.embedding : load.matrix("lm_head.weight");
   return weights;

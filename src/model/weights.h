@@ -19,6 +19,7 @@ struct Projection {
 
 struct CacheWeights {
   const float* bridge_norm = nullptr;
+  const float* bridge_query = nullptr;
   Projection key;
   Projection value;
 };
@@ -34,6 +35,16 @@ struct SublayerWeights {
   const float* mix_bias = nullptr;
   const float* input_norm = nullptr;
   const float* output_norm = nullptr;
+  const float* block_query = nullptr;
+};
+
+struct LayerInputWeights {
+  Projection embedding;
+  const float* norm = nullptr;
+  Projection gate;
+  Projection down;
+  const float* output_norm = nullptr;
+  const float* stream_scale = nullptr;
 };
 
 struct LayerWeights {
@@ -46,11 +57,15 @@ struct LayerWeights {
   GatedWeights experts;
   const Weight* router = nullptr;
   const float* router_bias = nullptr;
+  LayerInputWeights input;
+  const float* convolution = nullptr;
 };
 
 // A plan's tensors in a back end's memory.
 struct ModelWeights {
   const Weight* embedding = nullptr;
+  const Weight* layer_inputs = nullptr;
+  const Weight* ngrams = nullptr;
   std::vector<LayerWeights> layers;
   std::vector<CacheWeights> caches;
   std::vector<const double*> frequencies;  // of each rotation

@@ -60,6 +60,12 @@ Workspace::Workspace(Backend& backend, const Plan& plan, int chunk_rows) {
   keys = rows_of(widths.keys, type);
   values = rows_of(widths.values, type);
   attended = rows_of(widths.attended, type);
+  const int ngram_width = plan.ngrams.lookups() * plan.ngrams.dim;
+  const int input_width = plan.layer_inputs.width;
+  embedded = rows_of(input_width > 0 ? plan.hidden : ngram_width, type);
+  looked_up = rows_of(std::max(input_width, ngram_width), DType::f32);
+  input_gates = rows_of(input_width, type);
+  input_parts = rows_of(input_width, type);
   for (const Rotation& rotation : plan.rotations)
     angles.push_back(rows_of(2 * std::ssize(rotation.frequencies), DType::f32));
   selection.slots = static_cast<int32_t*>(words(int64_t{widths.kv_heads} * widths.selected));

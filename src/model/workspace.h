@@ -25,6 +25,8 @@ class Workspace {
   Activations streams, shares, normed, unit, bridged, update;
   std::array<Activations, kMaxReads> queries, gates;
   Activations keys, values, attended;
+  Activations embedded;  // the embeddings, or the n-grams' rows, as the input of a product
+  Activations looked_up, input_gates, input_parts;
   std::vector<Activations> angles;  // of each rotation
   SelectionView selection;
   int32_t* chosen_experts = nullptr;

@@ -28,11 +28,13 @@ void for_each_read(const Plan& plan, Visit visit) {
 }
 
 double query_row_multiplies(const Plan& plan, const LayerPlan& layer) {
+  if (layer.recalls_ngrams) return 0;
   const CachePlan& cache = plan.cache_of(layer);
   const FfnPlan& ffn = layer.ffn;
   double width = layer.heads * (cache.key.dim + cache.value.dim);
   for (const ReadPlan& read : layer.reads) width += gate_width(plan, layer, read);
   width += 3.0 * (ffn.dense_width + ffn.routing.chosen * ffn.expert_width) + ffn.routing.experts;
+  width += 3.0 * plan.layer_inputs.width;
   return width * plan.hidden;
 }
 
@@ -73,13 +75,15 @@ void add_weights(const Plan& plan, const WeightFormats& formats, Cost& cost) {
 
 FlopCounter::FlopCounter(const Plan& plan)
     : layers_(plan.layers.size()), per_output_(2.0 * plan.vocab_size * plan.hidden) {
-  const double mixing = plan.streams > 1 ? 4.0 * plan.streams * plan.streams * plan.hidden : 0;
+  const double mixing =
+      plan.streams > 1 && !plan.residual_blocks ? 4.0 * plan.streams * plan.streams * plan.hidden : 0;
   for (int index = 0; index < plan.layer_count(); ++index) {
     layers_[index].per_row = {mixing, 0, mixing + 2 * query_row_multiplies(plan, plan.layers[index])};
   }
   for (const CachePlan& cache : plan.caches) {
     Stages<double>& per_row = layers_[cache.source].per_row;
-    (cache.grows() ? per_row.input : per_row.window) += 2.0 * cache.entry_elements() * plan.hidden;
+    (cache.grows() ? per_row.input : per_row.window) +=
+        2.0 * cache.entry_elements() * plan.input_width(cache);
   }
   for_each_read(plan, [&](int index, const CachePlan& cache, double limit) {
     layers_[index].reads.push_back(
@@ -140,7 +144,7 @@ Plan with_full_attention(const Plan& plan) {
   for (int index = 0; index < plan.layer_count(); ++index) {
     CachePlan& cache = full.caches.emplace_back(plan.cache_of(plan.layers[index]));
     cache.layer = cache.source = index;
-    cache.window = 0;
+    if (!plan.layers[index].recalls_ngrams) cache.window = 0;
     full.layers[index].reads = {{.cache = index, .rotation = cache.key.rotation}};
     full.layers[index].selection.reset();
   }

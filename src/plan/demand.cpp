@@ -56,7 +56,7 @@ std::optional<int32_t> entry_reach(const Plan& plan) {
       if (cache.grows() || cache.key.rotation != read.rotation) return std::nullopt;
     }
   }
-  return kFar - std::min(kFar, demand.start());
+  return kFar - std::min(kFar, demand.start()) + plan.ngrams.reach();
 }
 
 int longest_window(const Plan& plan) {

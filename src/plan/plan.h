@@ -48,6 +48,7 @@ struct ReadPlan {
   int rotation = kNoRotation;  // of the queries
   bool sink = false;
   Gate gate = Gate::none;
+  bool squared = false;  // ReLU² in place of the exponential; see Attend
 };
 
 // Each row and KV head takes its best `tokens / block` blocks, and always its last `recent` tokens.
@@ -59,7 +60,7 @@ struct SelectionPlan {
   int capacity() const { return tokens + recent; }
 };
 
-enum class Activation { silu, gelu_tanh };
+enum class Activation { silu, gelu_tanh, relu };
 enum class RouterScore { sigmoid, softmax };
 
 struct RoutingPlan {
@@ -80,6 +81,28 @@ struct FfnPlan {
   bool routed() const { return routing.experts > 0; }
 };
 
+// A third sublayer in every layer. It gates a vector that the token has for that layer: a row of a table plus
+// a projection of the token's embedding. Then the layer scales the stream.
+struct LayerInputPlan {
+  int width = 0;  // 0 for none
+  float table_scale = 1;
+};
+
+// A table with rows for the hashes of the n-grams that end at each token.
+struct NgramPlan {
+  std::vector<int> orders;  // ascending; empty for no table
+  int heads = 0;            // rows that each order looks up...
+  int page_heads = 0;       // ...this many on one page
+  int pages = 0;            // of each order
+  int page_rows = 0;
+  int dim = 0;
+  int taps = 0;  // of the convolution, which are the longest order apart
+
+  int lookups() const { return static_cast<int>(orders.size()) * heads; }
+  int table_rows() const { return static_cast<int>(orders.size()) * pages * page_rows; }
+  int reach() const { return orders.empty() ? 0 : orders.back() - 1; }
+};
+
 struct LayerPlan {
   int heads = 0;  // consecutive ones share a KV head
   bool query_bias = false;
@@ -90,22 +113,36 @@ struct LayerPlan {
   std::optional<SelectionPlan> selection;  // made by the first read, for the sparse reads that follow
   bool output_norms = false;               // each sublayer's output is normalised before it is added
   FfnPlan ffn;
+  int block = 0;  // the stream that it adds to, if the streams are residual blocks
+  // In place of attention and an FFN: projects keys and values from the n-grams' rows, gates the values by
+  // how the keys match the input, and convolves them over its window.
+  bool recalls_ngrams = false;
 };
 
 struct Plan {
   int vocab_size = 0;
   int hidden = 0;
   int streams = 1;
+  // Stream 0 is the normalised embedding, each other is the sum of some layers' outputs, and every sublayer
+  // reads a softmax mix of those begun so far.
+  bool residual_blocks = false;
   float norm_epsilon = 0;
+  std::optional<float> head_epsilon;  // of the heads' norms, if it is another
   float embedding_scale = 1;
   float logit_cap = 0;  // logits become cap * tanh(logit / cap); 0 for none
   bool tied_embeddings = false;
   int64_t max_context = 0;
+  LayerInputPlan layer_inputs;
+  NgramPlan ngrams;
   std::vector<Rotation> rotations;
   std::vector<CachePlan> caches;
   std::vector<LayerPlan> layers;
 
   int layer_count() const { return static_cast<int>(layers.size()); }
+  float head_norm_epsilon() const { return head_epsilon.value_or(norm_epsilon); }
+  int input_width(const CachePlan& cache) const {
+    return layers[cache.layer].recalls_ngrams ? ngrams.lookups() * ngrams.dim : hidden;
+  }
   const CachePlan& cache_of(const LayerPlan& layer) const { return caches[layer.reads.front().cache]; }
 };
 

@@ -17,6 +17,11 @@ struct Table {
     tensors.push_back({prefix + name, role, shape});
   }
   void norm(const std::string& name, int size) const { add(name + ".weight", TensorRole::norm, {1, size}); }
+  // A reader of the residual has a norm, or a query that mixes blocks.
+  void input(const Plan& plan, const std::string& norm_name, const std::string& query_name) const {
+    if (plan.residual_blocks) return add(query_name, TensorRole::vector, {1, plan.hidden});
+    norm(norm_name, plan.hidden);
+  }
   void projection(const std::string& name, MatrixShape shape, bool bias = false) const {
     add(name + "_proj.weight", TensorRole::dense, shape);
     if (bias) add(name + "_proj.bias", TensorRole::vector, {1, shape.rows});
@@ -24,9 +29,9 @@ struct Table {
 };
 
 void add_cache(const Table& attention, const Plan& plan, const CachePlan& cache) {
-  if (cache.bridged()) attention.norm("kv_norm", plan.hidden);
+  if (cache.bridged()) attention.input(plan, "kv_norm", "kv_query");
   for (const auto& [name, head] : {std::pair<std::string, HeadPlan>{"k", cache.key}, {"v", cache.value}}) {
-    attention.projection(name, {cache.heads * head.dim, plan.hidden}, head.bias);
+    attention.projection(name, {cache.heads * head.dim, plan.input_width(cache)}, head.bias);
     if (head.norm) attention.norm(name + "_norm", head.dim);
   }
 }
@@ -62,17 +67,30 @@ void add_ffn(const Table& mlp, int hidden, const FfnPlan& ffn) {
   mlp.add("experts.down_proj", TensorRole::experts, {hidden, ffn.expert_width, experts});
 }
 
+void add_layer_input(const Table& table, int hidden, int width) {
+  table.add("embedding_proj.weight", TensorRole::control, {width, hidden});
+  table.norm("norm", width);
+  table.projection("gate", {width, hidden});
+  table.projection("down", {hidden, width});
+  table.norm("output_norm", hidden);
+  table.add("stream_scale", TensorRole::norm, {1, 1});
+}
+
 void add_layer(const Table& table, const Plan& plan, const LayerPlan& layer) {
-  table.norm("input_layernorm", plan.hidden);
-  table.norm("post_attention_layernorm", plan.hidden);
+  table.input(plan, "input_layernorm", "attn_query");
+  if (layer.recalls_ngrams)
+    return table.add("convolution", TensorRole::vector, {1, plan.hidden * plan.ngrams.taps});
+  table.input(plan, "post_attention_layernorm", "mlp_query");
   for (const std::string sublayer : {"attn", "mlp"}) {
     if (layer.output_norms) table.norm(sublayer + "_output_norm", plan.hidden);
-    if (plan.streams == 1) continue;
+    if (plan.streams == 1 || plan.residual_blocks) continue;
     table.add(sublayer + "_mix.weight", TensorRole::vector, {2 * plan.streams, plan.streams * plan.hidden});
     table.add(sublayer + "_mix.bias", TensorRole::vector, {1, 2 * plan.streams});
   }
   add_attention(table.under("self_attn."), plan, layer);
   add_ffn(table.under("mlp."), plan.hidden, layer.ffn);
+  if (plan.layer_inputs.width > 0)
+    add_layer_input(table.under("layer_input."), plan.hidden, plan.layer_inputs.width);
 }
 
 }  // namespace
@@ -89,7 +107,14 @@ std::vector<TensorSpec> tensors_of(const Plan& plan) {
   for (const CachePlan& cache : plan.caches) {
     add_cache(root.under(layer_prefix(cache.layer) + "self_attn."), plan, cache);
   }
-  root.norm("model.norm", plan.hidden);
+  if (plan.layer_inputs.width > 0) {
+    root.add("model.layer_inputs.weight", TensorRole::embedding,
+             {plan.vocab_size * plan.layer_count(), plan.layer_inputs.width});
+  }
+  if (plan.ngrams.lookups() > 0) {
+    root.add("model.ngrams.weight", TensorRole::embedding, {plan.ngrams.table_rows(), plan.ngrams.dim});
+  }
+  root.input(plan, "model.norm", "model.output_query");
   if (!plan.tied_embeddings)
     root.add("lm_head.weight", TensorRole::embedding, {plan.vocab_size, plan.hidden});
   return tensors;

@@ -63,6 +63,12 @@ TEST(Config, UnsupportedFeatureIsRefusedByName) {
   expect_refusals("families/gemma3",
                   {{R"("attn_logit_softcapping": 50)", "attn_logit_softcapping 50"},
                    {R"("use_bidirectional_attention": true)", "use_bidirectional_attention"}});
+  expect_refusals("families/gemma4", {{R"("enable_moe_block": true)", "enable_moe_block"},
+                                      {R"("attention_k_eq_v": true)", "attention_k_eq_v"},
+                                      {R"("num_kv_shared_layers": 5)", "no cache of its kind"}});
+  expect_refusals("families/embla", {{R"("embla_q4": {"group_size": 64})", "embla_q4"},
+                                     {R"("engram_layer": 2)", "engram_layer"},
+                                     {R"("kv_sources": {"1": 3})", "kv_sources.1"}});
   expect_refusals("families/mimo",
                   {{R"("n_group": 2)", "n_group"}, {R"("moe_layer_freq": [0])", "moe_layer_freq"}});
 }
@@ -83,7 +89,7 @@ TEST(Config, UnsupportedCompressionIsRefusedByName) {
 
 TEST(Config, AnyValueOfAnyKeyGivesAPlanOrAnError) {
   for (const char* name : {"cases/odd-gated", "families/llama", "families/qwen2", "families/qwen3-moe",
-                           "families/gemma3", "families/mimo"}) {
+                           "families/gemma3", "families/gemma4", "families/embla", "families/mimo"}) {
     const Folder folder(name);
     const Json config = Json::load(folder.path("config.json"));
     for (const std::string& key : config.keys()) {
@@ -185,7 +191,10 @@ TEST(Presets, HaveTheirPublishedSizes) {
                                                 {"hysparse-80b", 80},
                                                 {"hybrid-swa-80b", 80},
                                                 {"qwen3-8b", 8.2},
-                                                {"qwen3-30b-a3b", 30.5}};
+                                                {"qwen3-30b-a3b", 30.5},
+                                                // Without the encoders of images and sound.
+                                                {"gemma-4-e2b", 4.63},
+                                                {"gemma-4-e4b", 7.46}};
   for (const std::string& name : preset_names()) {
     EXPECT_NEAR(billions_of_parameters(name) / published.at(name), 1, name.ends_with("80b") ? 0.04 : 0.005)
         << name;

@@ -64,7 +64,8 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
                      .scale = op.scale,
                      .keys = {&op.cache, kv_head, span.growing_slots, position + tokens},
                      .first_visible = -tokens,
-                     .last_visible = position};
+                     .last_visible = position,
+                     .squared = op.squared};
   if (op.selection.slots != nullptr) {
     const int64_t list = int64_t{row} * op.cache.heads + kv_head;
     task.keys.slots = op.selection.slots + list * op.selection.capacity;
@@ -188,7 +189,7 @@ void Attention::finish(const Block& block, const Softmax& softmax, Worker& worke
       if (op.sinks != nullptr) mass += std::exp(op.sinks[first_head + head] - softmax.peaks[pair]);
       if (block.selects) {
         normalisers_.data()[row * heads_ * op.cache.heads + first_head + head] =
-            softmax.peaks[pair] + std::log(mass);
+            op.squared ? 0 : softmax.peaks[pair] + std::log(mass);
       }
       const float factor = mass == 0 ? 0 : (op.gates && gate_width == 1 ? gates[head] : 1) / mass;
       float* sums = softmax.sums + pair * softmax.stride;

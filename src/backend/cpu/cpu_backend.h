@@ -23,6 +23,11 @@ class CpuBackend final : public HostBackend {
 
   void embed(const Embed& op) override;
   void mix_norm(const MixNorm& op) override;
+  void mix_blocks(const MixBlocks& op) override;
+  void add_update(const AddUpdate& op) override;
+  void gate_rows(const GateRows& op) override;
+  void gate_by_match(const GateByMatch& op) override;
+  void convolve(const Convolve& op) override;
   void scale_columns(const ScaleColumns& op) override;
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;

@@ -13,6 +13,8 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <hwy/contrib/math/math-inl.h>
+
 // Each of these builds on those before it. They have no include guards, being read once for each target.
 // clang-format off
 #include "backend/cpu/kernels/vectors-inl.h"

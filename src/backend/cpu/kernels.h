@@ -71,6 +71,7 @@ struct AttentionTask {
   float* maxima = nullptr;
   int64_t maxima_token_stride = 0;
   int tiles = 0;
+  bool squared = false;  // as in Attend; `maxima` stay plain scores
 };
 
 // A softmax under way, for pairs padded to a multiple of kPanelWidth.

@@ -1,4 +1,6 @@
 // The operations that treat each row by itself: embedding, mixing, norms and rotation.
+#include "backend/cpu/rows.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -7,13 +9,7 @@
 namespace hysparse::cpu {
 namespace {
 
-float* row_of(const Rows& rows, int64_t row) { return rows.as<float>() + row * rows.cols; }
-
-float inverse_rms(const Kernels& kernels, const float* values, int size, float epsilon) {
-  return 1 / std::sqrt(kernels.sum_of_squares(values, size) / static_cast<float>(size) + epsilon);
-}
-
-void add_update(const Kernels& kernels, const MixNorm& op, int64_t row, float* scratch) {
+void add_to_streams(const Kernels& kernels, const MixNorm& op, int64_t row, float* scratch) {
   const int hidden = op.output.cols;
   const float* update = row_of(op.update, row);
   if (op.update_norm != nullptr) {
@@ -79,7 +75,7 @@ void CpuBackend::mix_norm(const MixNorm& op) {
     const int end = std::min(op.streams.rows, first + kDotRows);
     float* scratch = workers_[worker].floats.reserve(hidden + kDotRows * gate_count);
     float* gates = scratch + hidden;
-    for (int row = first; op.update && row < end; ++row) add_update(kernels_, op, row, scratch);
+    for (int row = first; op.update && row < end; ++row) add_to_streams(kernels_, op, row, scratch);
     if (op.mix_weight != nullptr) {
       kernels_.dots({row_of(op.streams, first), cols, end - first}, {op.mix_weight, cols, gate_count}, cols,
                     gates);

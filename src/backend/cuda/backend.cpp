@@ -75,6 +75,11 @@ class CudaBackend final : public Backend {
 
   void embed(const Embed& op) override { cuda::embed(context_, op); }
   void mix_norm(const MixNorm& op) override { cuda::mix_norm(context_, op); }
+  void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(context_, op); }
+  void add_update(const AddUpdate& op) override { cuda::add_update(context_, op); }
+  void gate_rows(const GateRows& op) override { cuda::gate_rows(context_, op); }
+  void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(context_, op); }
+  void convolve(const Convolve& op) override { cuda::convolve(context_, op); }
   void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(context_, op); }
   void linear(const Linear& op) override { products_.linear(op); }
   void angles(const Angles& op) override { cuda::angles(context_, op); }

@@ -7,6 +7,11 @@
 namespace hysparse::cuda {
 
 void mix_norm(Context& context, const MixNorm& op);
+void mix_blocks(Context& context, const MixBlocks& op);
+void add_update(Context& context, const AddUpdate& op);
+void gate_rows(Context& context, const GateRows& op);
+void gate_by_match(Context& context, const GateByMatch& op);
+void convolve(Context& context, const Convolve& op);
 void scale_columns(Context& context, const ScaleColumns& op);
 void angles(Context& context, const Angles& op);
 void rotate_store(Context& context, const RotateStore& op);

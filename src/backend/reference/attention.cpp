@@ -41,8 +41,8 @@ std::span<const int32_t> slots_read(const Attend& op, const Group& group) {
           static_cast<size_t>(group.position + 1 - first)};
 }
 
-// One for each slot read, and then the sink's.
-Vector probabilities(const Attend& op, const Group& group, int64_t head) {
+// One for each slot read.
+Vector scores_of(const Attend& op, const Group& group, int64_t head) {
   const CacheView& cache = op.cache;
   const Vector query = load(op.queries.type, op.queries.row(group.row), head * cache.key_dim, cache.key_dim);
   Vector logits;
@@ -50,6 +50,15 @@ Vector probabilities(const Attend& op, const Group& group, int64_t head) {
     const Vector key =
         load(cache.type, cache.keys, (slot * cache.heads + group.kv_head) * cache.key_dim, cache.key_dim);
     logits.push_back(dot(query, key.data()) * op.scale);
+  }
+  return logits;
+}
+
+// One for each slot read, and then the sink's.
+Vector probabilities(const Attend& op, const Group& group, int64_t head) {
+  Vector logits = scores_of(op, group, head);
+  if (op.squared) {
+    for (double& logit : logits) logit = 2 * std::log(std::max(logit, 0.0));
   }
   if (op.sinks != nullptr) logits.push_back(op.sinks[head]);
   return softmax(logits);
@@ -77,9 +86,9 @@ void attend_head(const Attend& op, const Group& group, int64_t head) {
 void select(const AttendSelect& op, const Group& group) {
   const int block = op.plan.block;
   const int candidates = std::max(0, group.position + 1 - op.plan.recent);
-  Vector scores(ceil_div(candidates, block));
+  Vector scores(ceil_div(candidates, block), -HUGE_VAL);
   for (int head = group.first_head; head < group.end_head; ++head) {
-    const Vector weights = probabilities(op.attend, group, head);
+    const Vector weights = (op.attend.squared ? scores_of : probabilities)(op.attend, group, head);
     for (int j = 0; j < candidates; ++j) scores[j / block] = std::max(scores[j / block], weights[j]);
   }
   std::vector<int> best = ranking(scores);

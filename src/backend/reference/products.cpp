@@ -30,6 +30,7 @@ Vector multiply(const Weight* weight, const Vector& input, int64_t expert = 0) {
 }
 
 double activate(Activation activation, double x) {
+  if (activation == Activation::relu) return std::max(x, 0.0);
   if (activation == Activation::silu) return x * sigmoid(x);
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
@@ -75,6 +76,15 @@ void ReferenceBackend::linear(const Linear& op) {
       for (size_t i = 0; product.bias != nullptr && i < output.size(); ++i) output[i] += product.bias[i];
       store(product.output, row, output);
     }
+  }
+}
+
+void ReferenceBackend::gate_rows(const GateRows& op) {
+  for (int row = 0; row < op.output.rows; ++row) {
+    const Vector gates = load(op.gates, row);
+    Vector output = load(op.values, row);
+    for (size_t i = 0; i < output.size(); ++i) output[i] *= activate(op.activation, gates[i]);
+    store(op.output, row, output);
   }
 }
 

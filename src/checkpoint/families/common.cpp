@@ -19,14 +19,19 @@ Plan start_plan(const Json& config, bool tied_by_default) {
 
 int layer_count(const Json& config) { return config["num_hidden_layers"].size(kMostLayers); }
 
+std::vector<Json> per_layer(const Json& config, const char* key) {
+  std::vector<Json> items = config[key].items();
+  if (std::ssize(items) != layer_count(config)) config[key].refuse("must have num_hidden_layers entries");
+  return items;
+}
+
 std::vector<bool> sliding_layers(const Json& config, std::vector<bool> fallback) {
-  const Json types = config["layer_types"];
-  if (!types) return fallback;
+  if (!config["layer_types"]) return fallback;
   std::vector<bool> sliding;
-  for (const Json& type : types.items()) {
+  for (const Json& type : per_layer(config, "layer_types")) {
     sliding.push_back(type.choice({"sliding_attention", "full_attention"}) == 0);
   }
-  if (std::ssize(sliding) != layer_count(config)) types.refuse("must have num_hidden_layers entries");
+
   return sliding;
 }
 
@@ -93,6 +98,11 @@ FfnPlan routed_ffn(const Json& config, const Json& experts) {
           .expert_width = config["moe_intermediate_size"].size(),
           .routing = {.experts = experts.size(kMostExperts),
                       .chosen = config["num_experts_per_tok"].size(experts.size())}};
+}
+
+int layer_in(const std::string& name) {
+  const std::string prefix = "model.layers.";
+  return name.starts_with(prefix) ? std::stoi(name.substr(prefix.size())) : -1;
 }
 
 std::string replaced(std::string text, const std::string& from, const std::string& to) {

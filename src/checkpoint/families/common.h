@@ -20,6 +20,9 @@ Plan start_plan(const Json& config, bool tied_by_default = false);
 
 int layer_count(const Json& config);
 
+// A list with one entry for each layer.
+std::vector<Json> per_layer(const Json& config, const char* key);
+
 // For each layer, whether `layer_types` gives it a window; `fallback` if there is no such key.
 std::vector<bool> sliding_layers(const Json& config, std::vector<bool> fallback);
 
@@ -49,6 +52,9 @@ LayerPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn,
 Activation read_activation(const Json& name, Activation fallback = Activation::silu);
 FfnPlan dense_ffn(const Json& config);
 FfnPlan routed_ffn(const Json& config, const Json& experts);
+
+// The layer in a tensor's name; -1 if it has none.
+int layer_in(const std::string& name);
 
 // `text` with its first `from`, if any, changed to `to`.
 std::string replaced(std::string text, const std::string& from, const std::string& to);

@@ -19,6 +19,18 @@ constexpr std::string_view kGemma3Defaults = R"({
   "vocab_size": 262208, "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256,
   "query_pre_attn_scalar": 256, "sliding_window": 4096, "max_position_embeddings": 131072})";
 
+Plan translate_gemma4(const Json& config);
+TensorSource locate_gemma4(const Json& config, const TensorSpec& tensor);
+constexpr std::string_view kGemma4Defaults = R"({
+  "head_dim": 256, "global_head_dim": 512, "max_position_embeddings": 131072, "rope_parameters": {
+  "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}}})";
+
+Plan translate_embla(const Json& config);
+TensorSource locate_embla(const Json& config, const TensorSpec& tensor);
+constexpr std::string_view kEmblaDefaults =
+    R"({"max_position_embeddings": 262144, "rms_norm_eps": 0.0078125})";
+constexpr std::string_view kEmblaTable = "engram_table.safetensors";
+
 Plan translate_mimo(const Json& config);
 TensorSource locate_mimo(const Json& config, const TensorSpec& tensor);
 

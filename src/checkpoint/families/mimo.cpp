@@ -8,13 +8,6 @@ namespace {
 
 constexpr double kRotatedShare = 0.334;
 
-// A list with one entry for each layer.
-std::vector<Json> per_layer(const Json& config, const char* key) {
-  std::vector<Json> items = config[key].items();
-  if (std::ssize(items) != layer_count(config)) config[key].refuse("must have num_hidden_layers entries");
-  return items;
-}
-
 bool slides(const Json& config, int layer) {
   if (config["layer_types"]) return sliding_layers(config, {})[layer];
   return per_layer(config, "hybrid_layer_pattern")[layer].integer(0, 1) == 1;

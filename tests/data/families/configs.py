@@ -1,7 +1,7 @@
 """Each family's published config.json, shrunk, with every feature on."""
 
 VOCABULARY = 96
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, SPARSE = "sliding_attention", "full_attention", "sparse_attention"
 
 
 def tiny(model_type, **keys):
@@ -78,6 +78,59 @@ MIMO = tiny(
     attention_value_scale=0.707,
 )
 
+GEMMA4 = tiny(
+    "gemma4_text",
+    **GEMMA,
+    num_hidden_layers=6,
+    layer_types=[SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
+    num_kv_shared_layers=2,
+    global_head_dim=128,
+    use_double_wide_mlp=True,
+    hidden_size_per_layer_input=16,
+    vocab_size_per_layer_input=VOCABULARY,
+    pad_token_id=0,
+    final_logit_softcapping=5.0,
+    attention_k_eq_v=False,
+    enable_moe_block=False,
+    rope_parameters={
+        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+        SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    },
+)
+
+EMBLA = tiny(
+    "embla",
+    **EXPERTS,
+    hidden_size=32,
+    num_hidden_layers=7,
+    num_prefill_layers=3,
+    layer_types=[SLIDING, FULL, SLIDING, FULL, SPARSE, FULL, SPARSE],
+    mlp_layer_types=["dense"] + ["sparse"] * 6,
+    kv_sources={"1": 1, "3": 3, "5": 1},
+    rms_norm_eps=2**-7,
+    use_qk_norm=True,
+    sliding_num_attention_heads=2,
+    sliding_num_key_value_heads=2,
+    sliding_window=16,
+    sparse_topk=12,
+    sparse_recent=8,
+    rope_parameters={"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5},
+    num_experts=4,
+    shared_expert_intermediate_size=32,
+    attn_res_block=2,
+    engram_layer=0,
+    engram_orders=[2, 3],
+    engram_heads=4,
+    engram_page_heads=2,
+    engram_head_dim=64,
+    engram_conv=4,
+    engram_pages=11,
+    engram_page_bytes=400,
+    engram_table="sparse",
+    final_logit_softcapping=5.0,
+    tie_word_embeddings=False,
+)
+
 CONFIGS = {
     "llama": tiny(
         "llama",
@@ -147,6 +200,12 @@ CONFIGS = {
             "patch_size": 2,
         },
     },
+    "gemma4": GEMMA4,
+    "gemma4-resaved": {
+        "model_type": "gemma4",
+        "text_config": GEMMA4 | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2},
+    },
+    "embla": EMBLA,
     "mimo": MIMO | {"quantization_config": BLOCK_FP8},
     "mimo-resaved": tiny(
         "mimo_v2_flash",
@@ -162,4 +221,4 @@ CONFIGS = {
 }
 
 # These keep the config.json that Transformers writes today, which spells many keys differently.
-RESAVED = {"gemma3-multimodal", "mimo-resaved"}
+RESAVED = {"gemma3-multimodal", "gemma4-resaved", "mimo-resaved"}

@@ -1,6 +1,7 @@
 """Writes the tiny random checkpoints beside this file, and what their authors' code computes from them.
 
 Needs torch, transformers and compressed-tensors:  python tests/data/families/generate.py [NAME]...
+For Embla, its authors' modeling_embla.py and configuration_embla.py must be importable as the package `embla`.
 """
 
 import json
@@ -27,6 +28,9 @@ def randomize(model):
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
         else:
             tensor.add_(torch.randn_like(tensor) * (1 if "sinks" in name else 0.2))
+        # Gemma 4 does not scale its scores; its trained key norms are about this small instead.
+        if model.config.model_type.startswith("gemma4") and "k_norm" in name:
+            tensor.mul_(0.125)
 
 
 def compress(model, settings, folder):
@@ -53,6 +57,18 @@ def store_as_block_fp8(path, block_rows, block_cols):
     save_file(tensors, path, {"format": "pt"})
 
 
+def register_embla():
+    from embla.modeling_embla import EmblaConfig, EmblaForCausalLM
+
+    AutoConfig.register("embla", EmblaConfig)
+    AutoModelForCausalLM.register(EmblaConfig, EmblaForCausalLM)
+
+
+def write_ngram_table(config, folder):
+    table = torch.randn(config.engram_table_rows, config.engram_head_dim, dtype=torch.bfloat16)
+    save_file({"weight": table}, folder / "engram_table.safetensors")
+
+
 def write_checkpoint(folder, config):
     """Returns the arguments that load it as floats."""
     quantization = config.get("quantization_config", {})
@@ -64,6 +80,8 @@ def write_checkpoint(folder, config):
         compress(model, quantization, folder)
         return {}
     model.save_pretrained(folder)
+    if config["model_type"] == "embla":
+        write_ngram_table(model.config, folder)
     if folder.name not in RESAVED:
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if not quantization:
@@ -92,6 +110,8 @@ def expectation(model, length):
 
 
 def generate(name):
+    if CONFIGS[name]["model_type"] == "embla":
+        register_embla()
     folder = Path(__file__).parent / name
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()

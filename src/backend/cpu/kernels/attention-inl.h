@@ -89,6 +89,7 @@ class StripAttention {
     hide(pair, first, first, std::min(end, task_.first_visible + last_token));
     hide(pair, first, std::max(first, task_.last_visible + first_token + 1), end);
     if (task_.maxima != nullptr) record_maxima(pair, pairs, first, end - first);
+    if (task_.squared) to_squared_logits(scores_, (end - first) * kStrip);
     float decays[kStrip];
     weigh_strip(pair, end - first, decays);
     add_values(pair, pairs, decays, first - tile_first, end - first);

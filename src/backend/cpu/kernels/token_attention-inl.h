@@ -81,6 +81,7 @@ class TokenAttention {
       task_.maxima[int64_t{head} * task_.tiles + (first + key) / kMaximaTile] =
           maximum(scores + key, std::min(kMaximaTile, count - key));
     }
+    if (task_.squared) to_squared_logits(scores, count);
     const float peak = std::max(softmax_.peaks[head], maximum(scores, count));
     const float decay = hn::GetLane(exp_of_negative(splat(softmax_.peaks[head] - peak)));
     softmax_.peaks[head] = peak;

@@ -153,8 +153,17 @@ inline float exponentials(const float* input, float peak, float factor, int size
   return static_cast<float>(total);
 }
 
+// Logits whose exponentials are max(score, 0)². The floor keeps them finite, and weighs nothing beside a
+// sink.
+HWY_NOINLINE void to_squared_logits(float* scores, int count) {
+  for (int at = 0; at < count; at += kLanes) {
+    const Floats score = hn::Max(load_first(scores + at, count - at, 0), splat(1e-10F));
+    store_first(hn::Mul(hn::Log(kFloats, score), splat(2)), count - at, scores + at);
+  }
+}
+
 inline void activate(Activation activation, int rows, float* tile) {
-  // Both are x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(y) = 2 * sigmoid(2y).
+  // SiLU and GELU are x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(y) = 2 * sigmoid(2y).
   const bool gelu = activation == Activation::gelu_tanh;
   const Floats linear = splat(gelu ? 1.59576912F : 1);
   const Floats cubic = splat(gelu ? 1.59576912F * 0.044715F : 0);
@@ -162,7 +171,8 @@ inline void activate(Activation activation, int rows, float* tile) {
     for (int at = 0; at < kPanelWidth; at += kLanes) {
       const Floats x = load(tile + at);
       const Floats gate = sigmoid_of(hn::Mul(x, hn::MulAdd(hn::Mul(cubic, x), x, linear)));
-      store(hn::Mul(hn::Mul(x, gate), load(tile + kPanelWidth + at)), tile + at);
+      const Floats active = activation == Activation::relu ? hn::Max(x, splat(0)) : hn::Mul(x, gate);
+      store(hn::Mul(active, load(tile + kPanelWidth + at)), tile + at);
     }
   }
 }

@@ -52,6 +52,12 @@ __device__ inline float fast_exp2(float x) {
 
 __device__ inline float gate_of(float logit) { return __fdividef(1, 1 + fast_exp2(-logit * kLog2e)); }
 
+// max(score, 0)² / 2^maximum, for a score in units of log2. Squares cannot overflow, so any maximum will do.
+__device__ inline float squared_weight(float score, float maximum) {
+  const float positive = fmaxf(score, 0) * (1 / kLog2e);
+  return positive * positive * fast_exp2(-maximum);
+}
+
 __device__ inline float element_at(const void* data, DType type, int64_t index) {
   if (type == DType::f32) return static_cast<const float*>(data)[index];
   if (type == DType::bf16) return __bfloat162float(static_cast<const __nv_bfloat16*>(data)[index]);

@@ -57,7 +57,8 @@ __global__ void merge_kernel(const Problem p) {
   const float total = sums[4];
   if (split_lane < 4 && d + split_lane < p.cache.value_dim)
     store_output(p, int64_t{p.first_row} * p.heads + head, d + split_lane, total == 0 ? 0 : own / total);
-  if (p.normalizers != nullptr && d + split_lane == 0) p.normalizers[head] = highest + log2f(total);
+  if (p.normalizers != nullptr && d + split_lane == 0)
+    p.normalizers[head] = p.squared ? 0 : highest + log2f(total);
 }
 
 template <int kDimLanes>

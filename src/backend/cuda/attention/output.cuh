@@ -23,7 +23,9 @@ __device__ inline float close_softmax(float sink, float& maximum, float& total) 
 __device__ inline void store_normalizer(const Problem& p, const Work& work, const Pair& pair, float maximum,
                                         float total) {
   float* target = p.splits > 1 ? p.partial_normalizers : p.normalizers;
-  if (target != nullptr) target[local_index(p, pair) * p.splits + work.split] = maximum + log2f(total);
+  if (target == nullptr) return;
+  target[local_index(p, pair) * p.splits + work.split] =
+      p.squared && p.splits == 1 ? 0 : maximum + log2f(total);
 }
 
 __device__ inline float* partial_output(const Problem& p, const Work& work, const Pair& pair) {

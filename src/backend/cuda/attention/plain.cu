@@ -39,9 +39,9 @@ __global__ void plain_kernel(const Problem p) {
     const int64_t entry =
         int64_t{work.slots[first + min(lane_id(), keys - 1)]} * p.cache.heads + work.kv_head;
     const float score = lane_id() < keys ? score_of(p, pair.row, pair.head, entry) : -INFINITY;
-    const float raised = fmaxf(maximum, max_over_lanes<32>(score));
+    const float raised = fmaxf(maximum, p.squared ? 0 : max_over_lanes<32>(score));
     const float decay = exp2f(maximum - raised);
-    const float weight = exp2f(score - raised);
+    const float weight = p.squared ? squared_weight(score, raised) : exp2f(score - raised);
     maximum = raised;
     total = total * decay + sum_over_lanes<32>(weight);
     for (int d = lane_id(); d < round_up(dim, 32); d += 32) {

@@ -54,7 +54,11 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
           multiply_add(softmax.scores + row / 2 + 4, left, right + 2);
         }
       }
-      softmax.weigh(p, key);
+      if (p.squared) {
+        softmax.template weigh<true>(p, key);
+      } else {
+        softmax.weigh(p, key);
+      }
       softmax.rescale();
       softmax.pack();
     }

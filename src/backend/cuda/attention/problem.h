@@ -38,6 +38,7 @@ struct Problem {
   float scale = 0;
   bool element_gates = false;
   bool accumulate = false;
+  bool squared = false;  // as in Attend; `normalizers` are then zero, so that selection ranks plain scores
 
   // An item of work is a KV head, a tile of rows, and one of the splits of that tile's keys.
   int row_tiles = 0;

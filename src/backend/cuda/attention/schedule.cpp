@@ -32,6 +32,7 @@ Problem problem_of(const Attend& op, int first_row, int end_row) {
   p.scale = op.scale * std::numbers::log2e_v<float>;
   p.element_gates = op.gates && op.gates.cols == op.output.cols;
   p.accumulate = op.accumulate;
+  p.squared = op.squared;
   p.partial_stride = round_up(op.cache.value_dim, 4);
   return p;
 }
@@ -113,7 +114,7 @@ void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
 
 Kernel kernel_for(const Context& context, const Attend& op) {
   if (op.queries.type != DType::bf16 || !with_head_sizes(op.cache, [](auto, auto) {})) return Kernel::plain;
-  return context.hopper ? Kernel::hopper : Kernel::portable;
+  return context.hopper && !op.squared ? Kernel::hopper : Kernel::portable;
 }
 
 Schedule schedule_rows(const Context& context, const Attend& op, int first_row, int end_row) {

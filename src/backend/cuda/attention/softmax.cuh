@@ -36,20 +36,23 @@ class Softmax {
   }
 
   // Turns the scores of the keys from `first_key` into weights, still in `scores`.
+  template <bool kSquared = false>
   __device__ __forceinline__ void weigh(const Problem& p, int first_key) {
     mask(p, first_key);
     float best[2];
     find_best(p, first_key, best);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(maximum_[r], best[r]);
+      const float raised = fmaxf(maximum_[r], kSquared ? 0 : best[r]);
       decay_[r] = fast_exp2(maximum_[r] - raised);
       maximum_[r] = raised;
       total_[r] *= decay_[r];
     }
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], p.scale, -maximum_[i / 2 % 2]));
+      const float maximum = maximum_[i / 2 % 2];
+      scores[i] = kSquared ? squared_weight(scores[i] * p.scale, maximum)
+                           : fast_exp2(fmaf(scores[i], p.scale, -maximum));
       total_[i / 2 % 2] += scores[i];
     }
   }

@@ -6,10 +6,11 @@
 
 namespace hysparse::cuda {
 
-// Both activations are x times a sigmoid.
+// Every activation is x times a sigmoid. ReLU's is so steep that it is a step.
 __device__ inline float gated(Activation activation, float gate, float up) {
   const bool gelu = activation == Activation::gelu_tanh;
-  return up * gate * gate_of(gate * ((gelu ? 1.5957691216F : 1) + (gelu ? 0.0713548163F : 0) * gate * gate));
+  const float slope = gelu ? 1.5957691216F : activation == Activation::relu ? 1e30F : 1;
+  return up * gate * gate_of(gate * (slope + (gelu ? 0.0713548163F : 0) * gate * gate));
 }
 
 // Finishes the sums of the weight's rows `first`, which is even, and `first + 1`.

@@ -1,0 +1,44 @@
+"""Transformers reads what `hysparse quantize` writes. Runs only where torch and compressed-tensors are installed."""
+
+import json
+
+import pytest
+
+import hysparse
+from hysparse import _native
+from hysparse.options import EngineOptions
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("compressed_tensors")
+transformers = pytest.importorskip("transformers")
+
+PROMPT = list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("family", "dense", "experts"),
+    [
+        ("llama", "fp8", None),
+        ("llama", "int8", None),
+        ("qwen3", "int4", None),
+        ("gemma3-multimodal", "int8", None),
+        ("mimo-resaved", "int4", "int4"),
+        ("mimo-resaved", "fp8", "int4"),
+        ("mimo-resaved", "none", "fp8"),
+    ],
+)
+def test_transformers_computes_the_same(checkout, tmp_path, family, dense, experts):
+    source = checkout / "tests" / "data" / "families" / family
+    formats = EngineOptions(quantize=dense, quantize_experts=experts).to_native(source).quantize
+    _native.quantize_checkpoint(str(source), str(tmp_path), formats, lambda *_: None)
+    assert "quantization_config" in json.loads((tmp_path / "config.json").read_text())
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    with torch.no_grad():
+        rows = model(input_ids=torch.tensor([PROMPT])).logits[0].log_softmax(-1)
+    with hysparse.Engine(tmp_path, device="reference") as engine:
+        ours = engine.generate(PROMPT, max_tokens=1, prompt_logprobs=True).prompt_logprobs
+    theirs = [rows[row, token].item() for row, token in enumerate(PROMPT[1:])]
+    # Transformers rounds packed experts to bf16 as it unpacks them.
+    tolerance = 0.03 if experts == "int4" else 1e-3
+    assert [token.logprob for token in ours] == pytest.approx(theirs, abs=tolerance)
