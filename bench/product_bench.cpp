@@ -31,13 +31,6 @@ class Case {
   double flops = 0;
   double bytes = 0;
 
-  void copy() {
-    const Rows rows = inputs_.normal(DType::f32, 2 * kChunk, kChunk);
-    bytes = 8.0 * kChunk * kChunk;
-    calls = {
-        [=, this] { backend_.copy(rows.data, rows.row(kChunk), bytes_of(DType::f32, kChunk * kChunk)); }};
-  }
-
   void linear(int rows, MatrixShape shape, DType type) {
     const Rows input = activations(rows, shape.cols);
     const Rows output = activations(rows, shape.rows);
@@ -170,7 +163,10 @@ void run_cases(const BackendOptions& options, const std::string& kernels, const 
     run(concat("queries ", rows, variant), [&](Case& test) { test.linear(rows, {kHeads, kHidden}, type); });
     run(concat("output ", rows, variant), [&](Case& test) { test.linear(rows, {kHidden, kHeads}, type); });
   };
-  run("copy", [](Case& test) { test.copy(); });
+  if (filter.empty()) {
+    const DeviceLimits limits = backend->measure_limits();
+    print_result("copy of 1 GB", "cuda", 2e12 / limits.bytes_per_second, 0, 2e9);
+  }
   for (const DType type : {DType::bf16, DType::fp8, DType::int8, DType::int4}) {
     const std::string variant = type == DType::bf16 ? "" : concat(", ", name_of(type));
     run("head 1" + variant, [&](Case& test) { test.linear(1, {151936, 4096}, type); });

@@ -6,58 +6,82 @@
 namespace hysparse::cuda {
 namespace {
 
-// A warp for each row. Shared memory holds its scores, then their ranking keys.
+struct Candidate {
+  uint32_t key;
+  int32_t expert;
+};
+
+// A block for each row. Each lane number has a best expert; whatever ranks below `chosen` of those cannot be
+// chosen, which leaves few enough to rank by counting.
 __global__ void choose_for_row(Route op, const float* all_logits) {
-  extern __shared__ float scores[];
+  extern __shared__ Candidate candidates[];
+  __shared__ uint32_t best_of_lane[32];
+  __shared__ int candidate_count;
   const RoutingPlan& plan = op.plan;
-  auto* keys = reinterpret_cast<uint32_t*>(scores + plan.experts);
+  auto* keys = reinterpret_cast<uint32_t*>(candidates + plan.experts);
+  auto* scores = reinterpret_cast<float*>(keys + plan.experts);
   const int64_t row = blockIdx.x;
-  const int lane = lane_id();
-  const float* logits = all_logits + row * plan.experts;
-#pragma unroll 8
-  for (int i = lane; i < plan.experts; i += 32)
-    keys[i] = op.bias != nullptr ? __float_as_uint(op.bias[i]) : 0;
+  const auto for_each_expert = [&](auto visit) {
+#pragma unroll 4
+    for (int expert = threadIdx.x; expert < plan.experts; expert += blockDim.x) visit(expert);
+  };
+  if (threadIdx.x < 32) best_of_lane[threadIdx.x] = 0;
+  if (threadIdx.x == 0) candidate_count = 0;
+  for_each_expert([&](int i) { keys[i] = op.bias != nullptr ? __float_as_uint(op.bias[i]) : 0; });
+  __syncthreads();
   await_inputs();
+
   float highest = -INFINITY;
-#pragma unroll 16
-  for (int i = lane; i < plan.experts; i += 32) highest = fmaxf(highest, scores[i] = __ldcg(logits + i));
+  for_each_expert(
+      [&](int i) { highest = fmaxf(highest, scores[i] = __ldcg(all_logits + row * plan.experts + i)); });
   const bool softmax = plan.score == RouterScore::softmax;
   float normalizer = 0;
   if (softmax) {
-    highest = max_over_lanes<32>(highest);
-    for (int i = lane; i < plan.experts; i += 32) normalizer += expf(scores[i] - highest);
-    normalizer = sum_over_lanes<32>(normalizer);
+    highest = max_over_block(highest);
+    for_each_expert([&](int i) { normalizer += expf(scores[i] - highest); });
+    normalizer = sum_over_block(normalizer);
   }
-#pragma unroll 4
-  for (int i = lane; i < plan.experts; i += 32) {
+  uint32_t best = 0;
+  for_each_expert([&](int i) {
     const float score = softmax ? __fdividef(expf(scores[i] - highest), normalizer) : gate_of(scores[i]);
-    // Without a bias the logits rank alike, and cannot tie by saturating. Zero marks an expert as taken.
-    keys[i] = max(1U, sortable(op.bias != nullptr ? score + __uint_as_float(keys[i]) : scores[i]));
+    // Without a bias the logits rank alike, and cannot tie by saturating.
+    keys[i] = sortable(op.bias != nullptr ? score + __uint_as_float(keys[i]) : scores[i]);
+    best = max(best, keys[i]);
     scores[i] = score;
+  });
+  atomicMax(&best_of_lane[lane_id()], best);
+  __syncthreads();
+
+  best = best_of_lane[lane_id()];
+  int as_good = 0;
+#pragma unroll
+  for (const uint32_t key : best_of_lane) as_good += key >= best;
+  const uint32_t threshold = __reduce_max_sync(kAllLanes, as_good >= plan.chosen ? best : 0);
+  for_each_expert([&](int i) {
+    if (keys[i] >= threshold) candidates[atomicAdd(&candidate_count, 1)] = {keys[i], i};
+  });
+  __syncthreads();
+  if (warp_id() > 0) return;
+
+  uint32_t* chosen = keys;
+  for (int i = lane_id(); i < candidate_count; i += 32) {
+    const Candidate own = candidates[i];
+    int rank = 0;
+#pragma unroll 4
+    for (int j = 0; j < candidate_count; ++j) {
+      const Candidate other = candidates[j];
+      rank += other.key > own.key || (other.key == own.key && other.expert < own.expert);
+    }
+    chosen[rank] = own.expert;
   }
   __syncwarp();
   float total = 0;
-  float latest = 0;  // of the choices that this lane writes
-  float* weights = op.weights + row * plan.chosen;
-  for (int choice = 0; choice < plan.chosen; ++choice) {
-    uint32_t key = 0;
-    int index = 0;
-#pragma unroll 16
-    for (int i = lane; i < plan.experts; i += 32) {
-      if (keys[i] > key) index = i;
-      key = max(key, keys[i]);
-    }
-    const uint32_t best = __reduce_max_sync(kAllLanes, key);
-    const int expert = __reduce_min_sync(kAllLanes, key == best ? index : plan.experts);
-    if (expert % 32 == lane) keys[expert] = 0;
-    total += scores[expert];
-    if (choice % 32 != lane) continue;
-    op.experts[row * plan.chosen + choice] = expert;
-    weights[choice] = latest = scores[expert];
+  for (int i = lane_id(); i < plan.chosen; i += 32) total += scores[chosen[i]];
+  const float factor = plan.scale / (plan.normalize ? sum_over_lanes<32>(total) : 1);
+  for (int i = lane_id(); i < plan.chosen; i += 32) {
+    op.experts[row * plan.chosen + i] = chosen[i];
+    op.weights[row * plan.chosen + i] = scores[chosen[i]] * factor;
   }
-  const float factor = plan.scale / (plan.normalize ? total : 1);
-  for (int choice = lane; choice < plan.chosen; choice += 32)
-    weights[choice] = (plan.chosen <= 32 ? latest : weights[choice]) * factor;
 }
 
 // Gives each choice a place among its expert's. The order varies, but no result depends on it.
@@ -96,7 +120,7 @@ __global__ void list_batches(int32_t* counts, int experts, int rows_in_batch, Ba
     rows_before = __shfl_sync(kAllLanes, end_row, 31);
     batches_before = __shfl_sync(kAllLanes, end_batch, 31);
   }
-  if (lane_id() == 0) counts[experts] = batches_before;
+  if (lane_id() < 3) counts[experts + lane_id()] = lane_id() == 0 ? batches_before : 0;
 }
 
 __global__ void place_choices(FeedForward op, const int32_t* first_rows, int32_t* places,
@@ -131,7 +155,9 @@ __global__ void add_results(FeedForward op, const int32_t* places, const void* r
 }  // namespace
 
 void choose_experts(Context& context, const Route& op, const Rows& logits) {
-  launch(context, choose_for_row, {dim3(logits.rows), 32, 8 * op.plan.experts}, op, logits.as<float>());
+  const int experts_for_thread = logits.rows > context.sm_count ? 8 : 2;
+  const int threads = std::min(256, round_up(ceil_div(logits.cols, experts_for_thread), 32));
+  launch(context, choose_for_row, {dim3(logits.rows), threads, 16 * logits.cols}, op, logits.as<float>());
 }
 
 ExpertSorter::ExpertSorter(Layout& layout, const FeedForward& op, int rows_in_batch)
@@ -140,12 +166,12 @@ ExpertSorter::ExpertSorter(Layout& layout, const FeedForward& op, int rows_in_ba
       experts_(op.experts ? op.experts.down->shape().count : 0),
       choices_(op.experts ? op.input.rows * op.chosen : 0),
       batch_bound_(std::min(choices_, choices_ / rows_in_batch + experts_)),
-      counts_(layout.add(sizeof(int32_t) * (experts_ + 1))),
+      counts_(layout.add(sizeof(int32_t) * (experts_ + 3))),
       batches_(layout.add(sizeof(Batch) * batch_bound_)),
       places_(layout.add(sizeof(int32_t) * choices_)),
       input_rows_(layout.add(sizeof(int32_t) * choices_)) {}
 
-Grouping ExpertSorter::sort(Context& context, void* memory) const {
+Groupings ExpertSorter::sort(Context& context, void* memory) const {
   auto* counts = at_offset<int32_t>(memory, counts_);
   auto* batches = at_offset<Batch>(memory, batches_);
   auto* places = at_offset<int32_t>(memory, places_);
@@ -156,7 +182,9 @@ Grouping ExpertSorter::sort(Context& context, void* memory) const {
          choices_, experts_, counts, places);
   launch(context, list_batches, grid_for(32, 32), counts, experts_, rows_in_batch_, batches);
   launch(context, place_choices, grid_for(choices_), op_, counts, places, input_rows);
-  return {batches, counts + experts_, batch_bound_, input_rows};
+  int32_t* totals = counts + experts_;
+  return {{batches, totals, batch_bound_, totals + 1, input_rows},
+          {batches, totals, batch_bound_, totals + 2}};
 }
 
 void ExpertSorter::combine(Context& context, void* memory, const Rows& results) const {

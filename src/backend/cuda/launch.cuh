@@ -32,19 +32,14 @@ void launch(const Context& context, void (*kernel)(Parameters...), Grid grid, Ar
   constexpr int kSharedWithoutAsking = 32 << 10;
   if (grid.shared_bytes > kSharedWithoutAsking)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[2] = {};
   int count = 0;
   const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
     attributes[count].id = id;
     return attributes[count++].val;
   };
-  if (context.overlap_launches && !getenv("NO_PDL")) {
+  if (context.overlap_launches)
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
-    // Two kernels share a multiprocessor only if they divide its cache from its shared memory alike.
-    if ((grid.shared_bytes > 0 || grid.blocks.x * grid.blocks.y < context.sm_count) && !getenv("NO_CARVE"))
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
-          cudaSharedmemCarveoutMaxShared;
-  }
   if (grid.cluster > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {grid.cluster, 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = grid.blocks;

@@ -71,7 +71,7 @@ struct Totals {
 // share a reading of the mixing weights. A lone row is spread over a cluster, which loads those weights while
 // it waits for its inputs.
 template <int kStreams, int kRows, int kSize, int kBlocks, int kThreads>
-__global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ MixNorm op, int rows_ahead) {
+__global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ MixNorm op) {
   using Values = Floats<kSize>;
   constexpr int kGates = 2 * kStreams;
   __shared__ Totals<kRows, kBlocks> update_squares;
@@ -85,7 +85,9 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
   const int col = min(own_col, hidden - kSize);
   const auto row_at = [&](int r) -> int64_t { return min(first_row + r, op.streams.rows - 1); };
   const auto owns = [&](int r) { return own_col < hidden && first_row + r < op.streams.rows; };
-  const auto inverse_rms = [&](float squares, int count) { return rsqrtf(squares / count + op.epsilon); };
+  const auto inverse_rms = [&](float squares, int count) {
+    return rsqrtf(__fdividef(squares, count) + op.epsilon);
+  };
   const bool mixes = kStreams > 1 && op.mix_weight != nullptr;
   const auto mix_weight = [&](int s, int gate) {
     return load<kSize>(op.mix_weight, gate * width + s * hidden + col);
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
 
   const Values norm_weight = load<kSize>(op.norm_weight, col);
   Values early_weights[kStreams][kGates];
-  float early_bias[kGates];
+  float early_bias[kGates] = {};
   if constexpr (kBlocks > 1) {
 #pragma unroll
     for (int i = 0; mixes && i < kStreams * kGates; ++i) {
@@ -133,18 +135,11 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
       const int r = i / kStreams;
       const int s = i % kStreams;
       add_scaled(x[r][s], shares[r][s], updates[r]);
-      if (owns(r)) store(streams, DType::f32, row_at(r) * width + s * hidden + col, x[r][s]);
+      if (kBlocks == 1 && owns(r)) store(streams, DType::f32, row_at(r) * width + s * hidden + col, x[r][s]);
     }
   }
 
   if (mixes) {
-    // The next block on this multiprocessor cannot start until this one ends, but its rows can be on their
-    // way.
-    if (rows_ahead > 0 && first_row + rows_ahead + kRows <= op.streams.rows) {
-      const float* next = streams + int64_t{first_row + rows_ahead} * width;
-      for (int i = 16 * threadIdx.x; i < kRows * width; i += 16 * blockDim.x)
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(next + i));
-    }
     float sums[kRows * (kGates + 1)] = {};
 #pragma unroll
     for (int i = 0; i < kStreams * (kGates + 1); ++i) {
@@ -165,18 +160,15 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
 
   Values mixed[kRows] = {};
   float squares[kRows];
+  const auto gate = [&](int r, int i) {
+    const float logit =
+        products[r * (kGates + 1) + i] * inverse_rms(products[r * (kGates + 1) + kGates], width);
+    return gate_of(logit + (kBlocks > 1 ? early_bias[i] : op.mix_bias[i]));
+  };
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const float factor = mixes ? inverse_rms(products[r * (kGates + 1) + kGates], width) : 0;
-    const auto gate = [&](int i) {
-      return gate_of(products[r * (kGates + 1) + i] * factor +
-                     (kBlocks > 1 ? early_bias[i] : op.mix_bias[i]));
-    };
 #pragma unroll
-    for (int s = 0; s < kStreams; ++s) {
-      add_scaled(mixed[r], mixes ? gate(s) : 1, x[r][s]);
-      if (mixes && own_col == 0 && owns(r)) op.shares[row_at(r) * kStreams + s] = 2 * gate(kStreams + s);
-    }
+    for (int s = 0; s < kStreams; ++s) add_scaled(mixed[r], mixes ? gate(r, s) : 1, x[r][s]);
     squares[r] = owns(r) ? dot(mixed[r], mixed[r]) : 0;
   }
   mixed_squares.add(squares);
@@ -186,6 +178,12 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
     const Values unit = mixed[r] * inverse_rms(mixed_squares[r], hidden);
     if (op.unit.data != nullptr) store(op.unit.data, DType::bf16, row_at(r) * hidden + col, unit);
     store(op.output.data, DType::bf16, row_at(r) * hidden + col, unit * norm_weight);
+#pragma unroll
+    for (int s = 0; s < kStreams; ++s) {
+      // A cluster stores its streams last, since its barriers wait for earlier stores.
+      if (kBlocks > 1) store(streams, DType::f32, row_at(r) * width + s * hidden + col, x[r][s]);
+      if (mixes && own_col == 0) op.shares[row_at(r) * kStreams + s] = 2 * gate(r, kStreams + s);
+    }
   }
 }
 
@@ -250,10 +248,8 @@ bool try_mix_rows(Context& context, const MixNorm& op) {
   if (op.stream_count != kStreams || op.output.type != DType::bf16 || hidden % kSize != 0 ||
       threads > kThreads)
     return false;
-  const int rows_ahead = kBlocks == 1 && 2 * threads > kThreads ? context.sm_count * kRows : 0;
   launch(context, mix_rows<kStreams, kRows, kSize, kBlocks, kThreads>,
-         {dim3(ceil_div(op.streams.rows, kRows) * kBlocks), threads, 0, kBlocks}, op,
-         getenv("NO_AHEAD") ? 0 : rows_ahead);
+         {dim3(ceil_div(op.streams.rows, kRows) * kBlocks), threads, 0, kBlocks}, op);
   return true;
 }
 

@@ -46,10 +46,13 @@ __device__ inline float plain_element(const WeightView& weight, int64_t row, int
   return weight.scales != nullptr ? value * weight.scales[row * weight.groups + col / weight.group] : value;
 }
 
-// The scales of the 32 columns from `col`. Tiles are counted through all the matrices.
+__device__ inline uint32_t group_at(const WeightView& weight, int col) {
+  return min(__umulhi(col, weight.group_reciprocal), weight.groups - 1U);
+}
+
+// Tiles are counted through all the matrices.
 __device__ inline const uint32_t* group_scales_at(const WeightView& weight, int tile, int col) {
-  const int group = min(static_cast<int>(__umulhi(col, weight.group_reciprocal)), weight.groups - 1);
-  return weight.group_scales + (int64_t{tile} * weight.groups + group) * 8;
+  return weight.group_scales + (int64_t{tile} * weight.groups + group_at(weight, col)) * 8;
 }
 
 __device__ inline float2 row_scales_at(const WeightView& weight, int tile, int lane) {
@@ -99,6 +102,12 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int index) {
   }
 }
 
+// Known at compile time for two of the types.
+template <DType kType>
+__device__ bool has_group_scales(const WeightView& weight) {
+  return kType == DType::int4 || (kType != DType::bf16 && weight.group_scales != nullptr);
+}
+
 // One lane's share of a block.
 template <DType kType>
 struct Fragment {
@@ -128,7 +137,7 @@ struct Fragment {
       scales[half] = group_scales_at(weight, tile, block * kBlockCols + 32 * half)[lane_id() / 4];
   }
 
-  // From the 64 bytes that `copy_scales` left in shared memory.
+  // From the 64 bytes that a ScaleCopier left in shared memory.
   __device__ void load_scales(const std::byte* staged) {
     scales[0] = reinterpret_cast<const uint32_t*>(staged)[lane_id() / 4];
     scales[1] = reinterpret_cast<const uint32_t*>(staged)[8 + lane_id() / 4];

@@ -16,18 +16,39 @@ __device__ inline void copy_chunk(uint32_t target, const void* source, bool pres
                : "memory");
 }
 
-// One of the four chunks of a block's scales.
-__device__ inline void copy_scales(uint32_t target, const WeightView& weight, int tile, int block,
-                                   int chunk) {
-  copy_chunk(target + 16 * chunk,
-             group_scales_at(weight, tile, block * kBlockCols + chunk / 2 * 32) + chunk % 2 * 4);
+// The same through L1. If every block of threads read one short row from L2, they would queue for it.
+__device__ inline void copy_common_chunk(uint32_t target, const void* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
 }
 
-// A chunk of eight columns of a row of activations, which are zero past the row's end.
-__device__ inline void copy_columns(uint32_t target, const void* input, int64_t row, int col, int cols) {
-  copy_chunk(target, static_cast<const __nv_bfloat16*>(input) + row * cols + (col < cols ? col : 0),
-             col < cols);
+// Makes the compiler keep a value in a register. In a hot loop it would rather work it out again each time.
+__device__ inline uint32_t kept(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
+
+template <typename T>
+__device__ const std::byte* kept(const T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return reinterpret_cast<const std::byte*>(pointer);
+}
+
+// Copies one chunk of a tile's scales, block after block. Each 32 columns have two chunks.
+class ScaleCopier {
+ public:
+  __device__ ScaleCopier(const WeightView& weight, int tile, int chunk)
+      : source_(kept(group_scales_at(weight, tile, 0) + chunk % 2 * 4)), col_(chunk / 2 * 32) {}
+
+  __device__ void copy(uint32_t target, const WeightView& weight, int block) const {
+    copy_chunk(target, source_ + uint64_t{group_at(weight, block * kBlockCols + col_)} * 32);
+  }
+
+ private:
+  const std::byte* source_;
+  int col_;
+};
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -19,6 +19,7 @@ struct Grouping {
   const Batch* batches = nullptr;
   const int32_t* count = nullptr;
   int count_bound = 0;
+  int32_t* claimed = nullptr;           // zero at first; with this, blocks of threads deal out the work
   const int32_t* input_rows = nullptr;  // for each row of the output; null if they are the same
 };
 

@@ -34,7 +34,7 @@ int width_of(const GatedWeights& weights) { return weights ? weights.down->shape
 bool Products::suits_blas(const Multiplication& product) const {
   const WeightView& weight = product.weight;
   return product.grouping.batches == nullptr && !weight.gated && product.bias == nullptr &&
-         product.output.rows >= 2048 && weight.rows >= 1024 && weight.cols >= 1024 &&
+         product.output.rows >= 1024 && weight.rows >= 1024 && weight.cols >= 1024 &&
          int64_t{weight.rows} * weight.cols <= int64_t{1} << 27 && aligned(product.input) &&
          aligned(product.output);
 }
@@ -108,10 +108,9 @@ void Products::feed_forward(const FeedForward& op) {
     return;
   }
   const auto run = [&](const GatedWeights& weights, const Rows& hidden, const Rows& output,
-                       Grouping grouping) {
-    multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, grouping});
-    grouping.input_rows = nullptr;
-    multiply({view_of(weights.down), hidden, output, nullptr, op.activation, grouping});
+                       const Groupings& groupings) {
+    multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, groupings.gate_up});
+    multiply({view_of(weights.down), hidden, output, nullptr, op.activation, groupings.down});
   };
   if (op.dense) run(op.dense, dense_hidden.in(memory), op.output, {});
   if (op.experts) {

@@ -15,12 +15,12 @@ struct Strand {
   int rows = 0;
 };
 
-constexpr int kStagedRowBytes = 2 * kBlockCols + 16;  // padded, so that rows fall in different banks
-
-constexpr int ring_stages(DType type) { return type == DType::int4 ? 8 : type == DType::bf16 ? 3 : 4; }
+// A stage holds one turn's weights, then their scales, then the rows, padded to fall in different banks.
+constexpr int staged_row_bytes(DType type) { return blocks_in_turn(type) * 2 * kBlockCols + 16; }
 constexpr int stage_bytes(DType type, int rows) {
-  return block_bytes(type) + kScaleBytes + rows * kStagedRowBytes;
+  return blocks_in_turn(type) * (block_bytes(type) + kScaleBytes) + rows * staged_row_bytes(type);
 }
+constexpr int ring_stages(DType type) { return type == DType::bf16 ? 3 : 4; }
 constexpr int ring_bytes(DType type, int rows) { return ring_stages(type) * stage_bytes(type, rows); }
 
 // Calls await_inputs once the first weights are on their way. `kOctets` bounds the rows, in eights.
@@ -28,71 +28,88 @@ template <DType kType, int kOctets>
 __device__ __forceinline__ void stream_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
                                               float (&sums)[kOctets][4]) {
   constexpr int kStages = ring_stages(kType);
-  constexpr int kBlockBytes = block_bytes(kType);
+  constexpr int kTurn = blocks_in_turn(kType);
+  constexpr int kScales = kTurn * block_bytes(kType);
+  constexpr int kInputs = kScales + kTurn * kScaleBytes;
+  constexpr int kRowBytes = staged_row_bytes(kType);
+  constexpr int kRowLanes = 8 * kTurn;
   const int lane = lane_id();
-  const int stride = stage_bytes(kType, strand.rows);
-  const bool grouped = kType != DType::bf16 && weight.group_scales != nullptr;
+  const uint32_t stride = kept(stage_bytes(kType, strand.rows));
+  const bool grouped = has_group_scales<kType>(weight);
   const uint32_t base = shared_address(ring);
-  const std::byte* source = weight.data + int64_t{strand.tile} * weight.blocks * kBlockBytes + 16 * lane;
-  const uint32_t inputs = base + kBlockBytes + kScaleBytes;
 
-  const auto fetch_weights = [&](int block, int offset) {
+  const uint32_t weight_target = kept(base + 16 * lane);
+  const std::byte* weights =
+      kept(weight.data + int64_t{strand.tile} * weight.blocks * block_bytes(kType) + 16 * lane);
+  const ScaleCopier scales(weight, strand.tile, lane);
+  const auto fetch_weights = [&](uint32_t block, int offset) {
 #pragma unroll
-    for (int piece = 0; piece < kBlockBytes; piece += kPieceBytes)
-      copy_chunk(base + offset + piece + 16 * lane, source + block * kBlockBytes + piece);
-    if (grouped && lane < 4) copy_scales(base + offset + kBlockBytes, weight, strand.tile, block, lane);
+    for (int piece = 0; piece < kScales; piece += kPieceBytes)
+      copy_chunk(weight_target + offset + piece, weights + uint64_t{block} * block_bytes(kType) + piece);
+    if (grouped && lane < 4 * kTurn) scales.copy(weight_target + offset + kScales, weight, block);
   };
+  const uint32_t input_target = kept(base + kInputs + lane / kRowLanes * kRowBytes + lane % kRowLanes * 16);
+  const std::byte* inputs =
+      kept(static_cast<const __nv_bfloat16*>(strand.input) + lane / kRowLanes * weight.cols);
   const auto fetch_inputs = [&](int block, int offset) {
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const int row = 4 * i + lane / 8;
-      if (row < strand.rows) {
-        copy_columns(inputs + offset + row * kStagedRowBytes + lane % 8 * 16, strand.input, row,
-                     block * kBlockCols + lane % 8 * 8, weight.cols);
-      }
+    const uint32_t col = block * kBlockCols + lane % kRowLanes * 8;
+    const std::byte* source = inputs + uint64_t{min(col, weight.cols - 8U)} * 2;
+    constexpr int kRowsAtOnce = 32 / kRowLanes;
+#pragma unroll 1
+    for (int row = lane / kRowLanes; row < strand.rows; row += kRowsAtOnce) {
+      copy_common_chunk(input_target + offset, source, col < weight.cols);
+      offset += kRowsAtOnce * kRowBytes;
+      source += kRowsAtOnce * 2 * weight.cols;
     }
   };
 
-  const int early = min(kStages, strand.end_block - strand.first_block);
+  const int early = min(kStages, (strand.end_block - strand.first_block) / kTurn);
 #pragma unroll 1
-  for (int stage = 0; stage < early; ++stage) fetch_weights(strand.first_block + stage, stage * stride);
+  for (int stage = 0; stage < early; ++stage)
+    fetch_weights(strand.first_block + stage * kTurn, stage * stride);
   await_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
-    if (stage < early) fetch_inputs(strand.first_block + stage, stage * stride);
+    if (stage < early) fetch_inputs(strand.first_block + stage * kTurn, stage * stride);
     commit_copies();
   }
 
+  uint32_t rows[kOctets];
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet)
+    rows[octet] =
+        kept(base + kInputs + min(8 * octet + lane % 8, strand.rows - 1) * kRowBytes + lane / 8 * 16);
 #pragma unroll 1
-  for (int block = strand.first_block, offset = 0; block < strand.end_block; ++block) {
+  for (int block = strand.first_block, offset = 0; block < strand.end_block; block += kTurn) {
     await_copies<kStages - 1>();
     __syncwarp();
-    Fragment<kType> fragment;
-    fragment.load(ring + offset);
-    if (grouped) fragment.load_scales(ring + offset + kBlockBytes);
-    uint32_t right[kOctets][2][4];
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      const uint32_t row =
-          inputs + min(8 * octet + lane % 8, strand.rows - 1) * kStagedRowBytes + lane / 8 * 16;
-      attention::load_matrices(right[octet][0], row + offset);
-      attention::load_matrices(right[octet][1], row + offset + 64);
+    for (int part = 0; part < kTurn; ++part) {
+      Fragment<kType> fragment;
+      fragment.load(ring + offset + part * block_bytes(kType));
+      if (grouped) fragment.load_scales(ring + offset + kScales + part * kScaleBytes);
+      uint32_t right[kOctets][2][4];
+#pragma unroll
+      for (int i = 0; i < 2 * kOctets; ++i)
+        attention::load_matrices(right[i / 2][i % 2], rows[i / 2] + offset + (2 * part + i % 2) * kBlockCols);
+      if (part == kTurn - 1) {
+        __syncwarp();
+        if (block + kStages * kTurn < strand.end_block) {
+          fetch_weights(block + kStages * kTurn, offset);
+          fetch_inputs(block + kStages * kTurn, offset);
+        }
+        commit_copies();
+      }
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        uint32_t left[4];
+        fragment.decode(step, grouped, left);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet)
+          attention::multiply_add(sums[octet], left, right[octet][step / 2] + step % 2 * 2);
+      }
     }
-    __syncwarp();
-    if (block + kStages < strand.end_block) {
-      fetch_weights(block + kStages, offset);
-      fetch_inputs(block + kStages, offset);
-    }
-    commit_copies();
     offset = offset == (kStages - 1) * stride ? 0 : offset + stride;
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      uint32_t left[4];
-      fragment.decode(step, grouped, left);
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet)
-        attention::multiply_add(sums[octet], left, right[octet][step / 2] + step % 2 * 2);
-    }
   }
 }
 

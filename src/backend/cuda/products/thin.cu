@@ -31,11 +31,15 @@ __device__ const void* row_of(const Rows& rows, int64_t row) {
 }
 
 __device__ Strand share_of(const WeightView& weight, int tile, int part, int parts) {
-  return {tile, weight.blocks * part / parts, weight.blocks * (part + 1) / parts};
+  const uint32_t turn = blocks_in_turn(weight.type);
+  const uint32_t turns = weight.blocks / turn;
+  return {tile, static_cast<int>(turns * part / parts * turn),
+          static_cast<int>(turns * (part + 1) / parts * turn)};
 }
 
 template <int kOctets>
-__global__ void __launch_bounds__(32 * kMaxWarps, 2) multiply_tile(const __grid_constant__ Jobs jobs) {
+__global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
+    multiply_tile(const __grid_constant__ Jobs jobs) {
   extern __shared__ __align__(16) std::byte rings[];
   int which = 0;
   while (blockIdx.x >= jobs.at[which].end) ++which;
@@ -113,7 +117,7 @@ void launch_jobs(Context& context, std::span<const Job> list) {
   }
   // As many warps as lets every tile start at once. If they cannot, short blocks make for a short last wave.
   const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);
-  const int resident = std::min(2 * kMaxWarps, fitting) / ceil_div(tiles, context.sm_count);
+  const int resident = std::min((rows <= 8 ? 2 : 1) * kMaxWarps, fitting) / ceil_div(tiles, context.sm_count);
   const int warps = std::min({resident > 0 ? resident : 4, kMaxWarps, fitting, ceil_div(blocks, 2)});
   launch(context, rows <= 8 ? multiply_tile<1> : multiply_tile<2>,
          {dim3(tiles), 32 * warps, warps * jobs.ring_bytes}, jobs);
@@ -153,8 +157,8 @@ void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidde
     jobs.push_back({{view_of(op.dense.gate_up), op.input, dense_hidden, nullptr, op.activation}});
     downs.dense = {view_of(op.dense.down), dense_hidden};
     downs.ring_bytes = std::max(downs.ring_bytes, ring_bytes(downs.dense.weight.type, 1));
-    warps = std::min({warps + ceil_div(downs.dense.weight.blocks, ring_stages(downs.dense.weight.type)),
-                      kMaxWarps, context.shared_bytes / downs.ring_bytes});
+    warps = std::min(
+        {warps + ceil_div(downs.dense.weight.blocks, 4), kMaxWarps, context.shared_bytes / downs.ring_bytes});
   }
   jobs.push_back({{view_of(op.experts.gate_up), op.input, expert_hidden, nullptr, op.activation},
                   op.chosen_experts,

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(32 * kPanelStrips)
   const int batches = batch_count(product, kPortableBatchRows);
   if (blockIdx.x >= batches * tiled.panels * tiled.splits) return;
   const Item item = item_at(tiled, blockIdx.x, batches, kPortableBatchRows);
-  const bool grouped = kType != DType::bf16 && weight.group_scales != nullptr;
+  const bool grouped = has_group_scales<kType>(weight);
   const int tile =
       item.batch.expert * weight.tiles + min(item.panel * kPanelTiles + 2 * warp_id(), weight.tiles - 2);
 
@@ -37,8 +37,11 @@ __global__ void __launch_bounds__(32 * kPanelStrips)
 #pragma unroll
     for (int i = 0; i < kPortableBatchRows / 32; ++i) {
       if (sources[i] < 0 || block >= item.end_block) continue;
-      copy_columns(stage_of(block) + (32 * i + threadIdx.x / 8) * kRowBytes + threadIdx.x % 8 * 16,
-                   product.input.data, sources[i], block * kBlockCols + threadIdx.x % 8 * 8, weight.cols);
+      const int col = block * kBlockCols + threadIdx.x % 8 * 8;
+      const auto* row =
+          static_cast<const __nv_bfloat16*>(product.input.data) + int64_t{sources[i]} * weight.cols;
+      copy_chunk(stage_of(block) + (32 * i + threadIdx.x / 8) * kRowBytes + threadIdx.x % 8 * 16,
+                 row + min(col, weight.cols - 8), col < weight.cols);
     }
     commit_copies();
   };

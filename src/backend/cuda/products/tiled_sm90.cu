@@ -21,7 +21,8 @@ struct Ring {
   static constexpr int kScales = kWeights + kPanelTiles * block_bytes(kType);
   static constexpr int kStageBytes = kScales + kPanelTiles * kScaleBytes;
   static constexpr int kStages = (224 << 10) / kStageBytes;
-  static constexpr int kBytes = kStages * (kStageBytes + 16) + kSwizzleBytes;
+  static constexpr int kNoteBytes = 64;  // for each stage: two barriers, then the item that begins there
+  static constexpr int kBytes = kStages * (kStageBytes + kNoteBytes) + kSwizzleBytes;
   static_assert(kStageBytes % kSwizzleBytes == 0);
 
   std::byte* memory;
@@ -29,7 +30,9 @@ struct Ring {
   uint32_t round = 0;
 
   __device__ std::byte* data() const { return memory + stage * kStageBytes; }
-  __device__ Barrier filled() const { return {shared_address(memory) + kStages * kStageBytes + 16 * stage}; }
+  __device__ std::byte* note() const { return memory + kStages * kStageBytes + stage * kNoteBytes; }
+  __device__ Item& item() const { return *reinterpret_cast<Item*>(note() + 16); }
+  __device__ Barrier filled() const { return {shared_address(note())}; }
   __device__ Barrier emptied() const { return {filled().address + 8}; }
   __device__ void advance() {
     if (++stage < kStages) return;
@@ -57,45 +60,75 @@ template <DType kType>
 __device__ __forceinline__ void produce(const Multiplication& product, const Item& item, Ring<kType>& ring) {
   constexpr int kRounds = kHopperBatchRows / 16;
   const WeightView& weight = product.weight;
-  const int team = threadIdx.x / 8;
-  const int member = threadIdx.x % 8;
+  const uint32_t team = kept(threadIdx.x / 8);
+  const uint32_t member = kept(threadIdx.x % 8);
   const int tiles = min(kPanelTiles, weight.tiles - item.panel * kPanelTiles);
   const int tile = item.batch.expert * weight.tiles + item.panel * kPanelTiles + team;
-  int sources[kRounds];
+  const int rows = kept(item.batch.rows - team);
+  uint32_t sources[kRounds];  // in chunks, so that each takes one register
 #pragma unroll
-  for (int i = 0; i < kRounds; ++i) {
-    const int row = 16 * i + team;
-    sources[i] = row < item.batch.rows ? input_row(product, item.batch.first + row) : -1;
-  }
+  for (int i = 0; i < kRounds; ++i)
+    sources[i] =
+        16 * i < rows ? input_row(product, item.batch.first + 16 * i + team) * (weight.cols / 8U) : 0;
+  const uint32_t input_target = kept(team * 128 + (member ^ team % 8) * 16);
+  const std::byte* weights = kept(weight.data + int64_t{tile} * weight.blocks * block_bytes(kType));
+  const ScaleCopier scales(weight, tile, member);
+  const uint32_t memory = kept(shared_address(ring.memory));
 #pragma unroll 1
-  for (int block = item.first_block; block < item.end_block; ++block, ring.advance()) {
-    const uint32_t stage = shared_address(ring.data());
+  for (uint32_t block = item.first_block; block < item.end_block; ++block, ring.advance()) {
+    const uint32_t stage = memory + ring.stage * ring.kStageBytes;
     ring.emptied().await(ring.round - 1);
-    if (team < tiles) {
-      if (member == 0) {
-        if (team == 0) ring.filled().expect_bytes(tiles * block_bytes(kType));
-        copy_bulk(stage + ring.kWeights + team * block_bytes(kType),
-                  weight.data + (int64_t{tile} * weight.blocks + block) * block_bytes(kType),
-                  block_bytes(kType), ring.filled());
-      }
-      if (kType != DType::bf16 && weight.group_scales != nullptr && member < 4)
-        copy_scales(stage + ring.kScales + team * kScaleBytes, weight, tile, block, member);
+    if (threadIdx.x == 0) {
+      if (block == item.first_block) ring.item() = item;
+      ring.filled().expect_bytes(tiles * block_bytes(kType));
+      ring.filled().arrive();
     }
+    const uint32_t col = block * kBlockCols + 8 * member;
+    const std::byte* inputs =
+        kept(static_cast<const __nv_bfloat16*>(product.input.data) + min(col, weight.cols - 8U));
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) {
-      asm volatile("" : "+r"(sources[i]));  // or each would become a pointer, in twice the registers
-      if (sources[i] < 0) continue;
-      copy_columns(stage + (16 * i + team) * 128 + (member ^ team % 8) * 16, product.input.data, sources[i],
-                   block * kBlockCols + 8 * member, weight.cols);
+      sources[i] = kept(sources[i]);
+      if (16 * i < rows)
+        copy_chunk(stage + input_target + 16 * i * 128, inputs + uint64_t{sources[i]} * 16,
+                   col < weight.cols);
     }
+    if (team < tiles && member < 4 && has_group_scales<kType>(weight))
+      scales.copy(stage + ring.kScales + team * kScaleBytes + 16 * member, weight, block);
     ring.filled().arrive_after_copies();
+    if (team < tiles && member == 0) {
+      copy_bulk(stage + ring.kWeights + team * block_bytes(kType),
+                weights + uint64_t{block} * block_bytes(kType), block_bytes(kType), ring.filled());
+    }
   }
+}
+
+// Experts' batches differ in height, so their items go to whoever is free. That also starts the items that
+// share weights at nearly the same time, while L2 still holds those.
+template <DType kType>
+__device__ __forceinline__ void produce_all(const TiledProduct& tiled, Ring<kType>& ring) {
+  __shared__ int claims[2];
+  int32_t* claimed = tiled.product.grouping.claimed;
+  const int batches = batch_count(tiled.product, kHopperBatchRows);
+  for (int index = blockIdx.x, turn = 0; index < batches * tiled.panels * tiled.splits; turn ^= 1) {
+    produce(tiled.product, item_at(tiled, index, batches, kHopperBatchRows), ring);
+    if (threadIdx.x == 0) claims[turn] = gridDim.x + (claimed != nullptr ? atomicAdd(claimed, 1) : index);
+    asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory");
+    index = claims[turn];
+  }
+  ring.emptied().await(ring.round - 1);
+  if (threadIdx.x == 0) {
+    ring.item().batch.rows = 0;  // there is no more
+    ring.filled().arrive();
+  }
+  ring.filled().arrive();
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <int kRows, DType kType>
 __device__ __forceinline__ void consume(const Multiplication& product, const Item& item, Ring<kType>& ring) {
   const int strip = warp_id() - kGroupThreads / 32;
-  const bool grouped = kType != DType::bf16 && product.weight.group_scales != nullptr;
+  const bool grouped = has_group_scales<kType>(product.weight);
   float sums[2][kRows / 2] = {};
   pin(sums);
   Fragment<kType> fragments[2];
@@ -117,7 +150,8 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
   };
   decode(0);
 #pragma unroll 1
-  for (int remaining = item.end_block - item.first_block; remaining > 0; --remaining) {
+  for (int remaining = __shfl_sync(kAllLanes, item.end_block - item.first_block, 0); remaining > 0;
+       --remaining) {
     const attention::Operand inputs(shared_address(ring.data()), 16);
     const Barrier emptied = ring.emptied();
 #pragma unroll
@@ -141,30 +175,33 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
 
 template <DType kType>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
-    multiply_panels(const __grid_constant__ TiledProduct tiled) {
+    multiply_panels(const __grid_constant__ TiledProduct tiled, bool staggered) {
   extern __shared__ __align__(16) std::byte memory[];
   Ring<kType> ring{memory + -shared_address(memory) % kSwizzleBytes};
   if (threadIdx.x < ring.kStages) {
     const Ring<kType> own{ring.memory, static_cast<int>(threadIdx.x)};
-    own.filled().init(kGroupThreads);
+    own.filled().init(kGroupThreads + 1);
     own.emptied().init(kPanelStrips);
     attention::publish_stores();
   }
   __syncthreads();
   await_inputs();
-  const int batches = batch_count(tiled.product, kHopperBatchRows);
-  const int items = batches * tiled.panels * tiled.splits;
   if (threadIdx.x < kGroupThreads) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    for (int index = blockIdx.x; index < items; index += gridDim.x)
-      produce(tiled.product, item_at(tiled, index, batches, kHopperBatchRows), ring);
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    produce_all(tiled, ring);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    for (int index = blockIdx.x; index < items; index += gridDim.x) {
-      const Item item = item_at(tiled, index, batches, kHopperBatchRows);
+    // One warpgroup starts late, so that each multiplies while the other stores its outputs.
+    if (staggered && threadIdx.x >= 2 * kGroupThreads) {
+      ring.filled().await(0);
+      __nanosleep(1000);
+    }
+    for (;;) {
+      ring.filled().await(ring.round);
+      const Item item = ring.item();
       // The shuffle tells the compiler that a warp takes one branch.
       const int rows = __shfl_sync(kAllLanes, item.batch.rows, 0);
+      if (rows == 0) break;
       if (rows > 144) {
         consume<kHopperBatchRows>(tiled.product, item, ring);
       } else if (rows > 96) {
@@ -183,7 +220,8 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 void launch_hopper(Context& context, const TiledProduct& tiled, int item_bound) {
   with_packed_type(tiled.product.weight.type, [&](auto tag) {
     launch(context, multiply_panels<tag()>,
-           {dim3(std::min(item_bound, context.sm_count)), 3 * kGroupThreads, Ring<tag()>::kBytes}, tiled);
+           {dim3(std::min(item_bound, context.sm_count)), 3 * kGroupThreads, Ring<tag()>::kBytes}, tiled,
+           item_bound > 2 * context.sm_count);
   });
 }
 

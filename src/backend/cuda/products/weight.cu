@@ -11,7 +11,7 @@ class DeviceWeight final : public Weight {
             .rows = shape.rows,
             .cols = shape.cols,
             .tiles = 2 * ceil_div(shape.rows, kStripRows),
-            .blocks = ceil_div(shape.cols, kBlockCols),
+            .blocks = round_up(ceil_div(shape.cols, kBlockCols), blocks_in_turn(format.type)),
             .packed = packed,
             .gated = use == WeightUse::gate_up};
     if (format.quantized()) {
@@ -20,7 +20,7 @@ class DeviceWeight final : public Weight {
       view.group_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 32, format.group));
     }
     const int64_t tiles = int64_t{shape.count} * view.tiles;
-    const bool paired = packed && view.groups > 1;
+    const bool paired = packed && (view.groups > 1 || view.type == DType::int4);
     data_bytes = packed ? tiles * view.blocks * block_bytes(view.type)
                         : shape.total_rows() * bytes_of(view.type, shape.cols);
     scale_words = (packed ? tiles * kTileRows : shape.total_rows()) * view.groups / (paired ? 2 : 1);

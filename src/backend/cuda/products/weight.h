@@ -15,11 +15,14 @@ constexpr int kBlockCols = 64;
 
 constexpr int block_bytes(DType type) { return kTileRows * kBlockCols * bits_of(type) / 8; }
 
+// The blocks that the thin kernel takes at once. A tile has a multiple of them.
+constexpr int blocks_in_turn(DType type) { return type == DType::int4 ? 2 : 1; }
+
 struct WeightView {
   std::byte* data = nullptr;
-  // If plain, [row, group]. If packed, one for each row, and only when a row is one group.
+  // [row, group], unless there are `group_scales`.
   float* scales = nullptr;
-  // If packed, and a row has several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
+  // If packed, and in INT4 or several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
   uint32_t* group_scales = nullptr;
   DType type = DType::f32;
   int rows = 0;  // of each matrix
