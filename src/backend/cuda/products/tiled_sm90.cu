@@ -11,7 +11,8 @@ namespace {
 
 using attention::Barrier;
 
-constexpr int kGroupThreads = 128;
+constexpr int kGroupWarps = 4;
+constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kSwizzleBytes = 1024;
 
 // A stage holds a block of columns: the batch's rows, swizzled, then each tile's weights, then their scales.
@@ -41,6 +42,18 @@ struct Ring {
   }
 };
 
+// True in one lane of a warp.
+__device__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
+__device__ void arrive_expecting(Barrier barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address), "r"(bytes)
+               : "memory");
+}
+
 __device__ void copy_bulk(uint32_t target, const void* source, int bytes, Barrier barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
@@ -55,51 +68,71 @@ __device__ __forceinline__ void pin(float (&sums)[2][kSums]) {
   for (int i = 0; i < 2 * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
 }
 
-// Eight threads serve each tile of the panel, and each sixteenth row of the batch.
+// The same value, which the compiler now knows to be equal in all lanes.
+__device__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Eight threads copy each sixteenth row of the batch, and each warp a quarter of the panel. The loop must be
+// short, or the tensor cores wait for it.
 template <DType kType>
 __device__ __forceinline__ void produce(const Multiplication& product, const Item& item, Ring<kType>& ring) {
   constexpr int kRounds = kHopperBatchRows / 16;
+  constexpr int kWarpTiles = kPanelTiles / kGroupWarps;
   const WeightView& weight = product.weight;
-  const uint32_t team = kept(threadIdx.x / 8);
-  const uint32_t member = kept(threadIdx.x % 8);
-  const int tiles = min(kPanelTiles, weight.tiles - item.panel * kPanelTiles);
-  const int tile = item.batch.expert * weight.tiles + item.panel * kPanelTiles + team;
-  const int rows = kept(item.batch.rows - team);
-  uint32_t sources[kRounds];  // in chunks, so that each takes one register
+  const int team = threadIdx.x / 8;
+  const int member = threadIdx.x % 8;
+  const int first_block = uniform(item.first_block);
+  const int end_block = uniform(item.end_block);
+  // Past the last tile, a panel repeats it.
+  const int first_tile = uniform(item.batch.expert * weight.tiles + item.panel * kPanelTiles);
+  const int last_tile = uniform((item.batch.expert + 1) * weight.tiles - 1);
+  const int warp_tile = uniform(warp_id() * kWarpTiles);
+  int rows = item.batch.rows - team;
+  uint32_t sources[kRounds];
 #pragma unroll
   for (int i = 0; i < kRounds; ++i)
-    sources[i] =
-        16 * i < rows ? input_row(product, item.batch.first + 16 * i + team) * (weight.cols / 8U) : 0;
+    sources[i] = 16 * i < rows ? input_row(product, item.batch.first + 16 * i + team) : 0;
+  uint32_t col = first_block * kBlockCols + 8 * member;
   const uint32_t input_target = kept(team * 128 + (member ^ team % 8) * 16);
-  const std::byte* weights = kept(weight.data + int64_t{tile} * weight.blocks * block_bytes(kType));
-  const ScaleCopier scales(weight, tile, member);
-  const uint32_t memory = kept(shared_address(ring.memory));
+  // Both halves of a team copy the same scales.
+  const uint32_t scale_target = kept(ring.kScales + team * kScaleBytes + member % 4 * 16);
+  const ScaleCopier scales(weight, min(first_tile + team, last_tile), member % 4);
+  ring.emptied().await(ring.round - 1);
+  if (threadIdx.x == 0) ring.item() = item;
+  __syncwarp();
 #pragma unroll 1
-  for (uint32_t block = item.first_block; block < item.end_block; ++block, ring.advance()) {
-    const uint32_t stage = memory + ring.stage * ring.kStageBytes;
+  for (int block = first_block; block < end_block; ++block, ring.advance()) {
+    const uint32_t stage = shared_address(ring.data());
     ring.emptied().await(ring.round - 1);
-    if (threadIdx.x == 0) {
-      if (block == item.first_block) ring.item() = item;
-      ring.filled().expect_bytes(tiles * block_bytes(kType));
-      ring.filled().arrive();
-    }
-    const uint32_t col = block * kBlockCols + 8 * member;
+    rows = kept(rows);
     const std::byte* inputs =
         kept(static_cast<const __nv_bfloat16*>(product.input.data) + min(col, weight.cols - 8U));
+    // Addresses first: if each copy reused the registers of the last, it would wait for it.
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) {
-      sources[i] = kept(sources[i]);
-      if (16 * i < rows)
-        copy_chunk(stage + input_target + 16 * i * 128, inputs + uint64_t{sources[i]} * 16,
-                   col < weight.cols);
+    for (int first = 0; first < kRounds; first += 4) {
+      const std::byte* addresses[4];
+#pragma unroll
+      for (int i = first; i < min(first + 4, kRounds); ++i)
+        addresses[i - first] =
+            kept(inputs + uint64_t{sources[i] = kept(sources[i])} * kept(2U * weight.cols));
+#pragma unroll
+      for (int i = first; i < min(first + 4, kRounds); ++i) {
+        if (16 * i < rows)
+          copy_chunk(stage + input_target + 16 * i * 128, addresses[i - first], col < weight.cols);
+      }
     }
-    if (team < tiles && member < 4 && has_group_scales<kType>(weight))
-      scales.copy(stage + ring.kScales + team * kScaleBytes + 16 * member, weight, block);
+    if (has_group_scales<kType>(weight)) scales.copy(stage + scale_target, weight, block);
     ring.filled().arrive_after_copies();
-    if (team < tiles && member == 0) {
-      copy_bulk(stage + ring.kWeights + team * block_bytes(kType),
-                weights + uint64_t{block} * block_bytes(kType), block_bytes(kType), ring.filled());
+    if (is_elected()) {
+      arrive_expecting(ring.filled(), kWarpTiles * block_bytes(kType));
+#pragma unroll
+      for (int i = 0; i < kWarpTiles; ++i) {
+        const int64_t tile = min(first_tile + warp_tile + i, last_tile);
+        copy_bulk(stage + ring.kWeights + (warp_tile + i) * block_bytes(kType),
+                  weight.data + (tile * weight.blocks + block) * block_bytes(kType), block_bytes(kType),
+                  ring.filled());
+      }
     }
+    col += kBlockCols;
   }
 }
 
@@ -109,25 +142,23 @@ template <DType kType>
 __device__ __forceinline__ void produce_all(const TiledProduct& tiled, Ring<kType>& ring) {
   __shared__ int claims[2];
   int32_t* claimed = tiled.product.grouping.claimed;
-  const int batches = batch_count(tiled.product, kHopperBatchRows);
+  const int batches = uniform(batch_count(tiled.product, kHopperBatchRows));
   for (int index = blockIdx.x, turn = 0; index < batches * tiled.panels * tiled.splits; turn ^= 1) {
     produce(tiled.product, item_at(tiled, index, batches, kHopperBatchRows), ring);
     if (threadIdx.x == 0) claims[turn] = gridDim.x + (claimed != nullptr ? atomicAdd(claimed, 1) : index);
     asm volatile("bar.sync 1, %0;" ::"n"(kGroupThreads) : "memory");
-    index = claims[turn];
+    index = uniform(claims[turn]);
   }
   ring.emptied().await(ring.round - 1);
-  if (threadIdx.x == 0) {
-    ring.item().batch.rows = 0;  // there is no more
-    ring.filled().arrive();
-  }
+  if (threadIdx.x == 0) ring.item().batch.rows = 0;  // there is no more
+  ring.filled().arrive_for_warp();
   ring.filled().arrive();
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 template <int kRows, DType kType>
 __device__ __forceinline__ void consume(const Multiplication& product, const Item& item, Ring<kType>& ring) {
-  const int strip = warp_id() - kGroupThreads / 32;
+  const int strip = warp_id() - kGroupWarps;
   const bool grouped = has_group_scales<kType>(product.weight);
   float sums[2][kRows / 2] = {};
   pin(sums);
@@ -150,8 +181,7 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
   };
   decode(0);
 #pragma unroll 1
-  for (int remaining = __shfl_sync(kAllLanes, item.end_block - item.first_block, 0); remaining > 0;
-       --remaining) {
+  for (int remaining = uniform(item.end_block - item.first_block); remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(ring.data()), 16);
     const Barrier emptied = ring.emptied();
 #pragma unroll
@@ -180,17 +210,17 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
   Ring<kType> ring{memory + -shared_address(memory) % kSwizzleBytes};
   if (threadIdx.x < ring.kStages) {
     const Ring<kType> own{ring.memory, static_cast<int>(threadIdx.x)};
-    own.filled().init(kGroupThreads + 1);
+    own.filled().init(kGroupThreads + kGroupWarps);
     own.emptied().init(kPanelStrips);
     attention::publish_stores();
   }
   __syncthreads();
   await_inputs();
-  if (threadIdx.x < kGroupThreads) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if (uniform(warp_id()) < kGroupWarps) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
     produce_all(tiled, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     // One warpgroup starts late, so that each multiplies while the other stores its outputs.
     if (staggered && threadIdx.x >= 2 * kGroupThreads) {
       ring.filled().await(0);
@@ -199,8 +229,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     for (;;) {
       ring.filled().await(ring.round);
       const Item item = ring.item();
-      // The shuffle tells the compiler that a warp takes one branch.
-      const int rows = __shfl_sync(kAllLanes, item.batch.rows, 0);
+      const int rows = uniform(item.batch.rows);
       if (rows == 0) break;
       if (rows > 144) {
         consume<kHopperBatchRows>(tiled.product, item, ring);
