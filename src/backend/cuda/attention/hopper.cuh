@@ -5,6 +5,13 @@
 
 namespace hysparse::cuda::attention {
 
+// True in one lane of the warp.
+__device__ inline bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen != 0;
+}
+
 struct Barrier {
   uint32_t address;
 

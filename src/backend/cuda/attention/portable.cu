@@ -78,14 +78,14 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
       }
     }
   }
-  if (has_rows) softmax.store(p, work);
+  if (has_rows) softmax.store(p, work, values.base + values.kBytes + threadIdx.x / 32 * kStagingBytes);
 }
 
 }  // namespace
 
 void launch_portable(const Context& context, const Problem& problem) {
   with_head_sizes(problem.cache, [&]<int kKeyDim, int kValueDim>(Size<kKeyDim>, Size<kValueDim>) {
-    constexpr int kSharedBytes = 2 * (kRows * kKeyDim + kKeys * (kKeyDim + kValueDim));
+    constexpr int kSharedBytes = 2 * (kRows * kKeyDim + kKeys * (kKeyDim + kValueDim)) + 4 * kStagingBytes;
     launch(context, portable_kernel<kKeyDim, kValueDim>, {dim3(problem.items), 128, kSharedBytes}, problem);
   });
 }

@@ -18,7 +18,7 @@ template <typename Rings>
 class Loader {
  public:
   __device__ Loader(const Problem& p, const CacheMaps& maps, Rings rings)
-      : p_(p), maps_(maps), rings_(rings) {}
+      : p_(p), maps_(maps), rings_(rings), warp_(__shfl_sync(kAllLanes, threadIdx.x / 32 % 4, 0)) {}
 
   __device__ __forceinline__ void run() {
     announce();
@@ -41,8 +41,9 @@ class Loader {
     const uint32_t use = announced_++;
     if (blockIdx.x + use * gridDim.x >= p_.items) return;
     const Work work = locate<Rings::kRows, kKeys>(p_, blockIdx.x + use * gridDim.x);
+    // Every thread waits: a loop in a branch would cost the whole loader its uniform registers.
+    rings_.works.await_room(use);
     if (threadIdx.x % 128 == 0) {
-      rings_.works.await_room(use);
       rings_.works.buffer(use).work() = work;
       rings_.works.filled(use).arrive();
     }
@@ -59,7 +60,7 @@ class Loader {
   }
 
   // The queries' one buffer is free only when the last item's keys are, so other loads go ahead of it.
-  __device__ __forceinline__ void load_item(const Work& work) {
+  __device__ __forceinline__ void load_item(const Work work) {
     const int tiles = work.tiles<kKeys>();
     const int query_step = items_ == 0 ? 0 : min(Rings::kStages - 2, tiles);
     const auto slot_in = [&](int tile) {
@@ -102,13 +103,13 @@ class Loader {
     ring.await_room(use);
     if (!run) {
       buffer.gather(source, slot);
-    } else if (lane_id() == 0) {
+    } else if (elected()) {
       arrival.expect_bytes(Buffer::kWarpRows * (source.fp8 ? kDim : 2 * kDim));
 #pragma unroll
       for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         asm volatile(
             "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[%0], [%1, {%2, %3}], [%4];" ::"r"(buffer.warp_part(panel)),
+            "[%0], [%1, {%2, %3}], [%4];" ::"r"(buffer.chunk(warp_ * Buffer::kWarpRows, panel * 8)),
             "l"(&map), "r"(kv_head * kDim + panel * 64), "r"(first_slot), "r"(arrival.address)
             : "memory");
       }
@@ -120,6 +121,7 @@ class Loader {
   const Problem& p_;
   const CacheMaps& maps_;
   const Rings rings_;
+  const int warp_;
   uint32_t announced_ = 0;
   uint32_t items_ = 0;  // that had keys
   uint32_t tiles_ = 0;

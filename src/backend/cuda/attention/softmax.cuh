@@ -4,8 +4,12 @@
 #pragma once
 
 #include "backend/cuda/attention/output.cuh"
+#include "backend/cuda/attention/tile.cuh"
 
 namespace hysparse::cuda::attention {
+
+// Shared memory through which each warp turns its output into 16-byte pieces.
+constexpr int kStagingBytes = 512;
 
 template <int kKeys, int kValueDim>
 class Softmax {
@@ -24,15 +28,14 @@ class Softmax {
       maximum_[r] = kNoMaximum;
       total_[r] = 0;
       last_key_[r] = pair.last_key;
-      const int unit = (pair.row - p.first_row) * p.cache.heads + work.kv_head;
-      maxima_offset_[r] = p.maxima != nullptr && pair.valid && lane_id() % 4 == 0
-                              ? unit * p.strips * p.group + pair.member
-                              : -1;
       // Read now and used last, which hides their latency.
       sink_[r] = sink_of(p, work, pair);
       if (p.gates != nullptr && !p.element_gates)
         gate_[r] = static_cast<const __nv_bfloat16*>(p.gates)[pair.row * p.heads + pair.head];
     }
+    const Pair pair = pair_at(p, work, row_ + lane_id() % 2 * 8);
+    const int unit = (pair.row - p.first_row) * p.cache.heads + work.kv_head;
+    maxima_offset_ = pair.valid ? (unit * p.strips + lane_id() / 2 % 2) * p.group + pair.member : -1;
   }
 
   // Turns the scores of the keys from `first_key` into weights, still in `scores`.
@@ -43,7 +46,7 @@ class Softmax {
     find_best(p, first_key, best);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(maximum_[r], kSquared ? 0 : best[r]);
+      const float raised = kSquared ? 0 : best[r] > maximum_[r] + kSlack ? best[r] : maximum_[r];
       decay_[r] = fast_exp2(maximum_[r] - raised);
       maximum_[r] = raised;
       total_[r] *= decay_[r];
@@ -59,7 +62,7 @@ class Softmax {
 
   __device__ float lane_total() const { return total_[0] + total_[1]; }
 
-  // Brings the output to the new maximum. Deep in a long context, that has seldom moved.
+  // Brings the output to the new maximum. After the first tile, that seldom moves.
   __device__ __forceinline__ void rescale() {
     if (__all_sync(kAllLanes, decay_[0] == 1 && decay_[1] == 1)) return;
 #pragma unroll
@@ -71,25 +74,41 @@ class Softmax {
     for (int i = 0; i < kKeys / 4; ++i) weights[i] = pack_pair(scores[2 * i], scores[2 * i + 1]);
   }
 
-  __device__ __forceinline__ void store(const Problem& p, const Work& work) {
+  __device__ __forceinline__ void store(const Problem& p, const Work& work, uint32_t staging) {
+    const Pair pairs[2] = {pair_at(p, work, row_), pair_at(p, work, row_ + 8)};
+    float factors[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Pair pair = pair_at(p, work, row_ + 8 * r);
-      float total = sum_over_lanes<4>(total_[r]);
-      const float factor = close_softmax(sink_[r], maximum_[r], total);
-      if (pair.valid && lane_id() % 4 == 0) store_normalizer(p, work, pair, maximum_[r], total);
-      if (p.splits == 1) {
-        store_row(p, pair, r, factor);
-      } else if (pair.valid && total != 0) {
-        float2* target = reinterpret_cast<float2*>(partial_output(p, work, pair)) + lane_id() % 4;
-#pragma unroll
-        for (int j = 0; j < kValueDim / 8; ++j)
-          target[4 * j] = {output[4 * j + 2 * r] * factor, output[4 * j + 2 * r + 1] * factor};
-      }
+      total_[r] = sum_over_lanes<4>(total_[r]);
+      factors[r] = close_softmax(sink_[r], maximum_[r], total_[r]);
+      if (pairs[r].valid && lane_id() % 4 == 0) store_normalizer(p, work, pairs[r], maximum_[r], total_[r]);
+      if (p.splits == 1 && p.gates != nullptr && !p.element_gates)
+        factors[r] *= gate_of(__bfloat162float(gate_[r]));
     }
+#pragma unroll
+    for (int i = 0; i < kValueDim / 2; ++i) output[i] *= factors[i / 2 % 2];
+
+    if (p.splits > 1) {
+#pragma unroll
+      for (int r = 0; r < 2; ++r)
+        if (pairs[r].valid && total_[r] != 0) store_partial(partial_output(p, work, pairs[r]), r);
+      return;
+    }
+    const int64_t firsts[2] = {(int64_t{pairs[0].row} * p.heads + pairs[0].head) * kValueDim,
+                               (int64_t{pairs[1].row} * p.heads + pairs[1].head) * kValueDim};
+    if (p.element_gates)
+      combine(p.gates, firsts, pairs, [](float value, float logit) { return value * gate_of(logit); });
+    if (p.accumulate)
+      combine(p.output, firsts, pairs, [](float value, float before) { return value + before; });
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      store_row(static_cast<__nv_bfloat16*>(p.output) + firsts[r], pairs[r].valid, r, staging);
   }
 
  private:
+  // Weights may reach 2^kSlack before the maximum is raised. Floats are as precise there as below one.
+  static constexpr float kSlack = 6;
+
   __device__ __forceinline__ void mask(const Problem& p, int first_key) {
     const bool whole = first_key + kKeys - 1 <= last_key_[0] && first_key >= first_visible(p, last_key_[1]);
     if (__all_sync(kAllLanes, whole)) return;
@@ -117,11 +136,12 @@ class Softmax {
     }
     if (p.maxima != nullptr) {
 #pragma unroll
-      for (int i = 0; i < 2 * kStrips; ++i) {
-        const float score = max_over_lanes<4>(strips[i % 2][i / 2]) * p.scale;
-        if (maxima_offset_[i % 2] >= 0)
-          p.maxima[maxima_offset_[i % 2] +
-                   (static_cast<unsigned>(first_key) / kStripKeys + i / 2) * p.group] = score;
+      for (int strip = 0; strip < kStrips; strip += 2) {
+        // Each of a row's four lanes ends up with one of two rows and two strips.
+        const float score = fold<2>(fold<1>(strips[0][strip], strips[1][strip]),
+                                    fold<1>(strips[0][strip + 1], strips[1][strip + 1]));
+        const int index = maxima_offset_ + (static_cast<unsigned>(first_key) / kStripKeys + strip) * p.group;
+        if (maxima_offset_ >= 0) p.maxima[index] = score * p.scale;
       }
     }
 #pragma unroll
@@ -132,55 +152,59 @@ class Softmax {
     }
   }
 
-  __device__ __forceinline__ void store_row(const Problem& p, const Pair& pair, int r, float factor) {
-    const int64_t first_word = (int64_t{pair.row} * p.heads + pair.head) * (kValueDim / 2);
-    uint32_t* target = static_cast<uint32_t*>(p.output) + first_word;
-    const int quad_lane = lane_id() % 4;
-    if (p.gates != nullptr && !p.element_gates) factor *= gate_of(__bfloat162float(gate_[r]));
-    if (p.element_gates) {
-      const uint32_t* gates = static_cast<const uint32_t*>(p.gates) + first_word + quad_lane;
+  // Of two lanes, the lower gets the maximum of their `low`s, and the upper that of their `high`s.
+  template <int kDistance>
+  __device__ static float fold(float low, float high) {
+    const bool upper = (lane_id() & kDistance) != 0;
+    return fmaxf(upper ? high : low, __shfl_xor_sync(kAllLanes, upper ? low : high, kDistance));
+  }
+
+  __device__ __forceinline__ void store_partial(float* row, int r) const {
+    float2* target = reinterpret_cast<float2*>(row) + lane_id() % 4;
 #pragma unroll
-      for (int j = 0; j < kValueDim / 8; ++j) {
-        const float2 logits = unpack_pair(gates[4 * j]);
-        output[4 * j + 2 * r] *= gate_of(logits.x);
-        output[4 * j + 2 * r + 1] *= gate_of(logits.y);
-      }
-    }
-    uint32_t words[kValueDim / 8] = {};
-    if (p.accumulate && pair.valid) {
+    for (int j = 0; j < kValueDim / 8; ++j)
+      target[4 * j] = {output[4 * j + 2 * r], output[4 * j + 2 * r + 1]};
+  }
+
+  // Updates the output from an array of its shape.
+  template <typename Update>
+  __device__ __forceinline__ void combine(const void* array, const int64_t (&firsts)[2],
+                                          const Pair (&pairs)[2], Update update) {
 #pragma unroll
-      for (int j = 0; j < kValueDim / 8; ++j) words[j] = target[4 * j + quad_lane];
-    }
-#pragma unroll
-    for (int j = 0; j < kValueDim / 8; ++j) {
-      const float2 before = unpack_pair(words[j]);
-      words[j] = pack_pair(fmaf(output[4 * j + 2 * r], factor, before.x),
-                           fmaf(output[4 * j + 2 * r + 1], factor, before.y));
-    }
-    // The row's four lanes transpose each four words, so that each can store 16 bytes.
-#pragma unroll
-    for (int j = 0; j < kValueDim / 8; j += 4) {
-      uint32_t* w = words + j;
-      trade<1>(w[0], w[1]);
-      trade<1>(w[2], w[3]);
-      trade<2>(w[0], w[2]);
-      trade<2>(w[1], w[3]);
-      if (pair.valid) reinterpret_cast<uint4*>(target)[j + quad_lane] = {w[0], w[1], w[2], w[3]};
+    for (int i = 0; i < kValueDim / 2; i += 2) {
+      const int r = i / 2 % 2;
+      const uint32_t* words = static_cast<const uint32_t*>(array) + firsts[r] / 2 + lane_id() % 4;
+      const float2 other = unpack_pair(pairs[r].valid ? words[i / 4 * 4] : 0);
+      output[i] = update(output[i], other.x);
+      output[i + 1] = update(output[i + 1], other.y);
     }
   }
 
-  // Swaps the lower lane's `high` with the upper lane's `low`.
-  template <int kDistance>
-  __device__ static void trade(uint32_t& low, uint32_t& high) {
-    const bool upper = (lane_id() & kDistance) != 0;
-    const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, kDistance);
-    low = upper ? received : low;
-    high = upper ? high : received;
+  // Eight rows of 32 columns pass through `staging` at a time, swizzled against bank conflicts.
+  __device__ __forceinline__ void store_row(__nv_bfloat16* row, bool valid, int r, uint32_t staging) const {
+    uint4 pieces[kValueDim / 32];
+    const auto piece = [&](int index) { return staging + lane_id() / 4 * 64 + (index ^ lane_id() / 8) * 16; };
+#pragma unroll
+    for (int j = 0; j < kValueDim / 8; j += 4) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float* two = output + 4 * (j + i) + 2 * r;
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(piece(i) + lane_id() % 4 * 4),
+                     "r"(pack_pair(two[0], two[1]))
+                     : "memory");
+      }
+      __syncwarp();
+      pieces[j / 4] = load_shared(piece(lane_id() % 4));
+      __syncwarp();
+    }
+    if (!valid) return;
+#pragma unroll
+    for (int j = 0; j < kValueDim / 32; ++j) reinterpret_cast<uint4*>(row)[4 * j + lane_id() % 4] = pieces[j];
   }
 
   int row_;
   int last_key_[2];
-  int maxima_offset_[2];
+  int maxima_offset_;
   float maximum_[2];
   float total_[2];  // of this lane's columns
   float decay_[2];

@@ -135,18 +135,25 @@ struct Tile {
  private:
   template <int kRowLanes>
   __device__ void gather_with(const Source& source, int number) const {
+    constexpr int kStepRows = 32 / kRowLanes;
+    constexpr int kSteps = kWarpRows / kStepRows;
     const int piece = lane_id() % kRowLanes;
+    const int row = lane_id() / kRowLanes;
+    int numbers[kSteps];
 #pragma unroll
-    for (int step = 0; step < kWarpRows; step += 32 / kRowLanes) {
-      const int row = step + lane_id() / kRowLanes;
-      const int from = __shfl_sync(kAllLanes, number, row);
-      const std::byte* data =
-          source.base + piece * 16 + uint64_t{static_cast<uint32_t>(max(from, 0))} * source.stride;
-      const uint32_t target =
-          kRowLanes == 8 ? chunk(first_warp_row() + row, piece) : warp_part(0) + step * 64 + lane_id() * 16;
+    for (int step = 0; step < kSteps; ++step)
+      numbers[step] = __shfl_sync(kAllLanes, number, step * kStepRows + row);
+    const std::byte* data = source.base + piece * 16;
+    const uint32_t first =
+        kRowLanes == 8 ? chunk(first_warp_row() + row, piece) : warp_part(0) + lane_id() * 16;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      // Four rows on, the swizzle differs in one bit.
+      const uint32_t target = (kRowLanes == 8 ? first ^ step % 2 * 64 : first) + step * 512;
+      const std::byte* from = data + uint64_t{static_cast<uint32_t>(max(numbers[step], 0))} * source.stride;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel)
-        copy_or_zero(target + panel * kPanelBytes, data + panel * kRowLanes * 16, from != kNoRow);
+        copy_or_zero(target + panel * kPanelBytes, from + panel * kRowLanes * 16, numbers[step] != kNoRow);
     }
   }
 };
