@@ -103,6 +103,21 @@ TEST_P(GpuAttention, SplitKeys) {
   }
 }
 
+// Scores that span hundreds of powers of two, so that a row's maximum keeps leaping and splits differ wildly.
+TEST_P(GpuAttention, SharpScores) {
+  for (const HeadShape& shape : kShapes) {
+    for (const Tail tail : {Tail{1500, 1}, Tail{700, 300}}) {
+      SCOPED_TRACE(concat(describe(shape, false), ", ", tail.rows, " rows"));
+      expect_agreement(kRoundings, [&](Rig& rig) {
+        AttentionRig made(rig, shape, {tail}, false);
+        made.op.scale *= 16;
+        made.op.sinks = rig.put(rig.normal(shape.heads, 100));
+        return attend_sampled(rig, made, 71);
+      });
+    }
+  }
+}
+
 TEST_P(GpuAttention, OneLongContextAmongManyShortOnes) {
   std::vector<Tail> tails;
   for (int i = 0; i < 70; ++i) tails.push_back({i == 40 ? 40001 : 1 + 11 * i, 1});
