@@ -22,7 +22,7 @@ class Consumer {
     rings_.each_work(p_, [&](const Work& work) {
       State state(p_, work, index_ * 64 + threadIdx.x / 32 % 4 * 16);
       if (work.first_key < work.end_key) attend(work.first_key, work.end_key, state);
-      state.store(p_, work, rings_.queries.base + Rings::kBytes + threadIdx.x / 32 * kStagingBytes);
+      state.store(p_, work, rings_.staging(threadIdx.x / 32));
     });
     if (index_ == 0) await_turn();
   }
@@ -170,8 +170,7 @@ void launch_with(const Context& context, const Problem& p) {
   constexpr int kBoxRows = Rings::Keys::Buffer::kWarpRows;
   const CacheMaps maps{map_of(p.cache, p.cache.keys, Rings::kKeyDim, kBoxRows),
                        map_of(p.cache, p.cache.values, Rings::kValueDim, kBoxRows)};
-  const Grid grid{dim3(std::min(p.items, context.sm_count)), kThreads,
-                  Rings::kBytes + 4 * Rings::kConsumers * kStagingBytes};
+  const Grid grid{dim3(std::min(p.items, context.sm_count)), kThreads, Rings::kBytes};
   launch(context, hopper_kernel<Rings>, grid, p, maps);
 }
 

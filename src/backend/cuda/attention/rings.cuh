@@ -4,8 +4,11 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/hopper.cuh"
+#include "backend/cuda/attention/softmax.cuh"
 
 namespace hysparse::cuda::attention {
+
+constexpr int kSharedBytes = 227 << 10;  // the most that a block may have
 
 // Buffers are used in turn. A use is known by how many came before it.
 template <typename BufferType, int kStages>
@@ -51,15 +54,18 @@ struct Rings {
   static constexpr int kRows = kTileRows;
   static constexpr int kKeys = kTileKeys;
   static constexpr int kConsumers = kRows / 64;
-  static constexpr int kStages =
-      std::min(4, ((224 << 10) - 2 * kRows * kKeyDim) / (2 * kKeys * (kKeyDim + kValueDim)));
+  static constexpr int kAllStagingBytes = 4 * kConsumers * kStagingBytes;
+  static constexpr int kSpareBytes = kSharedBytes - 1024 - kAllStagingBytes - 2 * kRows * kKeyDim;
+  static constexpr int kStages = std::min(4, kSpareBytes / (2 * kKeys * (kKeyDim + kValueDim)));
   using Queries = Ring<Tile<kRows, kKeyDim>, 1>;
   using Keys = Ring<Tile<kKeys, kKeyDim>, kStages>;
   using Values = Ring<Tile<kKeys, kValueDim>, kStages>;
   using Works = Ring<WorkBuffer, 4>;
   static constexpr int kBufferBytes = Queries::kBytes + Keys::kBytes + Values::kBytes + Works::kBytes;
-  static constexpr int kBytes =
+  static constexpr int kStagingOffset =
       kBufferBytes + Queries::kBarrierBytes + 2 * Keys::kBarrierBytes + Works::kBarrierBytes;
+  static constexpr int kBytes = kStagingOffset + kAllStagingBytes;
+  static_assert(kStages >= 2 && kStagingOffset % 16 == 0 && kBytes <= kSharedBytes);
 
   Queries queries;
   Keys keys;
@@ -71,6 +77,8 @@ struct Rings {
         keys{base + Queries::kBytes, queries.barriers + Queries::kBarrierBytes},
         values{keys.base + Keys::kBytes, keys.barriers + Keys::kBarrierBytes},
         works{values.base + Values::kBytes, values.barriers + Values::kBarrierBytes} {}
+
+  __device__ uint32_t staging(int warp) const { return queries.base + kStagingOffset + warp * kStagingBytes; }
 
   // Every loading thread signals a tile, but only one thread of each widening or reading warp.
   __device__ void init(bool fp8) const {
