@@ -1,16 +1,8 @@
 // Times the attention operations on the GPU, on random data, and prints a JSON line for each case.
 // Usage: attention_bench [hopper|portable [PART_OF_A_CASE_NAME]]
-#include <algorithm>
-#include <chrono>
-#include <cmath>
-#include <iostream>
 #include <numeric>
-#include <random>
-#include <string>
-#include <vector>
 
-#include "backend/backend.h"
-#include "base/fail.h"
+#include "kernel_bench.h"
 
 namespace hysparse {
 namespace {
@@ -56,47 +48,6 @@ const std::vector<Case> kCases{
     {"128 full 1 x 32k", Kind::full, kQwen3, 1, 1 << 15},
     {"64 full 255 x 1M", Kind::full, kNeedle, 255, 1 << 20},
     {"64 window 64k", Kind::window, kNeedle, 1 << 16, 1 << 16},
-};
-
-// Device memory for one case.
-class Inputs {
- public:
-  explicit Inputs(Backend& backend) : backend_(backend) {}
-
-  template <typename T>
-  T* put(const std::vector<T>& values) {
-    const auto bytes = static_cast<int64_t>(values.size() * sizeof(T));
-    void* target = allocate(bytes);
-    backend_.upload(target, values.data(), bytes);
-    return static_cast<T*>(target);
-  }
-
-  // Repeats a prime number of normal values, so that rows still differ.
-  Rows normal(DType type, int rows, int cols) {
-    constexpr int kPeriod = 1000003;
-    static const std::vector<float> values = [] {
-      std::mt19937 random(1);
-      std::normal_distribution<float> distribution;
-      std::vector<float> drawn(kPeriod);
-      for (float& value : drawn) value = distribution(random);
-      return drawn;
-    }();
-    const int64_t count = int64_t{rows} * cols;
-    const int64_t bytes = bytes_of(type, count);
-    std::vector<std::byte> first(bytes_of(type, std::min<int64_t>(kPeriod, count)));
-    encode(type, values.data(), std::min<int64_t>(kPeriod, count), first.data());
-    std::byte* data = allocate(bytes);
-    backend_.upload(data, first.data(), std::ssize(first));
-    for (int64_t done = std::ssize(first); done < bytes; done *= 2)
-      backend_.copy(data + done, data, std::min(done, bytes - done));
-    return {data, type, rows, cols};
-  }
-
- private:
-  std::byte* allocate(int64_t bytes) { return buffers_.emplace_back(backend_.allocate(bytes)).get(); }
-
-  Backend& backend_;
-  std::vector<Buffer> buffers_;
 };
 
 // Each row draws one token from each equal part of its context, whatever the others drew, and its recent
@@ -146,31 +97,6 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
   return op;
 }
 
-// The median of five replays of a graph that holds some 10 ms of calls.
-double milliseconds(Backend& backend, const std::function<void()>& call) {
-  static uint64_t key = 0;
-  const auto time = [&](const std::function<void()>& run) {
-    backend.synchronize();
-    const auto start = std::chrono::steady_clock::now();
-    run();
-    backend.synchronize();
-    return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
-  };
-  call();
-  const int calls = static_cast<int>(std::ceil(10 / time(call)));
-  const auto repeated = [&] {
-    for (int i = 0; i < calls; ++i) call();
-  };
-  ++key;
-  std::vector<double> times;
-  for (int round = -2; round < 5; ++round) {
-    const double elapsed = time([&] { backend.run_repeatable(key, repeated); });
-    if (round >= 0) times.push_back(elapsed / calls);
-  }
-  std::sort(times.begin(), times.end());
-  return times[2];
-}
-
 // Counts only unmasked products, and each query, output and distinct entry once.
 void report(const Case& test, const Attend& op, const std::string& kernels, double ms) {
   const Shape& shape = test.shape;
@@ -183,9 +109,8 @@ void report(const Case& test, const Attend& op, const std::string& kernels, doub
   const double dims = test.sequences * (shape.key_dim + shape.value_dim);
   const double entries = std::min<double>(reads, test.length) * shape.kv_heads;
   const double bytes = dims * (entries * bits_of(op.cache.type) / 8 + 2.0 * test.rows * shape.heads);
-  std::cout << R"({"case": ")" << test.name << (op.cache.type == DType::fp8 ? ", fp8" : "") << R"(", "by": ")"
-            << kernels << R"(", "ms": )" << ms << R"(, "flops": )" << 2 * reads * shape.heads * dims
-            << R"(, "bytes": )" << bytes << "}" << std::endl;
+  print_result(test.name + (op.cache.type == DType::fp8 ? ", fp8" : ""), kernels, ms,
+               2 * reads * shape.heads * dims, bytes);
 }
 
 void run_case(Backend& backend, const Case& test, DType cache_type, const std::string& kernels) {
@@ -200,10 +125,8 @@ void run_case(Backend& backend, const Case& test, DType cache_type, const std::s
   report(test, op.attend, kernels, milliseconds(backend, call));
 }
 
-void run_cases(const std::string& kernels, const std::string& filter) {
-  if (kernels != "hopper" && kernels != "portable")
-    fail(ErrorKind::invalid_argument, "the kernels are hopper or portable, not ", kernels);
-  const auto backend = open_backend(Device::cuda, {.portable_kernels = kernels == "portable"});
+void run_cases(const BackendOptions& options, const std::string& kernels, const std::string& filter) {
+  const auto backend = open_backend(Device::cuda, options);
   for (const Case& test : kCases) {
     if (test.name.find(filter) == std::string::npos) continue;
     for (const DType type : {DType::bf16, DType::fp8}) run_case(*backend, test, type, kernels);
@@ -214,13 +137,5 @@ void run_cases(const std::string& kernels, const std::string& filter) {
 }  // namespace hysparse
 
 int main(int count, char** arguments) {
-  try {
-    for (const char* kernels : {"hopper", "portable"}) {
-      hysparse::run_cases(count > 1 ? arguments[1] : kernels, count > 2 ? arguments[2] : "");
-      if (count > 1) break;
-    }
-  } catch (const std::exception& error) {
-    std::cerr << error.what() << '\n';
-    return 1;
-  }
+  return hysparse::run_benchmark(count, arguments, hysparse::run_cases);
 }
