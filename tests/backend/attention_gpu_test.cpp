@@ -130,6 +130,27 @@ TEST_P(GpuAttention, OneLongContextAmongManyShortOnes) {
   }
 }
 
+// A race between a kernel's warps shows as a rare difference. Small heads leave them the least slack.
+TEST_P(GpuAttention, RepeatsBitForBit) {
+  constexpr int kRepeats = 200;
+  for (const bool fp8 : {false, true}) {
+    Rig rig(backend(), backend().traits());
+    AttentionRig made(rig, kShapes[3], {{4203, 41}}, fp8);
+    const Rows first = made.op.output;
+    rig->attend(made.op);
+    const Rows later = rig.output(kRepeats * first.rows, first.cols);
+    for (int i = 0; i < kRepeats; ++i) {
+      made.op.output = later.slice(i * first.rows, first.rows);
+      rig->attend(made.op);
+    }
+    const int64_t bytes = bytes_of(first.type, int64_t{first.rows} * first.cols);
+    const auto expected = rig.get(first.as<char>(), bytes);
+    const auto actual = rig.get(later.as<char>(), kRepeats * bytes);
+    for (int i = 0; i < kRepeats; ++i)
+      ASSERT_TRUE(std::equal(expected.begin(), expected.end(), actual.begin() + i * bytes)) << "fp8 " << fp8;
+  }
+}
+
 // The cache's entries move to the end of one with over 2^32 elements.
 void move_far(Rig& rig, AttentionRig& made, std::vector<Buffer>& buffers) {
   CacheView& cache = made.op.cache;

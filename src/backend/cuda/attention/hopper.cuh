@@ -28,8 +28,11 @@ struct Barrier {
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
-  __device__ void expect_bytes(int bytes) const {
-    asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(bytes)
+  // Makes all of a warp's arrivals from one lane. The last also announces bytes from the copy engine, so
+  // that the round cannot end in between.
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(address) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
   }
   // Waits for the end of a round. Round -1 has always ended.

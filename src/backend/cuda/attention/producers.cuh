@@ -103,8 +103,9 @@ class Loader {
     ring.await_room(use);
     if (!run) {
       buffer.gather(source, slot);
+      arrival.arrive_after_copies();
     } else if (elected()) {
-      arrival.expect_bytes(Buffer::kWarpRows * (source.fp8 ? kDim : 2 * kDim));
+      arrival.arrive_expecting(Buffer::kWarpRows * (source.fp8 ? kDim : 2 * kDim));
 #pragma unroll
       for (int panel = 0; panel < Buffer::kPanels; ++panel) {
         asm volatile(
@@ -115,7 +116,6 @@ class Loader {
       }
     }
     __syncwarp();
-    arrival.arrive_after_copies();
   }
 
   const Problem& p_;
