@@ -1,0 +1,58 @@
+"""Writes a Llama-style checkpoint with SmolLM2's tokenizer as an F16 GGUF file, for llama.cpp."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors import deserialize
+
+
+def _describe_model(writer: gguf.GGUFWriter, config: dict) -> None:
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(float(config["rope_theta"]))
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+
+
+def _describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict) -> None:
+    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["id"] for token in tokenizer["added_tokens"]}
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_add_bos_token(False)
+    writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    kinds = [gguf.TokenType.CONTROL if token in special else gguf.TokenType.NORMAL for token in range(len(vocabulary))]
+    writer.add_token_types(kinds)
+    merges = tokenizer["model"]["merges"]
+    writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
+
+
+def write_gguf(folder: Path, target: Path) -> None:
+    config = json.loads((folder / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(target, "llama")
+    _describe_model(writer, config)
+    _describe_tokenizer(writer, json.loads((folder / "tokenizer.json").read_bytes()))
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
+    for name, tensor in sorted(deserialize((folder / "model.safetensors").read_bytes())):
+        if tensor["dtype"] != "BF16":
+            raise ValueError(f"{name} is {tensor['dtype']}, not BF16")
+        bits = np.frombuffer(tensor["data"], np.uint16).astype(np.uint32) << 16
+        values = bits.view(np.float32).reshape(tensor["shape"])
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring dimensions, where the checkpoint rotates a head's two halves.
+            values = values.reshape(-1, 2, head_dim // 2, values.shape[1]).transpose(0, 2, 1, 3).reshape(values.shape)
+        stored = values.astype(np.float16) if values.ndim == 2 else values
+        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

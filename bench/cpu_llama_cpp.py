@@ -1,0 +1,131 @@
+"""SmolLM2-135M on the CPU beside llama.cpp, with the same threads and formats. Needs `pip install gguf safetensors`.
+
+python bench/cpu_llama_cpp.py --llama-bin DIR [--parts speed perplexity memory] [--formats F16 Q8_0 Q4_0]
+"""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from cpu_gguf import write_gguf
+from cpu_measure import MB, in_fresh_process, run_engine, verdict
+
+from hysparse import Engine, EngineOptions
+from hysparse.checkpoint import locate
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# llama.cpp keeps a 16-bit cache, and gives quantised products INT8 inputs. At four bits, both engines keep the
+# embedding in eight.
+FORMATS = {
+    "F16": {},
+    "Q8_0": {"quantize": "int8", "quantize_activations": True},
+    "Q4_0": {"quantize": "int4", "group_size": 32, "quantize_activations": True},
+}
+DECODE_TOKENS = 128
+WINDOW = 512  # of perplexity: llama.cpp scores the second half of each
+WINDOWS = 16
+MEMORY_CONTEXT = 8192
+
+
+@dataclasses.dataclass
+class Pair:
+    """One format in both engines."""
+
+    name: str
+    options: EngineOptions
+    tools: Path
+    gguf: Path
+
+    def command(self, tool: str, *arguments: object) -> list[str]:
+        return [str(each) for each in (self.tools / tool, "-m", self.gguf, "-t", self.options.threads, *arguments)]
+
+    def llama_rate(self, prompt: int, new_tokens: int, repeats: int) -> float:
+        """Its best run, with flash attention on or off."""
+        arguments = ["-p", prompt, "-n", new_tokens, "-r", repeats, "-fa", "0,1", "-o", "json"]
+        command = self.command("llama-bench", *arguments, *(["--no-warmup"] if repeats == 1 else []))
+        tests = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+        return max(max(test["samples_ts"]) for test in tests)
+
+
+def compare_speed(pair: Pair) -> Iterator[bool]:
+    for length, repeats in (512, 3), (4096, 1):
+        ours = length / min(run.prefill_seconds for run in run_engine(pair.options, length, repeats=repeats))
+        theirs = pair.llama_rate(length, 0, repeats)
+        yield verdict(f"{pair.name} prefill of {length}", (ours, theirs), "tokens/s", low=1.2)
+    ours = DECODE_TOKENS / min(run.decode_seconds for run in run_engine(pair.options, 1, DECODE_TOKENS, 3))
+    yield verdict(f"{pair.name} decode", (ours, pair.llama_rate(0, DECODE_TOKENS, 3)), "tokens/s", low=1.0)
+
+
+def _perplexity(options: EngineOptions, text: str) -> float:
+    logprobs = []
+    with Engine(options) as engine:
+        ids = engine.tokenizer.encode(text)
+        for start in range(0, WINDOWS * WINDOW, WINDOW):
+            scored = engine.generate(ids[start : start + WINDOW], max_tokens=1, prompt_logprobs=True).prompt_logprobs
+            logprobs += [token.logprob for token in scored[WINDOW // 2 :]]
+    return math.exp(-statistics.fmean(logprobs))
+
+
+def compare_perplexity(pair: Pair) -> Iterator[bool]:
+    text = "\n".join(topics[name] for name in ("execmodel", "types", "import", "calls"))  # Python's own manual
+    path = pair.gguf.with_suffix(".txt")
+    path.write_text(text)
+    command = pair.command("llama-perplexity", "-f", path, "-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS)
+    log = subprocess.run([*command, "--no-escape"], capture_output=True, check=True, text=True).stderr
+    theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
+    yield verdict(f"{pair.name} perplexity", (in_fresh_process(_perplexity, pair.options, text), theirs), "", high=1.01)
+
+
+def compare_memory(pair: Pair) -> Iterator[bool]:
+    # llama.cpp clears its whole cache at the start, so a short prompt gives a lower bound on its peak.
+    command = pair.command("llama-completion", "-c", MEMORY_CONTEXT, "-p", "word " * WINDOW, "-n", 1, "-no-cnv")
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status != 0:
+        raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command[0])
+    (ours,) = run_engine(pair.options, MEMORY_CONTEXT - 1)
+    yield verdict(f"{pair.name} peak memory at 8k", (ours.peak_bytes / MB, usage.ru_maxrss * 1024 / MB), "MB", high=1)
+
+
+PARTS = {"speed": compare_speed, "perplexity": compare_perplexity, "memory": compare_memory}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-bench and its siblings")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--threads", type=int, default=2)
+    arguments = parser.parse_args()
+    folder = locate(EngineOptions(model=MODEL))
+    common = EngineOptions(model=str(folder), device="cpu", dtype="bf16", reuse="off", threads=arguments.threads)
+    results = []
+    print(f"{'':<44}{'hysparse':>10}{'llama.cpp':>10}")
+    with tempfile.TemporaryDirectory() as scratch:
+        original = Path(scratch, "F16.gguf")
+        in_fresh_process(write_gguf, folder, original)
+        for name in arguments.formats:
+            pair = Pair(
+                name, dataclasses.replace(common, **FORMATS[name]), arguments.llama_bin, original.with_stem(name)
+            )
+            if pair.gguf != original:
+                subprocess.run(
+                    [pair.tools / "llama-quantize", original, pair.gguf, name], capture_output=True, check=True
+                )
+            for part in arguments.parts:
+                results += PARTS[part](pair)
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
