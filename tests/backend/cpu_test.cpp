@@ -50,7 +50,7 @@ Matrix integer_matrix(MatrixShape shape, MatrixFormat format, float scale_factor
 }
 
 TEST_P(Cpu, IntegerProductsAreExactOnInputsThatFit) {
-  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {7, 448}, {139, 64}}) {
+  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {7, 448}, {271, 64}}) {
     for (const MatrixFormat format : formats_for(cols)) {
       if (format.type != DType::int8 && format.type != DType::int4) continue;
       for (const float scale_factor : {1.0F, 1.001F}) {  // the second leaves scales that bf16 cannot hold
@@ -69,7 +69,7 @@ TEST_P(Cpu, IntegerProductsAreExactOnInputsThatFit) {
 }
 
 TEST_P(Cpu, ActivationsAreRoundedOnlyOnRequest) {
-  constexpr int kRows = 150;
+  constexpr int kRows = 280;
   const auto [actual, expected] = both([&](Rig& rig) {
     std::vector<int32_t> experts(kRows);
     for (int32_t& expert : experts) expert = static_cast<int32_t>(rig.random()() % 2);

@@ -6,7 +6,7 @@ namespace hysparse::cpu {
 namespace {
 
 constexpr int kRowMultiple = 12;  // whole tiles for both the float and the integer kernel
-constexpr int kMostRows = 132;
+constexpr int kMostRows = 264;
 constexpr int64_t kLeastTaskWork = 32768;  // multiply-adds
 constexpr int kTasksPerThread = 8;
 

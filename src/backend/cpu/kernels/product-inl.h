@@ -20,28 +20,38 @@ struct StripProduct {
   float* output;
   int64_t output_stride;
   bool accumulate;
+  const std::byte* upcoming = nullptr;  // weights to fetch from memory meanwhile, a little with each tile
 };
 
 template <int Rows>
 HWY_INLINE void multiply_tile(const StripProduct& product, int first_row) {
+  constexpr int kLine = 16;  // floats
   const int64_t row_stride = product.left_row_stride;
   const float* left = product.left + first_row * row_stride;
   const float* right = product.right;
   Floats sums[Rows][2];
 #pragma GCC unroll 6
-  for (int row = 0; row < Rows; ++row) sums[row][0] = sums[row][1] = splat(0);
-#pragma GCC unroll 2
-  for (int step = 0; step < product.depth; ++step) {
-    const Floats low = load(right);
-    const Floats high = load(right + kLanes);
+  for (int row = 0; row < Rows; ++row) {
+    sums[row][0] = sums[row][1] = splat(0);
+    hwy::Prefetch(product.output + (first_row + row) * product.output_stride);
+  }
+  for (int first = 0; first < product.depth; first += kLine) {
+    // The next tile's rows are runs too short for the hardware to foresee.
 #pragma GCC unroll 6
-    for (int row = 0; row < Rows; ++row) {
-      const Floats factor = splat(left[row * row_stride]);
-      sums[row][0] = hn::MulAdd(factor, low, sums[row][0]);
-      sums[row][1] = hn::MulAdd(factor, high, sums[row][1]);
+    for (int row = 0; row < Rows; ++row) hwy::Prefetch(left + (Rows + row) * row_stride);
+    const int steps = std::min(kLine, product.depth - first);
+    for (int step = 0; step < steps; ++step) {
+      const Floats low = load(right);
+      const Floats high = load(right + kLanes);
+#pragma GCC unroll 6
+      for (int row = 0; row < Rows; ++row) {
+        const Floats factor = splat(left[row * row_stride]);
+        sums[row][0] = hn::MulAdd(factor, low, sums[row][0]);
+        sums[row][1] = hn::MulAdd(factor, high, sums[row][1]);
+      }
+      left += product.left_depth_stride;
+      right += product.right_stride;
     }
-    left += product.left_depth_stride;
-    right += product.right_stride;
   }
 #pragma GCC unroll 6
   for (int row = 0; row < Rows; ++row) {
@@ -52,9 +62,16 @@ HWY_INLINE void multiply_tile(const StripProduct& product, int first_row) {
 }
 
 HWY_NOINLINE void multiply_strip(const StripProduct product, int rows) {
+  constexpr int kSecondCache = 2;
+  const std::byte* upcoming = product.upcoming;
   int row = 0;
   // Eight rows go as two fours, since a tile of two waits on its own sums.
-  for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) multiply_tile<kTileRows>(product, row);
+  for (; rows - row >= kTileRows && rows - row != 8; row += kTileRows) {
+    if (upcoming != nullptr) {
+      for (int line = 0; line < 4; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, kSecondCache);
+    }
+    multiply_tile<kTileRows>(product, row);
+  }
   for (; rows - row >= 4; row += 4) multiply_tile<4>(product, row);
   if (rows - row == 3) multiply_tile<3>(product, row);
   if (rows - row == 2) multiply_tile<2>(product, row);
@@ -73,7 +90,7 @@ HWY_INLINE void unpack_strip(const Panel& panel, int first, int depth, int outpu
   const std::byte* row = panel.words + int64_t{first} / kPerWord<Type> * kWordRowBytes;
   Floats scales[2] = {splat(1), splat(1)};
   for (int at = 0; at < depth; at += kPerWord<Type>, row += kWordRowBytes) {
-    prefetch_word_row(row, kDepthBlock / kPerWord<Type> * kWordRowBytes);
+    prefetch_word_row(row, kPrefetchBytes);
     for (int half = 0; half < 2; ++half) {
       const int column = output + half * kLanes;
       if (kScaled && at % kInputGroup == 0)
@@ -137,8 +154,10 @@ HWY_NOINLINE void multiply_as(const float* input, int rows, const Panel& panel, 
     const int depth = std::min(block, panel.depth - first);
     for (int column = 0; column < panel.outputs; column += kStrip) {
       unpack_strip<Type>(panel, first, depth, column, strip);
-      multiply_strip(
-          {input + first, panel.depth, 1, strip, kStrip, depth, output + column, stride, first > 0}, rows);
+      const int64_t ahead = int64_t{first + block} * kPanelWidth + int64_t{column} * block;
+      multiply_strip({input + first, panel.depth, 1, strip, kStrip, depth, output + column, stride, first > 0,
+                      panel.words + bytes_of(Type, ahead)},
+                     rows);
     }
   }
 }
