@@ -65,5 +65,5 @@ def serving(command: list[str]) -> Iterator[Server]:
                 time.sleep(0.1)
             yield server
         finally:
-            process.terminate()
+            process.kill()
             process.wait()
