@@ -166,6 +166,7 @@ void run_cases(const BackendOptions& options, const std::string& kernels, const 
   if (filter.empty()) {
     const DeviceLimits limits = backend->measure_limits();
     print_result("copy of 1 GB", "cuda", 2e12 / limits.bytes_per_second, 0, 2e9);
+    print_result("cuBLAS, 1 TFLOP", "cuda", 1e15 / limits.flops_per_second, 1e12, 0);
   }
   for (const DType type : {DType::bf16, DType::fp8, DType::int8, DType::int4}) {
     const std::string variant = type == DType::bf16 ? "" : concat(", ", name_of(type));

@@ -193,6 +193,26 @@ TEST_P(GpuProducts, FeedForward) {
   }
 }
 
+TEST_P(GpuProducts, RoutingBreaksTiesByIndex) {
+  constexpr int kRows = 140;
+  for (const int chosen : {10, 40}) {
+    const auto [actual, expected] = both([&](Rig& rig) {
+      // With no input, only the bias tells experts apart.
+      Floats bias = rig.normal(300);
+      for (float& value : bias) value = std::round(value);
+      int32_t* experts = rig.put(std::vector<int32_t>(size_t{kRows} * chosen, -1));
+      rig->route({rig.rows(Floats(size_t{kRows} * 8), 8, rig.activation_type()),
+                  rig.weight({300, 8}, {DType::bf16}),
+                  rig.put(bias),
+                  {300, chosen},
+                  experts,
+                  rig.output(kRows, chosen, DType::f32).as<float>()});
+      return rig.get(experts, int64_t{kRows} * chosen);
+    });
+    EXPECT_EQ(actual, expected);
+  }
+}
+
 TEST_P(GpuProducts, RandomWeightsHaveTheirDeviation) {
   constexpr int kSide = 288;
   for (const MatrixFormat format : formats_for(kSide)) {

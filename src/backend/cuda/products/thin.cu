@@ -1,6 +1,7 @@
 // Products of a few rows, which wait only for memory. A block of threads takes one tile of the weights, and
 // its warps share the columns.
 #include <algorithm>
+#include <vector>
 
 #include "backend/cuda/products/outputs.cuh"
 #include "backend/cuda/products/strand.cuh"
@@ -119,8 +120,12 @@ void launch_jobs(Context& context, std::span<const Job> list) {
   const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);
   const int resident = std::min((rows <= 8 ? 2 : 1) * kMaxWarps, fitting) / ceil_div(tiles, context.sm_count);
   const int warps = std::min({resident > 0 ? resident : 4, kMaxWarps, fitting, ceil_div(blocks, 2)});
-  launch(context, rows <= 8 ? multiply_tile<1> : multiply_tile<2>,
-         {dim3(tiles), 32 * warps, warps * jobs.ring_bytes}, jobs);
+  // Blocks that start early go wherever there is room. If there is about one for each multiprocessor, asking
+  // for over half of the shared memory keeps two from sharing one while another idles.
+  const bool one_each = 2 * tiles > context.sm_count && tiles <= context.sm_count;
+  const int shared_bytes = std::max(warps * jobs.ring_bytes, one_each ? context.shared_bytes / 2 + 1024 : 0);
+  launch(context, rows <= 8 ? multiply_tile<1> : multiply_tile<2>, {dim3(tiles), 32 * warps, shared_bytes},
+         jobs);
 }
 
 }  // namespace
