@@ -10,7 +10,8 @@ namespace {
 constexpr int kThreads = 256;
 
 Grid block_for_each(const Rows& rows, int shared_floats = 0) {
-  return {dim3(rows.rows), kThreads, shared_floats * static_cast<int>(sizeof(float))};
+  // The compiler reads shared floats four at a time.
+  return {dim3(rows.rows), kThreads, round_up(shared_floats, 4) * static_cast<int>(sizeof(float))};
 }
 
 __device__ int64_t index_in(const Rows& rows, int col) { return int64_t{blockIdx.x} * rows.cols + col; }
