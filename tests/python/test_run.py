@@ -106,7 +106,8 @@ def test_a_cut_off_file_is_named(command, model_copy, name):
 def test_ctrl_c_stops_a_long_prefill(command, tmp_path):
     (tmp_path / "long.txt").write_text("a b c d " * 60_000)
     arguments = [command.program, "run", "--file", tmp_path / "long.txt", "--device", "cpu", "--prefill", "all"]
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
+    foreground = ["env", "--default-signal=INT"]  # tests that run as a background job inherit an ignored Ctrl-C
+    with subprocess.Popen([*foreground, *arguments], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         try:
             assert b"demonstration" in process.stderr.readline()  # follows the request's submission
             process.send_signal(signal.SIGINT)
