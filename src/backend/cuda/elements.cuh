@@ -1,7 +1,7 @@
 // Loads and stores of activations whose type is known only at run time, and sums over a block.
 #pragma once
 
-#include "backend/cuda/attention/lanes.cuh"
+#include "backend/cuda/lanes.cuh"
 #include "backend/cuda/launch.cuh"
 
 namespace hysparse::cuda {

@@ -1,7 +1,7 @@
 // A block of threads finds the highest scores exactly, by their bits from the top down.
 #pragma once
 
-#include "backend/cuda/attention/lanes.cuh"
+#include "backend/cuda/lanes.cuh"
 
 namespace hysparse::cuda::attention {
 

@@ -1,8 +1,8 @@
 // Which tokens selection scores for one row and KV head.
 #pragma once
 
-#include "backend/cuda/attention/lanes.cuh"
 #include "backend/cuda/attention/problem.h"
+#include "backend/cuda/lanes.cuh"
 
 namespace hysparse::cuda::attention {
 

@@ -1,7 +1,7 @@
 // Attention with mma.sync. Values arrive while keys are multiplied, and the next keys while values are.
-#include "backend/cuda/attention/mma.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/mma.cuh"
 
 namespace hysparse::cuda::attention {
 namespace {

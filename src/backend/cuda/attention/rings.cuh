@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "backend/cuda/attention/hopper.cuh"
 #include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/hopper.cuh"
 
 namespace hysparse::cuda::attention {
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "backend/cuda/attention/candidates.cuh"
-#include "backend/cuda/attention/mma.cuh"
 #include "backend/cuda/launch.cuh"
+#include "backend/cuda/mma.cuh"
 
 namespace hysparse::cuda::attention {
 namespace {

@@ -1,8 +1,8 @@
 // Turns the number of an item of work into its rows and keys, from the spans on the device.
 #pragma once
 
-#include "backend/cuda/attention/lanes.cuh"
 #include "backend/cuda/attention/problem.h"
+#include "backend/cuda/lanes.cuh"
 
 namespace hysparse::cuda::attention {
 

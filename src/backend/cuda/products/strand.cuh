@@ -2,7 +2,7 @@
 // a ring of its own in shared memory, so it never waits for another.
 #pragma once
 
-#include "backend/cuda/attention/mma.cuh"
+#include "backend/cuda/mma.cuh"
 #include "backend/cuda/products/copies.cuh"
 
 namespace hysparse::cuda {

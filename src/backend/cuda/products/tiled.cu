@@ -1,7 +1,7 @@
 // The portable tiled kernel, and the choice between it and Hopper's.
 #include <algorithm>
 
-#include "backend/cuda/attention/mma.cuh"
+#include "backend/cuda/mma.cuh"
 #include "backend/cuda/products/panels.cuh"
 
 namespace hysparse::cuda {

@@ -2,7 +2,7 @@
 // and gathers rows into a ring of stages, and two dequantise the weights in registers and multiply.
 #include <algorithm>
 
-#include "backend/cuda/attention/hopper.cuh"
+#include "backend/cuda/hopper.cuh"
 #include "backend/cuda/products/panels.cuh"
 #include "backend/cuda/products/wgmma.cuh"
 
