@@ -7,7 +7,7 @@ export PATH := $(PATH):/usr/local/cuda/bin
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libdnnl-dev ocl-icd-opencl-dev libhwy-dev \
-                  nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev
+                  nlohmann-json3-dev libxxhash-dev libyaml-cpp-dev libgtest-dev libgmock-dev
 LINT_PACKAGES := clang-format clang-tidy libomp-dev
 
 BIN := .venv/bin

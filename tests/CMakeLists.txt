@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# Tests take longer to optimise than to run.
+add_compile_options(-O1)
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(hysparse_test_support STATIC ${support_sources})
 target_include_directories(hysparse_test_support PUBLIC .)
