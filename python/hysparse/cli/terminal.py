@@ -1,19 +1,18 @@
 """What the commands share in reading input and showing results."""
 
-import codecs
 import contextlib
-import io
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from hysparse.text.documents import decoded
+
 
 def read_text(path: Path) -> str:
-    """Without a byte-order mark, and with Unix line ends. Stray bytes, common in logs, become U+FFFD."""
-    data = sys.stdin.buffer.read() if str(path) == "-" else path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    """A file's text; - is standard input."""
+    with decoded(open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb")) as stream:
+        return stream.read()
 
 
 def note(message: str) -> None:
