@@ -29,6 +29,9 @@ enum class Reuse {
   full,  // any stretch, wherever it now stands; `prefix` if the model does not allow that exactly
 };
 
+// Whether a model with a multi-token-prediction layer guesses a token ahead. Both give the same answer.
+enum class Speculation { on, off };
+
 // Quantisation applied while loading. It changes the model's output.
 struct WeightFormats {
   Quantization dense = Quantization::none;
@@ -58,6 +61,7 @@ struct EngineOptions {
   int32_t token_count = 0;            // ids from here on are padding, and never sampled; 0: none are
   std::string cache_dir;              // where contexts survive restarts; empty: nowhere
   int64_t cache_dir_bytes = int64_t{16} << 30;
+  Speculation speculation = Speculation::on;
 };
 
 }  // namespace hysparse

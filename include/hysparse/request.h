@@ -58,6 +58,8 @@ struct Usage {
   int64_t cache_bytes = 0;    // of this request's context
   double prefill_seconds = 0;
   double decode_seconds = 0;
+  int64_t drafted_tokens = 0;   // guesses of the multi-token-prediction layer that were checked...
+  int64_t accepted_tokens = 0;  // ...and were right
 };
 
 // What happened to a request since the last update.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -137,6 +138,10 @@ struct Plan {
   std::vector<Rotation> rotations;
   std::vector<CachePlan> caches;
   std::vector<LayerPlan> layers;
+  // The multi-token-prediction layer, as a model of its own. From the input of layer `drafter_source` and the
+  // next token, it guesses the token after that.
+  std::shared_ptr<const Plan> drafter;
+  int drafter_source = 0;
 
   int layer_count() const { return static_cast<int>(layers.size()); }
   float head_norm_epsilon() const { return head_epsilon.value_or(norm_epsilon); }
