@@ -12,7 +12,7 @@ enum class RopeType { plain, linear, llama3, yarn, proportional };
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr const char* kOriginalContext = "original_max_position_embeddings";
 
-RopeType type_of(const Json& scaling) {
+RopeType rope_type_of(const Json& scaling) {
   const Json type = scaling["rope_type"].or_else(scaling["type"]);
   if (!type && !scaling["factor"]) return RopeType::plain;
   return static_cast<RopeType>(type.choice({"default", "linear", "llama3", "yarn", "proportional"}));
@@ -78,8 +78,8 @@ Rotation read_rotation(const Json& config, const Json& base, const Json& scaling
   const Json share = setting("partial_rotary_factor").or_else(config["partial_rotary_factor"]);
   if (share.positive_or(1) > 1) share.refuse("must be at most 1");
   const int rotated_dim = static_cast<int>(head_dim * share.positive_or(default_share));
-  const RopeType type = type_of(scaling);
-  const bool proportional = type == RopeType::proportional || type_of(base) == RopeType::proportional;
+  const RopeType type = rope_type_of(scaling);
+  const bool proportional = type == RopeType::proportional || rope_type_of(base) == RopeType::proportional;
   if (rotated_dim < 2 || (proportional ? head_dim : rotated_dim) % 2 != 0) {
     config["head_dim"].refuse("leaves ", rotated_dim, " dimensions to rotate; RoPE needs pairs");
   }
@@ -121,7 +121,7 @@ int64_t context_length(const Json& config) {
   constexpr int kLongest = 1 << 30;  // positions are 32-bit
   const int64_t stated = config["max_position_embeddings"].size(kLongest);
   const Json scaling = global_scaling(config);
-  const RopeType type = type_of(scaling);
+  const RopeType type = rope_type_of(scaling);
   if (type != RopeType::yarn && !(type == RopeType::linear && scaling[kOriginalContext])) return stated;
   const double stretched = scaling["factor"].positive() * original_context(config, scaling);
   return std::max(stated, static_cast<int64_t>(std::min<double>(stretched, kLongest)));
@@ -129,7 +129,7 @@ int64_t context_length(const Json& config) {
 
 Json with_rope_scaling(const Json& config, const Json& scaling) {
   if (!scaling["rope_type"] && !scaling["type"]) scaling["rope_type"].refuse("is missing");
-  type_of(scaling);
+  rope_type_of(scaling);
   const Json original = scaling[kOriginalContext].or_else(config["max_position_embeddings"]);
   return config.with("rope_scaling", scaling.with(kOriginalContext, original));
 }

@@ -10,9 +10,9 @@ namespace {
 
 HYSPARSE_GPU_SUITE(GpuAttention);
 
-constexpr std::array kShapes{HeadShape{64, 1, 256, 256}, HeadShape{64, 4, 192, 128},
-                             HeadShape{20, 4, 128, 128}, HeadShape{12, 2, 64, 64}};
-constexpr int kRoundings = 8;
+constexpr std::array kGpuShapes{HeadShape{64, 1, 256, 256}, HeadShape{64, 4, 192, 128},
+                                HeadShape{20, 4, 128, 128}, HeadShape{12, 2, 64, 64}};
+constexpr int kGpuRoundings = 8;
 
 std::string describe(const HeadShape& shape, bool fp8) {
   return concat(shape.heads, " heads of ", shape.key_dim, ", fp8 ", fp8);
@@ -41,10 +41,10 @@ Floats attend_sampled(Rig& rig, AttentionRig& made, int stride) {
 }
 
 TEST_P(GpuAttention, ManyRows) {
-  for (const HeadShape& shape : kShapes) {
+  for (const HeadShape& shape : kGpuShapes) {
     for (const bool fp8 : {false, true}) {
       SCOPED_TRACE(describe(shape, fp8));
-      expect_agreement(kRoundings, [&](Rig& rig) {
+      expect_agreement(kGpuRoundings, [&](Rig& rig) {
         const int rows = many_rows(shape) / 2;
         AttentionRig made(rig, shape, {{rows + 333, rows}, {77, 70}, {500, 1}}, fp8);
         return attend_sampled(rig, made, rows / 6 | 1);
@@ -54,10 +54,10 @@ TEST_P(GpuAttention, ManyRows) {
 }
 
 TEST_P(GpuAttention, ManyRowsOfAWindow) {
-  for (const HeadShape& shape : kShapes) {
+  for (const HeadShape& shape : kGpuShapes) {
     for (const bool fp8 : {false, true}) {
       SCOPED_TRACE(describe(shape, fp8));
-      expect_agreement(kRoundings, [&](Rig& rig) {
+      expect_agreement(kGpuRoundings, [&](Rig& rig) {
         const int rows = many_rows(shape);
         AttentionRig made(rig, shape, {{rows + 20, rows}, {900, 3}}, fp8, 128);
         made.op.sinks = rig.put(rig.normal(shape.heads, 2));
@@ -70,10 +70,10 @@ TEST_P(GpuAttention, ManyRowsOfAWindow) {
 
 TEST_P(GpuAttention, ManyRowsOfSelections) {
   constexpr int kCapacity = 400;
-  for (const HeadShape& shape : kShapes) {
+  for (const HeadShape& shape : kGpuShapes) {
     for (const bool fp8 : {false, true}) {
       SCOPED_TRACE(describe(shape, fp8));
-      expect_agreement(kRoundings, [&](Rig& rig) {
+      expect_agreement(kGpuRoundings, [&](Rig& rig) {
         AttentionRig made(rig, shape, {{900, 301}}, fp8);
         std::vector<int32_t> slots;
         std::vector<int32_t> counts;
@@ -92,10 +92,10 @@ TEST_P(GpuAttention, ManyRowsOfSelections) {
 }
 
 TEST_P(GpuAttention, SplitKeys) {
-  for (const HeadShape& shape : kShapes) {
+  for (const HeadShape& shape : kGpuShapes) {
     for (const bool fp8 : {false, true}) {
       SCOPED_TRACE(describe(shape, fp8));
-      expect_agreement(kRoundings, [&](Rig& rig) {
+      expect_agreement(kGpuRoundings, [&](Rig& rig) {
         AttentionRig made(rig, shape, {{4203, 41}}, fp8);
         return attend_sampled(rig, made, 31);
       });
@@ -105,10 +105,10 @@ TEST_P(GpuAttention, SplitKeys) {
 
 // Scores that span hundreds of powers of two, so that a row's maximum keeps leaping and splits differ wildly.
 TEST_P(GpuAttention, SharpScores) {
-  for (const HeadShape& shape : kShapes) {
+  for (const HeadShape& shape : kGpuShapes) {
     for (const Tail tail : {Tail{1500, 1}, Tail{700, 300}}) {
       SCOPED_TRACE(concat(describe(shape, false), ", ", tail.rows, " rows"));
-      expect_agreement(kRoundings, [&](Rig& rig) {
+      expect_agreement(kGpuRoundings, [&](Rig& rig) {
         AttentionRig made(rig, shape, {tail}, false);
         made.op.scale *= 16;
         made.op.sinks = rig.put(rig.normal(shape.heads, 100));
@@ -122,7 +122,7 @@ TEST_P(GpuAttention, OneLongContextAmongManyShortOnes) {
   std::vector<Tail> tails;
   for (int i = 0; i < 70; ++i) tails.push_back({i == 40 ? 40001 : 1 + 11 * i, 1});
   for (const bool fp8 : {false, true}) {
-    expect_agreement(kRoundings, [&](Rig& rig) {
+    expect_agreement(kGpuRoundings, [&](Rig& rig) {
       AttentionRig made(rig, {4, 1, 64, 64}, tails, fp8);
       made.op.sinks = rig.put(rig.normal(4, 2));
       return attend_sampled(rig, made, 1);
@@ -135,7 +135,7 @@ TEST_P(GpuAttention, RepeatsBitForBit) {
   constexpr int kRepeats = 200;
   for (const bool fp8 : {false, true}) {
     Rig rig(backend(), backend().traits());
-    AttentionRig made(rig, kShapes[3], {{4203, 41}}, fp8);
+    AttentionRig made(rig, kGpuShapes[3], {{4203, 41}}, fp8);
     const Rows first = made.op.output;
     rig->attend(made.op);
     const Rows later = rig.output(kRepeats * first.rows, first.cols);
@@ -173,8 +173,8 @@ void move_far(Rig& rig, AttentionRig& made, std::vector<Buffer>& buffers) {
 TEST_P(GpuAttention, SelectsAndReadsPastTwoToThe32Elements) {
   if (backend().free_bytes() < int64_t{18} << 30) GTEST_SKIP() << "needs 18 GiB of GPU memory";
   for (const bool fp8 : {false, true}) {
-    expect_agreement(kRoundings, [&](Rig& rig) {
-      AttentionRig made(rig, kShapes[0], {{900, 2}}, fp8);
+    expect_agreement(kGpuRoundings, [&](Rig& rig) {
+      AttentionRig made(rig, kGpuShapes[0], {{900, 2}}, fp8);
       std::vector<Buffer> buffers;
       if (rig->traits().device != Device::reference) move_far(rig, made, buffers);
       const SelectionPlan plan{4, 1, 8};

@@ -10,7 +10,7 @@ namespace {
 constexpr int kBlockPairs = 256;  // enough that gathering the keys costs little
 constexpr int kMostTokens = 64;
 constexpr int kFewPairs = 8;  // up to which tokens are better taken one at a time
-constexpr int kTasksPerThread = 4;
+constexpr int kAttentionTasksPerThread = 4;
 constexpr int kLeastPieceKeys = 2 * kKeyTile;
 constexpr int64_t kMaximaFloats = int64_t{8} << 20;
 
@@ -110,7 +110,7 @@ void Attention::cut_pieces() {
   padded_pairs_ = round_up(tokens * heads_, kPanelWidth);
   softmax_size_ = int64_t{padded_pairs_} * (2 + round_up(op_->attend.cache.value_dim, kPanelWidth));
   // Every piece of a batch that is cut has its own softmax, so a batch of many blocks is left whole.
-  const int tasks = kTasksPerThread * pool_.size();
+  const int tasks = kAttentionTasksPerThread * pool_.size();
   const bool whole = pool_.size() == 1 || std::ssize(blocks_) >= int64_t{4} * tasks;
   const int64_t piece_work = whole ? work : ceil_div(work, tasks);
   pieces_.clear();

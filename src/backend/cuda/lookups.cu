@@ -7,11 +7,11 @@
 namespace hysparse::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kLookupThreads = 256;
 
 Grid block_for_each(const Rows& rows, int shared_floats = 0) {
   // The compiler reads shared floats four at a time.
-  return {dim3(rows.rows), kThreads, round_up(shared_floats, 4) * static_cast<int>(sizeof(float))};
+  return {dim3(rows.rows), kLookupThreads, round_up(shared_floats, 4) * static_cast<int>(sizeof(float))};
 }
 
 __device__ int64_t index_in(const Rows& rows, int col) { return int64_t{blockIdx.x} * rows.cols + col; }
@@ -25,7 +25,7 @@ __device__ void put(const Rows& rows, int col, float value) {
 template <typename Term>
 __device__ float sum_over_row(int cols, Term term) {
   float sum = 0;
-  for (int col = threadIdx.x; col < cols; col += kThreads) sum += term(col);
+  for (int col = threadIdx.x; col < cols; col += kLookupThreads) sum += term(col);
   return sum_over_block(sum);
 }
 
@@ -46,7 +46,7 @@ __global__ void mix_blocks_kernel(const MixBlocks op) {
   extern __shared__ float logits[];
   await_inputs();
   const int hidden = op.output.cols;
-  for (int col = threadIdx.x; op.update.data != nullptr && col < hidden; col += kThreads) {
+  for (int col = threadIdx.x; op.update.data != nullptr && col < hidden; col += kLookupThreads) {
     const int target = op.target * hidden + col;
     put(op.blocks, target, get(op.update, col) + (op.opens ? 0 : get(op.blocks, target)));
   }
@@ -70,14 +70,14 @@ __global__ void mix_blocks_kernel(const MixBlocks op) {
     return sum / mass;
   };
   const float factor = inverse_rms(hidden, op.epsilon, mixed);
-  for (int col = threadIdx.x; col < hidden; col += kThreads) put(op.output, col, mixed(col) * factor);
+  for (int col = threadIdx.x; col < hidden; col += kLookupThreads) put(op.output, col, mixed(col) * factor);
 }
 
 __global__ void add_update_kernel(const AddUpdate op) {
   await_inputs();
   const bool updates = op.update.data != nullptr;
   const float factor = updates ? inverse_rms(op.update, op.epsilon) : 0;
-  for (int col = threadIdx.x; col < op.sums.cols; col += kThreads) {
+  for (int col = threadIdx.x; col < op.sums.cols; col += kLookupThreads) {
     float sum = get(op.sums, col);
     if (updates) sum += get(op.update, col) * factor * op.update_norm[col];
     if (op.scale != nullptr) sum *= *op.scale;
@@ -88,7 +88,7 @@ __global__ void add_update_kernel(const AddUpdate op) {
 
 __global__ void gate_rows_kernel(const GateRows op) {
   await_inputs();
-  for (int col = threadIdx.x; col < op.output.cols; col += kThreads) {
+  for (int col = threadIdx.x; col < op.output.cols; col += kLookupThreads) {
     put(op.output, col, gated(op.activation, get(op.gates, col), get(op.values, col)));
   }
 }
@@ -100,7 +100,7 @@ __global__ void gate_by_match_kernel(const GateByMatch op) {
   match *= inverse_rms(op.queries, op.epsilon) * rsqrtf(cols);
   match *= inverse_rms(op.keys, op.epsilon);
   const float gate = gate_of(copysignf(sqrtf(fabsf(match) + 1e-6F), match));
-  for (int col = threadIdx.x; col < op.values.cols; col += kThreads)
+  for (int col = threadIdx.x; col < op.values.cols; col += kLookupThreads)
     put(op.values, col, get(op.values, col) * gate);
 }
 
@@ -111,7 +111,7 @@ __global__ void convolve_kernel(const Convolve op) {
   while (row >= span->first_row + span->rows) ++span;
   const int position = span->first_position + row - span->first_row;
   const int cols = op.output.cols;
-  for (int col = threadIdx.x; col < cols; col += kThreads) {
+  for (int col = threadIdx.x; col < cols; col += kLookupThreads) {
     const auto entry = [&](const void* entries, int at) {
       return element_at(entries, op.cache.type,
                         int64_t{span->window_slots[at - span->window_start]} * cols + col);

@@ -6,7 +6,7 @@
 namespace hysparse::cuda {
 namespace {
 
-constexpr int kThreads = 1024;
+constexpr int kSampleThreads = 1024;
 constexpr int kDigitBits = 10;  // a bin for each thread
 constexpr float kCertain = 0x1p31F;
 
@@ -42,7 +42,7 @@ struct Logits {
   }
   template <typename Visit>
   __device__ void visit_all(Visit each) const {
-    visit(threadIdx.x, count, kThreads, each);
+    visit(threadIdx.x, count, kSampleThreads, each);
   }
 
   __device__ int best() const {
@@ -54,7 +54,7 @@ struct Logits {
 
 // The sum over the earlier threads.
 __device__ Mass mass_before(Mass own) {
-  __shared__ Mass of_warps[kThreads / 32];
+  __shared__ Mass of_warps[kSampleThreads / 32];
   Mass sum = own;
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
@@ -87,9 +87,9 @@ __device__ Crossing find_crossing(Mass own, Mass target) {
 template <typename Weigh>
 __device__ Rank last_rank(const Logits& logits, Mass needed, Weigh weigh) {
   // Shared memory has fast atomics only for 32 bits.
-  __shared__ uint32_t low_words[kThreads];
-  __shared__ uint32_t high_words[kThreads];
-  __shared__ uint32_t members[kThreads];
+  __shared__ uint32_t low_words[kSampleThreads];
+  __shared__ uint32_t high_words[kSampleThreads];
+  __shared__ uint32_t members[kSampleThreads];
   Rank prefix = 0;
   Mass target = needed - 1;
   const int bits = 32 + logits.id_bits();
@@ -135,15 +135,15 @@ __device__ int choose(const Logits& logits, const Draw& draw, int best) {
     return mass;
   };
   if (draw.top_p < 1) {
-    const Mass total = sum_over_block(weigh_range(threadIdx.x, logits.count, kThreads));
+    const Mass total = sum_over_block(weigh_range(threadIdx.x, logits.count, kSampleThreads));
     const Mass needed = ceil(static_cast<double>(total) * draw.top_p);
     last = max(last, last_rank(logits, max(needed, Mass{1}), weigh));
   }
   floor = fminf(draw.min_p, 1);
 
   // The token's stretch of ids is found first among the warps' stretches, then among the threads'.
-  const int of_thread = ceil_div(logits.count, 32 * kThreads);
-  const int of_warp = of_thread * kThreads;
+  const int of_thread = ceil_div(logits.count, 32 * kSampleThreads);
+  const int of_warp = of_thread * kSampleThreads;
   const Mass coarse = weigh_range(warp_id() * of_warp + lane_id(), (warp_id() + 1) * of_warp, 32);
   const Crossing warp = find_crossing(sum_over_lanes<32>(coarse) * (lane_id() == 0),
                                       static_cast<double>(sum_over_block(coarse)) * draw.uniform);
@@ -164,7 +164,7 @@ __device__ void edit_logits(const Logits& logits, const Draw& draw, float* edite
   };
   logits.visit_all([&](int id, float value) { edited[id] = allowed(id) ? value : -INFINITY; });
   __syncthreads();
-  for (int i = threadIdx.x; i < draw.edit_count; i += kThreads) {
+  for (int i = threadIdx.x; i < draw.edit_count; i += kSampleThreads) {
     const LogitEdit edit = draw.edits[i];
     if (edit.token >= logits.count || !allowed(edit.token)) continue;
     float& logit = edited[edit.token];
@@ -189,7 +189,7 @@ __device__ void list_top(const Logits& logits, int count, float normalizer, Alte
   results[place] = {id, logits.values[id] - normalizer};
 }
 
-__global__ void __launch_bounds__(kThreads) sample_row(Sample op, float* all_edited) {
+__global__ void __launch_bounds__(kSampleThreads) sample_row(Sample op, float* all_edited) {
   await_inputs();
   const int64_t row = blockIdx.x;
   const Draw draw = op.draws[row];
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(kThreads) sample_row(Sample op, float* all_edi
   const Logits padded{values, op.logits.cols};
   const Logits real{values, op.token_count};
   if (op.logit_cap != 0) {
-    for (int id = threadIdx.x; id < padded.count; id += kThreads)
+    for (int id = threadIdx.x; id < padded.count; id += kSampleThreads)
       values[id] = op.logit_cap * tanhf(values[id] / op.logit_cap);
     __syncthreads();
   }
@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kThreads) sample_row(Sample op, float* all_edi
 
 void sample(Context& context, const Sample& op) {
   void* edited = context.scratch(bytes_of(DType::f32, int64_t{op.logits.rows} * op.token_count));
-  launch(context, sample_row, {dim3(op.logits.rows), kThreads}, op, static_cast<float*>(edited));
+  launch(context, sample_row, {dim3(op.logits.rows), kSampleThreads}, op, static_cast<float*>(edited));
 }
 
 }  // namespace hysparse::cuda

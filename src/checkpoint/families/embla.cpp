@@ -10,11 +10,12 @@
 namespace hysparse {
 namespace {
 
-enum class LayerType { sliding, full, sparse };
+enum class EmblaLayerType { sliding, full, sparse };
 
-LayerType type_of(const Json& config, int layer) {
+EmblaLayerType embla_layer_type(const Json& config, int layer) {
   const Json type = per_layer(config, "layer_types")[layer];
-  return static_cast<LayerType>(type.choice({"sliding_attention", "full_attention", "sparse_attention"}));
+  return static_cast<EmblaLayerType>(
+      type.choice({"sliding_attention", "full_attention", "sparse_attention"}));
 }
 
 // It must come within the first block.
@@ -45,7 +46,7 @@ NgramPlan read_ngrams(const Json& config) {
   return ngrams;
 }
 
-FfnPlan ffn_of(const Json& config, int layer) {
+FfnPlan embla_ffn(const Json& config, int layer) {
   const bool routed = per_layer(config, "mlp_layer_types")[layer].choice({"dense", "sparse"}) == 1;
   FfnPlan ffn = routed ? routed_ffn(config, config["num_experts"]) : dense_ffn(config);
   if (routed) ffn.dense_width = config["shared_expert_intermediate_size"].size();
@@ -63,26 +64,26 @@ void add_sliding_layer(const Json& config, Plan& plan, const FfnPlan& ffn) {
   add_layer(plan, attention, ffn);
 }
 
-Attention global_attention(const Json& config) {
+Attention embla_global_attention(const Json& config) {
   Attention attention = read_attention(config);
   attention.norm = true;
   return attention;
 }
 
 void add_full_layer(const Json& config, Plan& plan, const FfnPlan& ffn, int layer) {
-  ReadPlan& read = add_layer(plan, global_attention(config), ffn).reads.front();
+  ReadPlan& read = add_layer(plan, embla_global_attention(config), ffn).reads.front();
   read.squared = read.sink = true;
   const auto source = static_cast<int>(config["kv_sources"][std::to_string(layer)].integer(0, layer));
   plan.caches.back().source = source > layer_before_memory(config) ? source + 1 : source;
 }
 
-void add_sparse_layer(const Json& config, Plan& plan, const FfnPlan& ffn) {
+void add_embla_sparse_layer(const Json& config, Plan& plan, const FfnPlan& ffn) {
   const auto cache = std::find_if(plan.caches.rbegin(), plan.caches.rend(), std::mem_fn(&CachePlan::grows));
   if (cache == plan.caches.rend())
     config["layer_types"].refuse("needs a full_attention layer before a sparse one");
   LayerPlan& full = plan.layers[cache->layer];
   full.selection = {config["sparse_topk"].size(), 1, config["sparse_recent"].count_or(0)};
-  add_layer(plan, global_attention(config), ffn, full.reads.front().cache).reads.front().sparse = true;
+  add_layer(plan, embla_global_attention(config), ffn, full.reads.front().cache).reads.front().sparse = true;
 }
 
 void add_memory_layer(Plan& plan) {
@@ -154,11 +155,11 @@ Plan translate_embla(const Json& config) {
   const int block_layers = config["attn_res_block"].size();
   plan.streams = 2 + ceil_div(layer_count(config), block_layers);
   for (int layer = 0; layer < layer_count(config); ++layer) {
-    const FfnPlan ffn = ffn_of(config, layer);
-    switch (type_of(config, layer)) {
-      case LayerType::sliding: add_sliding_layer(config, plan, ffn); break;
-      case LayerType::full: add_full_layer(config, plan, ffn, layer); break;
-      case LayerType::sparse: add_sparse_layer(config, plan, ffn); break;
+    const FfnPlan ffn = embla_ffn(config, layer);
+    switch (embla_layer_type(config, layer)) {
+      case EmblaLayerType::sliding: add_sliding_layer(config, plan, ffn); break;
+      case EmblaLayerType::full: add_full_layer(config, plan, ffn, layer); break;
+      case EmblaLayerType::sparse: add_embla_sparse_layer(config, plan, ffn); break;
     }
     plan.layers.back().block = layer < block_layers ? 1 : 2 + layer / block_layers;
     if (layer != layer_before_memory(config)) continue;
@@ -183,7 +184,7 @@ TensorSource locate_embla(const Json& config, const TensorSpec& tensor) {
   if (name.ends_with("sinks"))
     return {.offset = std::log(static_cast<float>(read_attention(config).key_dim)) / 2};
   if (tensor.role != TensorRole::norm) return {name};
-  if (type_of(config, layer) == LayerType::sliding) return {.name = name, .offset = 1};
+  if (embla_layer_type(config, layer) == EmblaLayerType::sliding) return {.name = name, .offset = 1};
   // Layers that share keys each have their own gains for them. Nothing rotates, so the queries take those.
   if (name.ends_with("k_norm.weight")) return {.offset = 1};
   return {.name = name, .offset = 1, .factor = replaced(name, "q_norm", "k_norm")};

@@ -13,7 +13,7 @@ bool slides(const Json& config, int layer) {
   return per_layer(config, "hybrid_layer_pattern")[layer].integer(0, 1) == 1;
 }
 
-FfnPlan ffn_of(const Json& config, int layer) {
+FfnPlan mimo_ffn(const Json& config, int layer) {
   const bool routed = config["mlp_layer_types"]
                           ? per_layer(config, "mlp_layer_types")[layer].choice({"dense", "sparse"}) == 1
                           : per_layer(config, "moe_layer_freq")[layer].integer(0, 1) == 1;
@@ -27,7 +27,7 @@ FfnPlan ffn_of(const Json& config, int layer) {
   return ffn;
 }
 
-Attention window_attention(const Json& config, Plan& plan) {
+Attention mimo_window_attention(const Json& config, Plan& plan) {
   Attention attention = read_attention(config, "swa_");
   if (!config["swa_num_key_value_heads"]) attention.kv_heads *= 2;
   if (attention.heads % attention.kv_heads != 0) config["swa_num_key_value_heads"].refuse("is missing");
@@ -39,7 +39,7 @@ Attention window_attention(const Json& config, Plan& plan) {
   return attention;
 }
 
-Attention global_attention(const Json& config, Plan& plan) {
+Attention mimo_global_attention(const Json& config, Plan& plan) {
   Attention attention = read_attention(config);
   attention.rotation = add_rotation(plan, global_rotation(config, attention.key_dim, 5e6, kRotatedShare));
   return attention;
@@ -53,9 +53,9 @@ Plan translate_mimo(const Json& config) {
       static_cast<float>(config["rms_norm_eps"].or_else(config["layernorm_epsilon"]).positive_or(1e-5));
   for (int layer = 0; layer < layer_count(config); ++layer) {
     const bool sliding = slides(config, layer);
-    Attention attention = sliding ? window_attention(config, plan) : global_attention(config, plan);
+    Attention attention = sliding ? mimo_window_attention(config, plan) : mimo_global_attention(config, plan);
     attention.bias = config["attention_bias"].flag_or(false);
-    add_layer(plan, attention, ffn_of(config, layer)).reads.front().sink =
+    add_layer(plan, attention, mimo_ffn(config, layer)).reads.front().sink =
         config[sliding ? "add_swa_attention_sink_bias" : "add_full_attention_sink_bias"].flag_or(sliding);
   }
   return plan;

@@ -5,7 +5,7 @@
 namespace hysparse::cuda::attention {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kMergeWarps = 4;
 constexpr int kBatch = 9;  // loads in flight in each lane
 
 // A warp takes four dimensions of one head for each of kDimLanes. Its other lanes take other splits.
@@ -14,7 +14,7 @@ __global__ void merge_kernel(const Problem p) {
   constexpr int kSplitLanes = 32 / kDimLanes;
   await_inputs();
   const int64_t head = blockIdx.x;
-  const int d = ((blockIdx.y * kWarps + threadIdx.x / 32) * kDimLanes + lane_id() % kDimLanes) * 4;
+  const int d = ((blockIdx.y * kMergeWarps + threadIdx.x / 32) * kDimLanes + lane_id() % kDimLanes) * 4;
   const int split_lane = lane_id() / kDimLanes;
   const float* normalizers = p.partial_normalizers + head * p.splits;
   const float* outputs = p.partial_outputs + head * p.splits * p.partial_stride + d;
@@ -63,8 +63,9 @@ __global__ void merge_kernel(const Problem p) {
 
 template <int kDimLanes>
 void launch_with(const Context& context, const Problem& p) {
-  const dim3 blocks((p.end_row - p.first_row) * p.heads, ceil_div(p.cache.value_dim, kWarps * kDimLanes * 4));
-  launch(context, merge_kernel<kDimLanes>, {blocks, kWarps * 32}, p);
+  const dim3 blocks((p.end_row - p.first_row) * p.heads,
+                    ceil_div(p.cache.value_dim, kMergeWarps * kDimLanes * 4));
+  launch(context, merge_kernel<kDimLanes>, {blocks, kMergeWarps * 32}, p);
 }
 
 }  // namespace

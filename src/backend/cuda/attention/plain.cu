@@ -9,7 +9,7 @@
 namespace hysparse::cuda::attention {
 namespace {
 
-constexpr int kWarps = 4;
+constexpr int kPlainWarps = 4;
 
 __device__ float score_of(const Problem& p, int row, int head, int64_t entry) {
   const int dim = p.cache.key_dim;
@@ -24,7 +24,7 @@ __device__ float score_of(const Problem& p, int row, int head, int64_t entry) {
 __global__ void plain_kernel(const Problem p) {
   extern __shared__ float all_sums[];
   await_inputs();
-  const int item = blockIdx.x * kWarps + threadIdx.x / 32;
+  const int item = blockIdx.x * kPlainWarps + threadIdx.x / 32;
   if (item >= p.items) return;
   const Work work = locate<kPlainTile.rows, kPlainTile.keys>(p, item);
   const Pair pair = pair_at(p, work, 0);
@@ -84,8 +84,9 @@ __global__ void plain_scores_kernel(const Problem p, const Selecting s) {
 }  // namespace
 
 void launch_plain(const Context& context, const Problem& problem) {
-  const int shared_bytes = kWarps * problem.cache.value_dim * sizeof(float);
-  launch(context, plain_kernel, {dim3(ceil_div(problem.items, kWarps)), kWarps * 32, shared_bytes}, problem);
+  const int shared_bytes = kPlainWarps * problem.cache.value_dim * sizeof(float);
+  launch(context, plain_kernel, {dim3(ceil_div(problem.items, kPlainWarps)), kPlainWarps * 32, shared_bytes},
+         problem);
 }
 
 void launch_plain_scores(const Context& context, const Problem& problem, const Selecting& selecting) {
