@@ -22,14 +22,21 @@ struct MatrixShape {
   bool operator==(const MatrixShape&) const = default;
 };
 
+// Where a pruned matrix may have weights that are not zero. See base/sparsity.h.
+enum class Sparsity { none, two_of_four, four_of_eight, blocks };
+
 // An element's value is what is stored, times the scale of its group of columns in its row.
 struct MatrixFormat {
   DType type = DType::f32;
   // 0 for the float types of 16 and 32 bits, which have no scales. Else the number of columns, or a
   // multiple of 32 that divides it.
   int group = 0;
+  // A promise that lets a back end leave out the zeros. In a Matrix they are stored like any other value.
+  Sparsity sparsity = Sparsity::none;
+  int kept = 0;  // weights in each row, if sparse
 
   bool quantized() const { return group != 0; }
+  bool sparse() const { return sparsity != Sparsity::none; }
   bool operator==(const MatrixFormat&) const = default;
 };
 
