@@ -1,6 +1,7 @@
 # `make` builds .venv/bin/hysparse. `make demo` and `make test` build it too. Each installs what is missing.
 PYTHON ?= python3
 CUDA ?= AUTO
+UNITY ?= ON
 JOBS ?= $(shell nproc)
 
 export PATH := $(PATH):/usr/local/cuda/bin
@@ -13,21 +14,20 @@ LINT_PACKAGES := clang-format clang-tidy libomp-dev
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
 CCACHE := $(if $(shell command -v ccache),CMAKE_CXX_COMPILER_LAUNCHER=ccache CMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+DEFINES := HYSPARSE_TESTS=ON HYSPARSE_UNITY=$(UNITY) $(CCACHE)
 # One release tree, build/, serves the command, the tests, the wheel and the C++ package.
 SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
-               $(addprefix --config-settings=cmake.define.,HYSPARSE_TESTS=ON HYSPARSE_CUDA=$(CUDA) $(CCACHE))
+               $(addprefix --config-settings=cmake.define.,HYSPARSE_CUDA=$(CUDA) $(DEFINES))
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
-# clang-tidy cannot parse current CUDA headers.
-TIDY_FILES = $(shell find src python/bindings -name '*.cpp' -not -path '*/cuda/*')
 
-.PHONY: all demo test lint test-cpp test-sanitized test-python test-install wheel format tools clean
+.PHONY: all demo test lint test-cpp build-sanitized test-sanitized test-python test-install wheel format tools clean
 .NOTPARALLEL:
 
 all: $(BIN)/pip
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	$(PIP) install --quiet scikit-build-core nanobind
 	@echo "Compiling. The first time takes some minutes."
-	$(PIP) install --quiet $(SHARED_TREE) --editable '.$(EXTRAS)'
+	$(PIP) install --quiet --no-compile $(SHARED_TREE) --editable '.$(EXTRAS)'
 
 $(BIN)/pip:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
@@ -36,7 +36,13 @@ $(BIN)/pip:
 demo: all
 	$(BIN)/python examples/demo.py
 
-test: lint test-cpp test-sanitized test-python test-install
+# The sanitized tree is compiled at low priority, in the time for which the other checks leave a core idle.
+test:
+	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
+	@mkdir -p build-sanitized
+	@nice -n 19 $(MAKE) build-sanitized > build-sanitized/build.log 2>&1 & \
+	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; status=$$?; wait; exit $$status
+	@$(MAKE) --no-print-directory test-sanitized
 
 tools:
 	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
@@ -48,21 +54,22 @@ lint: tools
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
-	@echo $(TIDY_FILES) | xargs -n 1 -P $(JOBS) clang-tidy -p build --quiet
+	$(BIN)/python cmake/tidy.py build $(JOBS)
 
 format: tools
 	@clang-format -i $(CXX_FILES)
 	$(BIN)/ruff format
 
-test-cpp: all
+test-cpp: tools
 	cmake --build build
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 
-test-sanitized:
+build-sanitized:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
-	cmake -B build-sanitized -G Ninja -DHYSPARSE_TESTS=ON -DHYSPARSE_SANITIZE=ON -DHYSPARSE_CUDA=OFF \
-	  $(addprefix -D,$(CCACHE))
+	cmake -B build-sanitized -G Ninja $(addprefix -D,HYSPARSE_SANITIZE=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-sanitized
+
+test-sanitized: build-sanitized
 	ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
 test-python: tools
