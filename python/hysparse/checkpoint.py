@@ -35,6 +35,12 @@ def locate(options: EngineOptions, *, weights: bool = True) -> Path:
     return _download(options.model, SETTINGS_FILES + ([] if options.random_weights else WEIGHT_FILES))
 
 
+def locate_tokenizer(model: str) -> Path:
+    """A model's folder. Of a Hub id, the weights are not downloaded."""
+    path = Path(model).expanduser()
+    return path if path.exists() else _download(model, SETTINGS_FILES)
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     """One of a checkpoint's optional JSON files."""
     if not path.is_file():

@@ -8,6 +8,7 @@ import typer
 
 from hysparse.cli.bench import bench
 from hysparse.cli.cost import cost
+from hysparse.cli.eval import eval
 from hysparse.cli.models import models
 from hysparse.cli.options import with_settings
 from hysparse.cli.quantize import quantize
@@ -16,7 +17,7 @@ from hysparse.cli.serve import serve
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
-for command in (run, serve, cost, bench, quantize, models):
+for command in (run, serve, cost, bench, eval, quantize, models):
     app.command()(with_settings(command))
 
 

@@ -1,7 +1,6 @@
 """`hysparse bench`: time the engine."""
 
 import dataclasses
-import importlib.util
 import json
 from pathlib import Path
 from typing import Annotated, Literal
@@ -14,7 +13,7 @@ from hysparse.bench.mixed import time_arrival
 from hysparse.bench.report import Report
 from hysparse.bench.reuse import replay_trace, time_edits
 from hysparse.cli.options import parse_tokens
-from hysparse.cli.terminal import killed_by_ctrl_c, print_table, scaled
+from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, print_table, scaled
 from hysparse.error import Error
 from hysparse.options import EngineOptions
 
@@ -43,8 +42,10 @@ def bench(
     """Time the engine on random token ids. A preset or a bare config.json gets random weights."""
     contexts = sorted({parse_tokens(each) for each in context.split(",")})
     batches = sorted({parse_tokens(each) for each in batch.split(",")})
+    if plot and workload != "lengths":
+        raise Error("only the lengths workload has a plot")
     if plot:
-        _check_plot(plot, workload)
+        check_plot(plot)
     if options.model and (options.model in _native.preset_names() or Path(options.model).is_file()):
         options = dataclasses.replace(options, random_weights=True)
     with killed_by_ctrl_c():
@@ -64,15 +65,6 @@ def bench(
         from hysparse.bench.plot import draw
 
         draw([report], plot)
-
-
-def _check_plot(path: Path, workload: str) -> None:
-    if workload != "lengths":
-        raise Error("only the lengths workload has a plot")
-    if path.suffix not in (".png", ".svg") or not path.parent.is_dir():
-        raise Error(f"cannot write {path}: a plot is a .png or .svg file in a folder that exists")
-    if importlib.util.find_spec("matplotlib") is None:
-        raise Error("--plot needs matplotlib: pip install matplotlib")
 
 
 def _print(report: Report) -> None:

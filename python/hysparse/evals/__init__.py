@@ -1,0 +1,1 @@
+"""Judging a model on long contexts: what `hysparse eval` runs."""

@@ -1,0 +1,95 @@
+"""What an evaluation asks of a model, and the engine as such a model."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+
+from hysparse.engine import Engine
+from hysparse.evals.questions import Question
+from hysparse.options import Sampling
+from hysparse.text.tokenizer import Tokenizer
+
+# A run may resume with other values of these, since they change no output beyond rounding.
+_HARMLESS_OPTIONS = {
+    "model",
+    "memory",
+    "threads",
+    "chunk_size",
+    "max_batch",
+    "max_queue",
+    "cache_dir",
+    "cache_dir_size",
+}
+
+
+class Model(ABC):
+    """Thread-safe. With `raw`, questions are continued as plain text."""
+
+    name: str
+    identity: object  # differs if the outputs may
+    raw: bool
+    max_context: int | None = None
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer: ...
+
+    @abstractmethod
+    def reply(self, question: Question, max_tokens: int) -> tuple[str, int]:
+        """The greedy reply without its reasoning, and the number of tokens in the prompt."""
+
+    @abstractmethod
+    def logprobs(self, ids: Sequence[int]) -> list[float]:
+        """From the second token on."""
+
+    def count(self, task: str, question: Question) -> int:
+        return len(self.encode(question))
+
+    def encode(self, question: Question) -> Sequence[int]:
+        if self.raw or self.tokenizer.chat_template() is None:
+            return self.tokenizer.encode(plain_text(question), parse_special=question.formatted)
+        return self.tokenizer.encode_chat(question.messages)
+
+
+def plain_text(question: Question) -> str:
+    if len(question.messages) == 1:
+        return str(question.messages[0]["content"])
+    return "".join(f"{each['role'].title()}: {each['content']}\n\n" for each in question.messages) + "Assistant:\n"
+
+
+def without_reasoning(reply: str) -> str:
+    _, ended, rest = reply.partition("</think>")
+    return rest.lstrip() if ended else reply
+
+
+class LocalModel(Model):
+    def __init__(self, engine: Engine, raw: bool = False) -> None:
+        self._engine, self.raw = engine, raw
+        self.name = engine.options.model or engine.folder.name
+        self.max_context = engine.info.max_context
+        options = {
+            name: value for name, value in dataclasses.asdict(engine.options).items() if name not in _HARMLESS_OPTIONS
+        }
+        # Weights can be retrained, and a policy recalibrated, under the same name.
+        named = [Path(value) for value in options.values() if isinstance(value, str | Path)]
+        files = [*sorted(engine.folder.glob("*")), *named]
+        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if _is_setting(path)]
+        self.identity = (engine.folder.resolve(), options, stamps, raw)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._engine.tokenizer
+
+    def reply(self, question: Question, max_tokens: int) -> tuple[str, int]:
+        greedy = Sampling(temperature=0, repetition_penalty=1)
+        output = self._engine.generate(self.encode(question), max_tokens=max_tokens, sampling=greedy)
+        return without_reasoning(output.text), output.usage.prompt_tokens
+
+    def logprobs(self, ids: Sequence[int]) -> list[float]:
+        scored = self._engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
+        return [token.logprob for token in scored]
+
+
+def _is_setting(path: Path) -> bool:
+    return path.suffix in (".safetensors", ".json", ".jinja", ".yaml", ".yml") and path.is_file()
