@@ -1,9 +1,11 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,12 @@ namespace hysparse {
 
 class Channel;
 class Loop;
+
+// From `first` up to, but not including, `end`.
+struct Positions {
+  int32_t first = 0;
+  int32_t end = 0;
+};
 
 // A request under way. Its methods may be called from any thread. Destroying it cancels the request.
 class HYSPARSE_API Generation {
@@ -35,6 +43,17 @@ class HYSPARSE_API Generation {
 
   // Ends the request, with the reason `stop`, once it has this many tokens.
   void finish_at(int64_t completion_tokens);
+
+  // For a request that awaits pages: the stretches of its prompt that no cache holds. Nothing until it
+  // starts.
+  std::optional<std::vector<Positions>> missing(std::chrono::milliseconds timeout);
+
+  // Gives it a Prefiller's pages, in any order. It goes on once it has them all. Throws if they are damaged,
+  // or of other tokens, weights or settings.
+  void supply(int32_t first, std::span<const std::byte> pages);
+
+  // Has it compute what is still missing itself.
+  void stop_waiting();
 
   // Ends the request after the current step. What was computed stays cached.
   void cancel();

@@ -62,6 +62,7 @@ struct EngineOptions {
   std::string cache_dir;              // where contexts survive restarts; empty: nowhere
   int64_t cache_dir_bytes = int64_t{16} << 30;
   Speculation speculation = Speculation::on;
+  bool accept_pages = false;  // from a Prefiller; loading then hashes the weights
 };
 
 }  // namespace hysparse

@@ -33,8 +33,9 @@ struct Request {
   bool ignore_eos = false;
   int top_logprobs = 0;  // alternatives reported for each token
   bool prompt_logprobs = false;
-  bool masked = false;     // each token waits for Generation::allow
-  std::string cache_salt;  // requests share caches only if this is equal
+  bool masked = false;        // each token waits for Generation::allow
+  std::string cache_salt;     // requests share caches only if this is equal
+  bool awaits_pages = false;  // prefill waits for Generation::supply
 };
 
 struct Alternative {

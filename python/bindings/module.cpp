@@ -13,12 +13,14 @@
 #include "hysparse/cost.h"
 #include "hysparse/engine.h"
 #include "hysparse/models.h"
+#include "hysparse/pages.h"
 #include "hysparse/quantize.h"
 
 namespace hysparse {
 namespace {
 
 namespace nb = nanobind;
+using Ids = nb::ndarray<const Token, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Lets Python free the model at a moment of its choosing, even while other threads are calling it.
@@ -119,12 +121,12 @@ void bind_options(nb::module_& module) {
       .def_rw("max_context", &EngineOptions::max_context)
       .def_rw("memory_bytes", &EngineOptions::memory_bytes)
       .def_rw("token_count", &EngineOptions::token_count)
+      .def_rw("accept_pages", &EngineOptions::accept_pages)
       .def_rw("cache_dir", &EngineOptions::cache_dir)
       .def_rw("cache_dir_bytes", &EngineOptions::cache_dir_bytes);
 }
 
 void bind_request(nb::module_& module) {
-  using Ids = nb::ndarray<const Token, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
   module.attr("MAX_TOP_LOGPROBS") = kMaxTopLogprobs;
   nb::class_<Sampling>(module, "Sampling")
       .def_rw("temperature", &Sampling::temperature)
@@ -147,6 +149,7 @@ void bind_request(nb::module_& module) {
       .def_rw("ignore_eos", &Request::ignore_eos)
       .def_rw("top_logprobs", &Request::top_logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
+      .def_rw("awaits_pages", &Request::awaits_pages)
       .def_rw("masked", &Request::masked)
       .def_rw("cache_salt", &Request::cache_salt);
 }
@@ -189,6 +192,19 @@ void bind_engine(nb::module_& module) {
              std::copy_n(mask.c_str(), mask.size(), reinterpret_cast<char*>(words.data()));
              self.allow(std::move(words));
            })
+      .def(
+          "missing",
+          [](Generation& self, int64_t timeout_ms) {
+            return self.missing(std::chrono::milliseconds(timeout_ms));
+          },
+          WithoutGil())
+      .def("supply",
+           [](Generation& self, int32_t first, const nb::bytes& pages) {
+             const auto bytes = std::as_bytes(std::span(pages.c_str(), pages.size()));
+             const nb::gil_scoped_release released;
+             self.supply(first, bytes);
+           })
+      .def("stop_waiting", &Generation::stop_waiting)
       .def("finish_at", &Generation::finish_at)
       .def("cancel", &Generation::cancel);
   nb::class_<EngineInfo>(module, "EngineInfo")
@@ -212,6 +228,24 @@ void bind_engine(nb::module_& module) {
       .def("info", &EngineHandle::info)
       .def("stats", &EngineHandle::stats)
       .def("close", &EngineHandle::close);
+}
+
+void bind_pages(nb::module_& module) {
+  nb::class_<Positions>(module, "Positions")
+      .def_ro("first", &Positions::first)
+      .def_ro("end", &Positions::end);
+  nb::class_<Pages>(module, "Pages")
+      .def_ro("positions", &Pages::positions)
+      .def_prop_ro("data", [](const Pages& self) { return nb::bytes(self.bytes.data(), self.bytes.size()); });
+  nb::class_<Prefiller>(module, "Prefiller")
+      .def(nb::init<const EngineOptions&>(), WithoutGil())
+      .def_prop_ro("weight_bytes", &Prefiller::weight_bytes)
+      .def_prop_ro("overlap", &Prefiller::overlap)
+      .def("begin",
+           [](Prefiller& self, const Ids& ids, int32_t first) {
+             self.begin({ids.data(), ids.data() + ids.size()}, first);
+           })
+      .def("next", &Prefiller::next, WithoutGil());
 }
 
 void bind_cost(nb::module_& module) {
@@ -257,6 +291,7 @@ NB_MODULE(_native, module) {
   hysparse::bind_request(module);
   hysparse::bind_update(module);
   hysparse::bind_engine(module);
+  hysparse::bind_pages(module);
   hysparse::bind_cost(module);
   hysparse::bind_checkpoints(module);
 }

@@ -66,6 +66,7 @@ class EngineOptions:
     max_context: int
     memory_bytes: int
     token_count: int
+    accept_pages: bool
     cache_dir: str
     cache_dir_bytes: int
 
@@ -88,6 +89,7 @@ class Request:
     ignore_eos: bool
     top_logprobs: int
     prompt_logprobs: bool
+    awaits_pages: bool
     masked: bool
     cache_salt: str
 
@@ -118,6 +120,9 @@ class Update:
 class Generation:
     def next(self, timeout_ms: int) -> Update | None: ...
     def allow(self, mask: bytes) -> None: ...
+    def missing(self, timeout_ms: int) -> list[Positions] | None: ...
+    def supply(self, first: int, pages: bytes) -> None: ...
+    def stop_waiting(self) -> None: ...
     def finish_at(self, completion_tokens: int) -> None: ...
     def cancel(self) -> None: ...
 
@@ -144,6 +149,21 @@ class Engine:
     def info(self) -> EngineInfo: ...
     def stats(self) -> EngineStats: ...
     def close(self) -> None: ...
+
+class Positions:
+    first: int
+    end: int
+
+class Pages:
+    positions: Positions
+    data: bytes
+
+class Prefiller:
+    weight_bytes: int
+    overlap: int | None
+    def __init__(self, options: EngineOptions) -> None: ...
+    def begin(self, ids: array[int], first: int) -> None: ...
+    def next(self) -> Pages | None: ...
 
 class Cost:
     cache_bytes: int

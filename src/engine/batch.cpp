@@ -45,7 +45,7 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
 }
 
 EngineStats Batch::stats() const {
-  return {std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
+  return {std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
           int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_};
 }
 
@@ -54,6 +54,7 @@ bool Batch::step() {
   const auto error = failure_of([&] {
     busy = retire();
     admit();
+    busy = receive_pages() || busy;
     make_room();
     busy = run() || busy;
   });
@@ -62,6 +63,8 @@ bool Batch::step() {
   running_.splice(running_.end(), saving_);
   for (Sequence& sequence : running_) sequence.job().report(*error);
   running_.clear();
+  for (Import& import : importing_) import.job->report(*error);
+  importing_.clear();
   if (disk_) disk_->abandon_save();
   memory_full_ = false;
   return true;
@@ -69,9 +72,11 @@ bool Batch::step() {
 
 void Batch::cancel_all() {
   for (const auto& job : waiting_) job->report_end(0);
+  for (Import& import : importing_) import.job->report_end(0);
   running_.splice(running_.end(), saving_);
   for (Sequence& sequence : running_) sequence.job().report_end(0);
   waiting_.clear();
+  importing_.clear();
   running_.clear();
 }
 
@@ -111,6 +116,8 @@ void Batch::admit() {
     std::optional<Placement> placement;
     if (const auto error = failure_of([&] { placement = place(**job); })) {
       (*job)->report(*error);
+    } else if (placement && (*job)->awaits_pages()) {
+      importing_.emplace_back(std::move(*job), std::move(*placement));
     } else if (placement) {
       running_.emplace_back(shared_, std::move(*job), std::move(*placement));
     } else {
@@ -121,15 +128,30 @@ void Batch::admit() {
   }
 }
 
+// True if a job has stopped waiting for them.
+bool Batch::receive_pages() {
+  const size_t started = importing_.remove_if([&](Import& import) {
+    if (!import.receive(storage_)) return false;
+    running_.emplace_back(shared_, std::move(import.job), std::move(import.placement));
+    return true;
+  });
+  return started > 0;
+}
+
 // Whether a prefill under way is mostly work that this job needs too.
 bool Batch::shares_prefill(const Job& job) {
   if (reuse_ == Reuse::off) return false;
   const auto tokens = std::span(job.tokens()).first(job.reusable());
-  return std::any_of(running_.begin(), running_.end(), [&](Sequence& other) {
-    if (other.decoding() || !other.claim() || other.job().salt() != job.salt()) return false;
-    const int32_t gain = common_prefix(other.job().tokens(), tokens) - other.reused();
-    return gain >= std::max(kWorthWaitingFor, (other.job().length() - other.reused()) / 2);
-  });
+  const auto helps = [&](const Job& other, int32_t reused) {
+    if (other.salt() != job.salt()) return false;
+    const int32_t gain = common_prefix(other.tokens(), tokens) - reused;
+    return gain >= std::max(kWorthWaitingFor, (other.length() - reused) / 2);
+  };
+  return std::ranges::any_of(importing_,
+                             [&](const Import& other) { return helps(*other.job, other.reused); }) ||
+         std::ranges::any_of(running_, [&](Sequence& other) {
+           return !other.decoding() && other.claim() && helps(other.job(), other.reused());
+         });
 }
 
 std::optional<Placement> Batch::place(const Job& job) {
@@ -172,7 +194,7 @@ bool Batch::run() {
       claimants.push_back(&sequence);
     }
   }
-  if (claims.empty()) return running_.empty() && !waiting_.empty() && !memory_full_;
+  if (claims.empty()) return running_.empty() && importing_.empty() && !waiting_.empty() && !memory_full_;
   const std::vector<int32_t> granted = budget_.grant(claims);
   std::vector<Segment> segments;
   std::vector<Sequence*> owners;

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "cache/disk_cache.h"
+#include "engine/import.h"
 #include "engine/memory.h"
 #include "engine/sequence.h"
 #include "model/model.h"
@@ -33,6 +34,7 @@ class Batch {
  private:
   bool retire();
   void admit();
+  bool receive_pages();
   bool shares_prefill(const Job& job);
   std::optional<Placement> place(const Job& job);
   void make_room();
@@ -53,6 +55,7 @@ class Batch {
   StepBudget budget_;
   Shared shared_;
   std::list<std::unique_ptr<Job>> waiting_;
+  std::list<Import> importing_;
   std::list<Sequence> running_;  // oldest first
   std::list<Sequence> saving_;   // ended, and reported as such once on disk
   bool memory_full_ = false;     // no admission can succeed until a sequence leaves

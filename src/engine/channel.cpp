@@ -70,7 +70,19 @@ void Channel::cancel() {
   instruct([&] { cancelled_ = true; });
 }
 
+void Channel::supply(int32_t first, Bytes pages) {
+  if (!inbox_) fail(ErrorKind::invalid_argument, "the request awaits no pages");
+  inbox_->supply(first, pages);
+  doorbell_->ring();
+}
+
+void Channel::stop_waiting() {
+  if (inbox_) inbox_->close();
+  doorbell_->ring();
+}
+
 void Channel::send(Update update) {
+  if (inbox_ && update.finish_reason) inbox_->close();
   const std::lock_guard lock(mutex_);
   merge(unread_, std::move(update));
   has_news_ = true;
@@ -78,6 +90,7 @@ void Channel::send(Update update) {
 }
 
 void Channel::send(const Error& error) {
+  if (inbox_) inbox_->close();
   const std::lock_guard lock(mutex_);
   error_ = error;
   changed_.notify_all();

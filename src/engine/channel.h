@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/page_inbox.h"
 #include "hysparse/error.h"
 #include "hysparse/request.h"
 
@@ -32,14 +33,19 @@ void merge(Update& all, Update&& more);
 
 class Channel {
  public:
-  Channel(std::shared_ptr<Doorbell> doorbell, int32_t token_count)
-      : doorbell_(std::move(doorbell)), token_count_(token_count) {}
+  Channel(std::shared_ptr<Doorbell> doorbell, int32_t token_count, std::unique_ptr<PageInbox> inbox)
+      : doorbell_(std::move(doorbell)), token_count_(token_count), inbox_(std::move(inbox)) {}
+
+  // Null unless the request awaits pages.
+  PageInbox* inbox() const { return inbox_.get(); }
 
   // For the owner.
   std::optional<Update> next(std::optional<std::chrono::milliseconds> timeout);
   void allow(std::vector<uint32_t> mask);
   void finish_at(int64_t completion_tokens);
   void cancel();
+  void supply(int32_t first, Bytes pages);
+  void stop_waiting();
 
   // For the loop.
   void send(Update update);
@@ -55,6 +61,7 @@ class Channel {
 
   std::shared_ptr<Doorbell> doorbell_;
   int32_t token_count_;
+  std::unique_ptr<PageInbox> inbox_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Update unread_;

@@ -3,7 +3,9 @@
 #include <limits>
 
 #include "base/fail.h"
-#include "engine/loop.h"
+#include "engine/loaded_model.h"
+#include "engine/memory.h"
+#include "plan/cost.h"
 
 namespace hysparse {
 

@@ -24,6 +24,13 @@ void Generation::allow(std::vector<uint32_t> mask) { channel_->allow(std::move(m
 void Generation::finish_at(int64_t completion_tokens) { channel_->finish_at(completion_tokens); }
 void Generation::cancel() { channel_->cancel(); }
 
+std::optional<std::vector<Positions>> Generation::missing(std::chrono::milliseconds timeout) {
+  return channel_->inbox() != nullptr ? channel_->inbox()->missing(timeout) : std::vector<Positions>();
+}
+
+void Generation::supply(int32_t first, std::span<const std::byte> pages) { channel_->supply(first, pages); }
+void Generation::stop_waiting() { channel_->stop_waiting(); }
+
 Engine::Engine(const EngineOptions& options) : loop_(std::make_unique<Loop>(options)) {}
 Engine::Engine(Engine&&) noexcept = default;
 Engine& Engine::operator=(Engine&&) noexcept = default;

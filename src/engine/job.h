@@ -28,6 +28,9 @@ class Job {
   // Whether the last row may run: a masked request must have its mask.
   bool can_draw();
 
+  PageInbox* inbox() const { return channel_->inbox(); }
+  bool awaits_pages() const { return inbox() != nullptr && inbox()->open(); }
+
   // Why it has ended or is to end, if so.
   std::optional<FinishReason> ending();
 

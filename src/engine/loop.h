@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "engine/batch.h"
+#include "engine/loaded_model.h"
 
 namespace hysparse {
-
-BackendOptions backend_options(const EngineOptions& options);
 
 // Loads a model, and owns the thread that steps its batch.
 class Loop {
@@ -20,17 +19,14 @@ class Loop {
   ~Loop();
 
   std::shared_ptr<Channel> submit(Request request);
-  const EngineInfo& info() const { return info_; }
+  const EngineInfo& info() const { return loaded_.info; }
   EngineStats stats() const;
 
  private:
   void run();
 
-  EngineOptions options_;
-  ModelDescription model_;
-  std::unique_ptr<Backend> backend_;
-  std::unique_ptr<Batch> batch_;
-  EngineInfo info_;
+  LoadedModel loaded_;
+  Batch batch_;
   std::shared_ptr<Doorbell> doorbell_ = std::make_shared<Doorbell>();
   std::atomic<bool> stopping_ = false;
 

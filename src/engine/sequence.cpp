@@ -15,6 +15,9 @@ Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement pla
       cache_(std::move(placement)),
       reused_(static_cast<int32_t>(std::count(cache_.known.begin(), cache_.known.end(), true))) {
   job_->note_reuse(reused_);
+  // With only windows, no position lacks an entry, though the early ones never run.
+  if (std::ranges::none_of(shared.plan.caches, &CachePlan::grows))
+    cache_.known.assign(cache_.known.size(), true);
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
   passes_ = plan_passes(shared.plan, shared.schedule, cache_.known, job_->outputs_from(), snapshots);

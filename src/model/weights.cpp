@@ -4,9 +4,11 @@
 #include <array>
 #include <cmath>
 #include <map>
+#include <set>
 
 #include "base/units.h"
 #include "plan/cost.h"
+#include "plan/entries.h"
 
 namespace hysparse {
 namespace {
@@ -15,9 +17,10 @@ namespace {
 class Loader {
  public:
   Loader(Backend& backend, const Plan& plan, const Checkpoint* checkpoint, const WeightFormats& formats,
-         ModelWeights& weights)
+         ModelPart part, ModelWeights& weights)
       : backend_(backend), checkpoint_(checkpoint), formats_(formats), weights_(weights) {
     for (const TensorSpec& tensor : tensors_of(plan)) tensors_.emplace(tensor.name, tensor);
+    if (part == ModelPart::entries) wanted_ = entry_tensors(plan);
   }
 
   void check_room() const {
@@ -42,10 +45,13 @@ class Loader {
     const TensorSpec* tensor = find(name);
     if (tensor == nullptr) return nullptr;
     const MatrixShape shape = tensor->shape;
+    // What is left out still takes its seed, so that random weights are the same in each part.
+    if (shape.rows > 1) ++seed_;
+    if (left_out(name)) return nullptr;
     std::vector<float> values(shape.elements(), tensor->role == TensorRole::norm ? 1 : 0);
     if (checkpoint_ != nullptr || shape.rows > 1) {
       const Matrix matrix = checkpoint_ != nullptr ? checkpoint_->read(*tensor)
-                                                   : random_matrix(shape, {}, deviation(shape), ++seed_);
+                                                   : random_matrix(shape, {}, deviation(shape), seed_);
       for (int64_t row = 0; row < shape.rows; ++row) matrix.decode_row(row, &values[row * shape.cols]);
     }
     return put(values);
@@ -56,13 +62,15 @@ class Loader {
                        const std::string& lower = "") {
     const TensorSpec* tensor = find(name);
     if (tensor == nullptr) return nullptr;
+    ++seed_;
+    if (left_out(name)) return nullptr;
     MatrixShape shape = tensor->shape;
     if (!lower.empty()) shape.rows *= 2;
     std::shared_ptr<const Weight> weight;
     if (checkpoint_ == nullptr) {
       // Embeddings of unit size keep the rows distinct through all the layers.
       weight = backend_.random_weight(shape, format_for(*tensor, formats_, {DType::bf16}), use,
-                                      use == WeightUse::table ? 1 : deviation(shape), ++seed_);
+                                      use == WeightUse::table ? 1 : deviation(shape), seed_);
     } else {
       Matrix stored = checkpoint_->read(*tensor);
       if (!lower.empty())
@@ -84,6 +92,8 @@ class Loader {
  private:
   static float deviation(MatrixShape shape) { return 1 / std::sqrt(static_cast<float>(shape.cols)); }
 
+  bool left_out(const std::string& name) const { return wanted_ && !wanted_->contains(name); }
+
   const TensorSpec* find(const std::string& name) const {
     const auto found = tensors_.find(name);
     return found == tensors_.end() ? nullptr : &found->second;
@@ -101,6 +111,7 @@ class Loader {
     std::map<TensorRole, DType> stored;
     int64_t bytes = 0;
     for (const auto& [name, tensor] : tensors_) {
+      if (left_out(name)) continue;
       const auto [type, is_first] = stored.try_emplace(tensor.role, DType::bf16);
       if (is_first && checkpoint_ != nullptr) type->second = checkpoint_->read(tensor).format.type;
       bytes += matrix_bytes(tensor.shape, format_for(tensor, formats, {type->second}));
@@ -113,6 +124,7 @@ class Loader {
   WeightFormats formats_;
   ModelWeights& weights_;
   std::map<std::string, TensorSpec> tensors_;
+  std::optional<std::set<std::string>> wanted_;  // nothing for all
   uint64_t seed_ = 0;
 };
 
@@ -149,9 +161,9 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
 }  // namespace
 
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
-                          const WeightFormats& formats) {
+                          const WeightFormats& formats, ModelPart part) {
   ModelWeights weights;
-  Loader load(backend, plan, checkpoint, formats, weights);
+  Loader load(backend, plan, checkpoint, formats, part, weights);
   load.check_room();
   weights.embedding = load.matrix("model.embed_tokens.weight", WeightUse::table);
   for (int layer = 0; layer < plan.layer_count(); ++layer) {

@@ -76,8 +76,11 @@ struct ModelWeights {
   std::vector<std::shared_ptr<const void>> owned;
 };
 
+// `entries` is what the growing caches' entries take: see plan/entries.h. The other weights are null.
+enum class ModelPart { whole, entries };
+
 // Without a checkpoint the weights are random, and scaled so that routing spreads over the experts.
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
-                          const WeightFormats& formats);
+                          const WeightFormats& formats, ModelPart part);
 
 }  // namespace hysparse

@@ -1,0 +1,68 @@
+#include "engine/loaded_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/integers.h"
+#include "engine/validate.h"
+
+namespace hysparse {
+namespace {
+
+// Positions are 32-bit, and rounded up to a power of two for a step's bound.
+constexpr int64_t kLongestContext = int64_t{1} << 30;
+
+uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
+                     const BackendTraits& traits) {
+  uint64_t identity = checkpoint != nullptr ? checkpoint->fingerprint() : 0;
+  for (const char letter : checkpoint != nullptr ? options.rope_scaling
+                                                 : concat(options.model, traits.name, options.rope_scaling)) {
+    identity = random_bits(identity, static_cast<unsigned char>(letter));
+  }
+  for (const int setting : {static_cast<int>(traits.activation_type), static_cast<int>(traits.cache_type),
+                            static_cast<int>(options.kv_dtype), static_cast<int>(options.quantize.dense),
+                            static_cast<int>(options.quantize.experts), options.quantize.group_size,
+                            options.quantize_activations ? static_cast<int>(traits.device) : -1}) {
+    identity = random_bits(identity, setting);
+  }
+  return identity;
+}
+
+}  // namespace
+
+BackendOptions backend_options(const EngineOptions& options) {
+  return {options.dtype, options.threads, options.portable_kernels, options.quantize_activations};
+}
+
+LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given)
+    : options(std::move(wanted)), backend(std::move(given)) {
+  validate(options);
+  description = describe_model(options.model, options.rope_scaling);
+  const Plan& plan = description.plan;
+  if (options.max_context > plan.max_context) {
+    fail(ErrorKind::invalid_argument, "max_context is ", options.max_context, ", but the model's limit is ",
+         plan.max_context);
+  }
+  if (options.token_count == 0 || options.token_count > plan.vocab_size)
+    options.token_count = plan.vocab_size;
+  const auto checkpoint =
+      options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
+  if (!backend) backend = open_backend(options.device, backend_options(options));
+  const BackendTraits& traits = backend->traits();
+
+  weights = load_weights(*backend, plan, checkpoint.get(), options.quantize, part);
+  if (part == ModelPart::entries || options.accept_pages || !options.cache_dir.empty())
+    identity = identity_of(options, checkpoint.get(), traits);
+
+  info.device = traits.device;
+  info.device_name = traits.name;
+  info.dtype = traits.cache_type == DType::f32 ? Precision::f32 : Precision::bf16;
+  info.vocab_size = plan.vocab_size;
+  info.max_context =
+      std::min(kLongestContext, options.max_context > 0 ? options.max_context : plan.max_context);
+  info.weight_bytes = weights.bytes;
+  info.eos_tokens = description.eos_tokens;
+}
+
+}  // namespace hysparse

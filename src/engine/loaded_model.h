@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "hysparse/engine.h"
+#include "model/weights.h"
+
+namespace hysparse {
+
+BackendOptions backend_options(const EngineOptions& options);
+
+// Checked options, the back end that they name, and the model's weights in it.
+struct LoadedModel {
+  // With no `given` back end, it opens one.
+  LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given = nullptr);
+
+  EngineOptions options;
+  ModelDescription description;
+  std::unique_ptr<Backend> backend;
+  ModelWeights weights;
+  // A hash of all that decides a cache entry's bytes, beyond rounding. 0 if entries never leave or arrive.
+  uint64_t identity = 0;
+  EngineInfo info;  // but for what depends on the caches
+};
+
+}  // namespace hysparse
