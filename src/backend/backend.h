@@ -62,6 +62,8 @@ class Backend {
   virtual void mix_norm(const MixNorm& op) = 0;
   virtual void mix_blocks(const MixBlocks& op) = 0;
   virtual void add_update(const AddUpdate& op) = 0;
+  virtual void measure_update(const MeasureUpdate& op) = 0;
+  virtual void permute_rows(const PermuteRows& op) = 0;
   virtual void gate_rows(const GateRows& op) = 0;
   virtual void gate_by_match(const GateByMatch& op) = 0;
   virtual void convolve(const Convolve& op) = 0;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <span>
 
 #include "backend/views.h"
@@ -57,6 +58,28 @@ struct AddUpdate {
   float epsilon = 0;
   const float* scale = nullptr;
   Rows copy;
+};
+
+// What tells whether a row is done.
+struct Progress {
+  float entropy = 0;  // the mean over the heads
+  float change = 0;   // |update| / |sums| before the update, or 0 if the sums are all zero
+};
+
+// Adds an FFN's update to the stream, and measures it.
+struct MeasureUpdate {
+  Rows sums;  // f32
+  Rows update;
+  const float* update_norm = nullptr;  // as in MixNorm
+  float epsilon = 0;
+  Rows entropies;              // f32, [rows, heads]
+  Progress* output = nullptr;  // for each row; optional
+};
+
+// In place: row i becomes what row order[i] was.
+struct PermuteRows {
+  Rows rows;  // f32, or any other words of 32 bits
+  const int32_t* order = nullptr;
 };
 
 // output = activation(gates) ⊙ values. It may be `gates`.
@@ -133,6 +156,14 @@ struct RotateStore {
   float epsilon = 0;
 };
 
+// A KV head whose bit is set in Span::frozen_heads[layer] reads only the first and the last positions. Only
+// for dense reads of growing caches that do not select.
+struct FrozenReads {
+  int layer = 0;
+  int first = 0;
+  int recent = 0;  // counting the reader itself; 0 if no head is frozen. Else every span has `frozen_heads`.
+};
+
 // Attention of each row over its own position and earlier ones, whose entries are already stored.
 struct Attend {
   Rows queries;  // [rows, heads * key_dim]
@@ -147,6 +178,19 @@ struct Attend {
   Rows output;                   // [rows, heads * value_dim]
   // A key weighs max(score, 0)², not exp(score), and selection ranks scores, not probabilities. Needs sinks.
   bool squared = false;
+  FrozenReads frozen;
+  const int32_t* selection_heads = nullptr;  // [KV head]: whose list each one reads; null for its own
+  // f32, [rows, heads]: the entropy of each softmax, its sink included, over the logarithm of the number of
+  // entries read, or of 2 if that is one. Not with `squared`.
+  Rows entropies;
+};
+
+// A row and KV head takes round(wanted[row] * (1 + entropy_weight * (2 e - 1))) tokens, but at least `least`
+// and at most the plan's. e is the mean entropy of its query heads. Only for blocks of one token.
+struct SelectionBudget {
+  const float* wanted = nullptr;  // null takes the plan's number
+  int least = 0;
+  float entropy_weight = 0;  // if not 0, the attention has `entropies`
 };
 
 // Full attention that also selects for its first `rows` rows, which end where a span does.
@@ -155,7 +199,10 @@ struct AttendSelect {
   SelectionPlan plan;
   int rows = 0;
   SelectionView output;
+  SelectionBudget budget;
 };
+
+constexpr int32_t kNoExpert = -1;
 
 // Chooses the experts with the best score + bias, the lower index on a tie, best first.
 struct Route {
@@ -165,6 +212,9 @@ struct Route {
   RoutingPlan plan;
   int32_t* experts = nullptr;  // [rows, chosen]
   float* weights = nullptr;    // [rows, chosen]
+  // If below 1, only the fewest first experts that hold this share of the weights stay. Theirs are scaled up
+  // to the same sum, and the others become kNoExpert with a weight of 0.
+  float kept_mass = 1;
 };
 
 // down * (activation(gate * input) ⊙ (up * input))
@@ -175,6 +225,22 @@ struct GatedWeights {
   explicit operator bool() const { return gate_up != nullptr; }
 };
 
+// Each row leaves out some groups of neurons of the dense FFN, whose weights it then need not read. A group's
+// score is the mean of |activation(gate)|. Of the groups that score below `threshold` times the root mean
+// square of the row's scores, the `most` lowest are left out; the higher index goes first on a tie.
+struct NeuronSkipping {
+  int group = 0;        // 1 or 16, which divides the width; 0 skips nothing
+  float threshold = 0;  // may be kAnyScore
+  int most = 0;
+  // If set, scores take second * (first * input) for the gate, whose rows are then skipped too.
+  const Weight* predictor_first = nullptr;   // [rank, hidden]
+  const Weight* predictor_second = nullptr;  // [width, rank]
+  int32_t* skipped = nullptr;                // for each row, the groups left out; optional
+};
+
+// Every score is below this, even in a row of zeros, so exactly `most` groups are left out.
+constexpr float kAnyScore = std::numeric_limits<float>::infinity();
+
 // The dense FFN plus the weighted sum of each row's experts. Either may be absent.
 struct FeedForward {
   Rows input;
@@ -182,9 +248,10 @@ struct FeedForward {
   GatedWeights dense;
   GatedWeights experts;
   int chosen = 0;
-  const int32_t* chosen_experts = nullptr;  // [rows, chosen], distinct within a row
+  const int32_t* chosen_experts = nullptr;  // [rows, chosen], distinct within a row, or kNoExpert
   const float* chosen_weights = nullptr;
   Rows output;
+  NeuronSkipping skipping;
 };
 
 // logit = (logit > 0 ? logit / divisor : logit * divisor) + offset

@@ -39,7 +39,7 @@ struct CacheView {
 
 constexpr int32_t kNoSlot = -1;
 
-// Consecutive rows that hold consecutive positions of one sequence.
+// Consecutive rows that hold consecutive positions of one sequence, unless Spans::positions says otherwise.
 struct Span {
   int32_t first_row = 0;
   int32_t rows = 0;
@@ -47,6 +47,7 @@ struct Span {
   int32_t window_start = 0;
   const int32_t* growing_slots = nullptr;  // position p is in slot growing_slots[p]...
   const int32_t* window_slots = nullptr;   // ...and in window caches, in window_slots[p - window_start]
+  const uint64_t* frozen_heads = nullptr;  // for each layer, a bit for each KV head; see FrozenReads
 };
 
 // The spans that cover an operation's rows, in the rows' order.
@@ -56,6 +57,8 @@ struct Spans {
   // launch may depend only on `first_row`, `rows` and `context_bound`.
   std::span<const Span> host;
   int32_t context_bound = 0;  // no row's position reaches this
+  // Of each row, once some have left. Within a span they ascend from `first_position`, with gaps.
+  const int32_t* positions = nullptr;
 };
 
 // For each row and KV head, the slots that sparse reads attend to, in any order.
@@ -69,7 +72,18 @@ enum class WeightUse {
   product,
   table,    // rows are looked up, and it may serve in products too
   gate_up,  // of a gated FFN: in each matrix, the gate's rows and then as many of the up projection
+  // The two matrices of a dense FFN that may be given a NeuronSkipping with groups of 1, or of 16. They serve
+  // without one too, from the same single copy.
+  gate_up_by_neuron,
+  down_by_neuron,
+  gate_up_by_group,
+  down_by_group,
 };
+
+constexpr bool is_gate_up(WeightUse use) {
+  return use == WeightUse::gate_up || use == WeightUse::gate_up_by_neuron ||
+         use == WeightUse::gate_up_by_group;
+}
 
 // A matrix in the layout that its back end prefers.
 class Weight {

@@ -61,7 +61,8 @@ struct SelectionPlan {
   int capacity() const { return tokens + recent; }
 };
 
-enum class Activation { silu, gelu_tanh, relu };
+// relu_squared has no gate: GatedWeights::gate_up is then the up projection alone.
+enum class Activation { silu, gelu_tanh, relu_squared };
 enum class RouterScore { sigmoid, softmax };
 
 struct RoutingPlan {
@@ -79,6 +80,7 @@ struct FfnPlan {
   int expert_width = 0;
   RoutingPlan routing;
 
+  bool gated() const { return activation != Activation::relu_squared; }
   bool routed() const { return routing.experts > 0; }
 };
 

@@ -49,7 +49,7 @@ TEST_P(LookupOperations, AddUpdate) {
 }
 
 TEST_P(LookupOperations, GateRows) {
-  for (const Activation activation : {Activation::silu, Activation::gelu_tanh, Activation::relu}) {
+  for (const Activation activation : {Activation::silu, Activation::gelu_tanh, Activation::relu_squared}) {
     expect_agreement(1, [&](Rig& rig) {
       const Rows gates = rig.input(7, 301, 2);
       rig->gate_rows({gates, rig.input(7, 301, 1, DType::f32), activation, gates});

@@ -104,7 +104,7 @@ TEST_P(Products, FeedForward) {
   for (const FfnCase shape : {FfnCase{1, 48, 80, 5, 3, 16},
                               {41, 48, 0, 5, 3, 16},
                               {6, 45, 27, 0, 0, 0, Activation::gelu_tanh},
-                              {5, 64, 64, 3, 2, 32, Activation::relu},
+                              {5, 64, 64, 3, 2, 32, Activation::relu_squared},
                               {1, 256, 128, 6, 2, 128},
                               {8, 128, 128, 6, 2, 128},
                               {40, 128, 64, 3, 2, 64, Activation::gelu_tanh}}) {

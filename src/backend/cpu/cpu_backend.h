@@ -25,6 +25,8 @@ class CpuBackend final : public HostBackend {
   void mix_norm(const MixNorm& op) override;
   void mix_blocks(const MixBlocks& op) override;
   void add_update(const AddUpdate& op) override;
+  void measure_update(const MeasureUpdate& op) override;
+  void permute_rows(const PermuteRows& op) override;
   void gate_rows(const GateRows& op) override;
   void gate_by_match(const GateByMatch& op) override;
   void convolve(const Convolve& op) override;

@@ -60,7 +60,7 @@ std::shared_ptr<std::byte> WeightArena::allocate(int64_t bytes) {
 
 PackedWeight::PackedWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
     : Weight(source.shape, source.format),
-      gated_(use == WeightUse::gate_up),
+      gated_(is_gate_up(use)),
       scale_type_(narrowest_exact_type(source.scales)),
       word_bytes_(bytes_of(format().type, round_up<int64_t>(shape().cols, kInputGroup) * kPanelWidth)),
       scale_bytes_(bytes_of(scale_type_, int64_t{source.groups()} * kPanelWidth)),

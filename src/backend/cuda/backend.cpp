@@ -77,6 +77,8 @@ class CudaBackend final : public Backend {
   void mix_norm(const MixNorm& op) override { cuda::mix_norm(context_, op); }
   void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(context_, op); }
   void add_update(const AddUpdate& op) override { cuda::add_update(context_, op); }
+  void measure_update(const MeasureUpdate& op) override { cuda::measure_update(context_, op); }
+  void permute_rows(const PermuteRows& op) override { cuda::permute_rows(context_, op); }
   void gate_rows(const GateRows& op) override { cuda::gate_rows(context_, op); }
   void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(context_, op); }
   void convolve(const Convolve& op) override { cuda::convolve(context_, op); }

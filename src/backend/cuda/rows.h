@@ -9,6 +9,8 @@ namespace hysparse::cuda {
 void mix_norm(Context& context, const MixNorm& op);
 void mix_blocks(Context& context, const MixBlocks& op);
 void add_update(Context& context, const AddUpdate& op);
+void measure_update(Context& context, const MeasureUpdate& op);
+void permute_rows(Context& context, const PermuteRows& op);
 void gate_rows(Context& context, const GateRows& op);
 void gate_by_match(Context& context, const GateByMatch& op);
 void convolve(Context& context, const Convolve& op);

@@ -23,22 +23,33 @@ void for_each_group(const Attend& op, int rows, Visit visit) {
   for (const Span& span : op.spans.host) {
     for (int i = 0; i < span.rows && span.first_row + i < rows; ++i) {
       for (int kv = 0; kv < op.cache.heads; ++kv) {
-        visit(Group{span, span.first_row + i, span.first_position + i, kv, kv * size, (kv + 1) * size});
+        const int row = span.first_row + i;
+        const int position =
+            op.spans.positions != nullptr ? op.spans.positions[row] : span.first_position + i;
+        visit(Group{span, row, position, kv, kv * size, (kv + 1) * size});
       }
     }
   }
 }
 
-std::span<const int32_t> slots_read(const Attend& op, const Group& group) {
+std::vector<int32_t> slots_read(const Attend& op, const Group& group) {
   if (op.selection.slots != nullptr) {
-    const int64_t index = group.row * op.cache.heads + group.kv_head;
-    return {op.selection.slots + index * op.selection.capacity,
-            static_cast<size_t>(op.selection.counts[index])};
+    const int64_t index = group.row * op.cache.heads +
+                          (op.selection_heads != nullptr ? op.selection_heads[group.kv_head] : group.kv_head);
+    const int32_t* list = op.selection.slots + index * op.selection.capacity;
+    return {list, list + op.selection.counts[index]};
   }
-  if (op.window == 0) return {group.span.growing_slots, static_cast<size_t>(group.position) + 1};
-  const int first = std::max(0, group.position - op.window + 1);
-  return {group.span.window_slots + (first - group.span.window_start),
-          static_cast<size_t>(group.position + 1 - first)};
+  const Span& span = group.span;
+  const int end = group.position + 1;
+  if (op.window > 0) {
+    return {span.window_slots + (std::max(0, end - op.window) - span.window_start),
+            span.window_slots + (end - span.window_start)};
+  }
+  std::vector<int32_t> slots(span.growing_slots, span.growing_slots + end);
+  const bool frozen = op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> group.kv_head & 1) != 0;
+  if (frozen && op.frozen.first + op.frozen.recent < end)
+    slots.erase(slots.begin() + op.frozen.first, slots.end() - op.frozen.recent);
+  return slots;
 }
 
 // One for each slot read.
@@ -68,9 +79,16 @@ void attend_head(const Attend& op, const Group& group, int64_t head) {
   const CacheView& cache = op.cache;
   const int dim = cache.value_dim;
   const Vector weights = probabilities(op, group, head);
+  const std::vector<int32_t> slots = slots_read(op, group);
+  if (op.entropies) {
+    double entropy = 0;
+    for (const double weight : weights) entropy -= weight > 0 ? weight * std::log(weight) : 0;
+    store(DType::f32, op.entropies.row(group.row), head,
+          {entropy / std::log(std::max<size_t>(slots.size(), 2))});
+  }
   Vector output(dim);
   auto weight = weights.begin();
-  for (const int64_t slot : slots_read(op, group)) {
+  for (const int64_t slot : slots) {
     add_scaled(output, *weight++,
                load(cache.type, cache.values, (slot * cache.heads + group.kv_head) * dim, dim));
   }
@@ -83,6 +101,18 @@ void attend_head(const Attend& op, const Group& group, int64_t head) {
   store(op.output.type, op.output.row(group.row), head * dim, output);
 }
 
+int blocks_taken(const AttendSelect& op, const Group& group) {
+  const SelectionBudget& budget = op.budget;
+  if (budget.wanted == nullptr) return op.plan.tokens / op.plan.block;
+  double wanted = budget.wanted[group.row];
+  if (budget.entropy_weight != 0) {
+    const Vector entropies = load(DType::f32, op.attend.entropies.row(group.row), group.first_head,
+                                  group.end_head - group.first_head);
+    wanted *= 1 + budget.entropy_weight * (2 * mean(entropies) - 1);
+  }
+  return static_cast<int>(std::clamp<double>(std::round(wanted), budget.least, op.plan.tokens));
+}
+
 void select(const AttendSelect& op, const Group& group) {
   const int block = op.plan.block;
   const int candidates = std::max(0, group.position + 1 - op.plan.recent);
@@ -92,7 +122,7 @@ void select(const AttendSelect& op, const Group& group) {
     for (int j = 0; j < candidates; ++j) scores[j / block] = std::max(scores[j / block], weights[j]);
   }
   std::vector<int> best = ranking(scores);
-  best.resize(std::min<size_t>(best.size(), op.plan.tokens / block));
+  best.resize(std::min<size_t>(best.size(), blocks_taken(op, group)));
 
   const int64_t index = group.row * op.attend.cache.heads + group.kv_head;
   int32_t* slots = op.output.slots + index * op.output.capacity;

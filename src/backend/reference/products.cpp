@@ -30,16 +30,40 @@ Vector multiply(const Weight* weight, const Vector& input, int64_t expert = 0) {
 }
 
 double activate(Activation activation, double x) {
-  if (activation == Activation::relu) return std::max(x, 0.0);
+  if (activation == Activation::relu_squared) return std::max(x, 0.0);
   if (activation == Activation::silu) return x * sigmoid(x);
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
-Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vector& input, int expert = 0) {
+// For each neuron, whether it is left out.
+std::vector<bool> skipped_neurons(const FeedForward& op, const Vector& input) {
+  const NeuronSkipping& rule = op.skipping;
+  const int width = op.dense.down->shape().cols;
+  Vector gates = rule.predictor_first != nullptr
+                     ? multiply(rule.predictor_second, multiply(rule.predictor_first, input))
+                     : multiply(op.dense.gate_up, input);
+  for (double& gate : gates) gate = std::fabs(activate(op.activation, gate));
+  Vector scores;
+  for (int first = 0; first < width; first += rule.group)
+    scores.push_back(mean(std::span(gates).subspan(first, rule.group)));
+  const double bar =
+      rule.threshold * std::sqrt(dot(scores, scores.data()) / static_cast<double>(scores.size()));
+  const std::vector<int> order = ranking(scores);
+  std::vector<bool> skipped(width);
+  for (const int64_t group : std::span(order).last(rule.most)) {
+    if (rule.threshold == kAnyScore || scores[group] < bar)
+      std::fill_n(skipped.begin() + group * rule.group, rule.group, true);
+  }
+  return skipped;
+}
+
+Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vector& input, int expert,
+                 const std::vector<bool>& skipped = {}) {
   const Vector gate_up = multiply(weights.gate_up, input, expert);
   Vector hidden(gate_up.size() / 2);
   for (size_t i = 0; i < hidden.size(); ++i)
     hidden[i] = activate(activation, gate_up[i]) * gate_up[hidden.size() + i];
+  for (size_t i = 0; i < skipped.size(); ++i) hidden[i] = skipped[i] ? 0 : hidden[i];
   return multiply(weights.down, hidden, expert);
 }
 
@@ -101,10 +125,15 @@ void ReferenceBackend::route(const Route& op) {
     const std::vector<int> order = ranking(biased);
     double total = 0;
     for (int i = 0; i < op.plan.chosen; ++i) total += scores[order[i]];
+    int kept = 0;
+    double mass = 0;
+    do {
+      mass += scores[order[kept++]];
+    } while (kept < op.plan.chosen && (op.kept_mass >= 1 || mass < op.kept_mass * total));
+    const double factor = (op.plan.normalize ? 1 : total) / mass * op.plan.scale;
     for (int i = 0; i < op.plan.chosen; ++i) {
-      op.experts[row * op.plan.chosen + i] = order[i];
-      op.weights[row * op.plan.chosen + i] =
-          static_cast<float>(scores[order[i]] / (op.plan.normalize ? total : 1) * op.plan.scale);
+      op.experts[row * op.plan.chosen + i] = i < kept ? order[i] : kNoExpert;
+      op.weights[row * op.plan.chosen + i] = i < kept ? static_cast<float>(scores[order[i]] * factor) : 0;
     }
   }
 }
@@ -112,8 +141,15 @@ void ReferenceBackend::route(const Route& op) {
 void ReferenceBackend::feed_forward(const FeedForward& op) {
   for (int64_t row = 0; row < op.input.rows; ++row) {
     const Vector input = load(op.input, row);
-    Vector output = op.dense ? gated_ffn(op.dense, op.activation, input) : Vector(op.output.cols);
+    const std::vector<bool> skipped =
+        op.skipping.group > 0 ? skipped_neurons(op, input) : std::vector<bool>();
+    if (op.skipping.skipped != nullptr) {
+      op.skipping.skipped[row] =
+          static_cast<int32_t>(std::count(skipped.begin(), skipped.end(), true) / op.skipping.group);
+    }
+    Vector output = op.dense ? gated_ffn(op.dense, op.activation, input, 0, skipped) : Vector(op.output.cols);
     for (int64_t i = row * op.chosen; i < (row + 1) * op.chosen; ++i) {
+      if (op.chosen_experts[i] == kNoExpert) continue;
       add_scaled(output, op.chosen_weights[i],
                  gated_ffn(op.experts, op.activation, input, op.chosen_experts[i]));
     }

@@ -39,6 +39,10 @@ double dot(const Vector& a, const T* b) {
   return std::inner_product(a.begin(), a.end(), b, 0.0);
 }
 
+inline double mean(std::span<const double> x) {
+  return std::accumulate(x.begin(), x.end(), 0.0) / static_cast<double>(x.size());
+}
+
 inline Vector rms(Vector x, double epsilon) {
   const double root = std::sqrt(dot(x, x.data()) / static_cast<double>(x.size()) + epsilon);
   for (double& value : x) value /= root;

@@ -50,7 +50,8 @@ FfnPlan embla_ffn(const Json& config, int layer) {
   const bool routed = per_layer(config, "mlp_layer_types")[layer].choice({"dense", "sparse"}) == 1;
   FfnPlan ffn = routed ? routed_ffn(config, config["num_experts"]) : dense_ffn(config);
   if (routed) ffn.dense_width = config["shared_expert_intermediate_size"].size();
-  ffn.activation = Activation::relu;  // relu(x)² is relu(x) · x: a gated FFN whose two matrices are equal
+  ffn.activation =
+      Activation::relu_squared;  // relu(x)² is relu(x) · x: a gated FFN whose two matrices are equal
   return ffn;
 }
 

@@ -171,7 +171,7 @@ inline void activate(Activation activation, int rows, float* tile) {
     for (int at = 0; at < kPanelWidth; at += kLanes) {
       const Floats x = load(tile + at);
       const Floats gate = sigmoid_of(hn::Mul(x, hn::MulAdd(hn::Mul(cubic, x), x, linear)));
-      const Floats active = activation == Activation::relu ? hn::Max(x, splat(0)) : hn::Mul(x, gate);
+      const Floats active = activation == Activation::relu_squared ? hn::Max(x, splat(0)) : hn::Mul(x, gate);
       store(hn::Mul(active, load(tile + kPanelWidth + at)), tile + at);
     }
   }

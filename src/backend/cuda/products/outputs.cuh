@@ -9,7 +9,7 @@ namespace hysparse::cuda {
 // Every activation is x times a sigmoid. ReLU's is so steep that it is a step.
 __device__ inline float gated(Activation activation, float gate, float up) {
   const bool gelu = activation == Activation::gelu_tanh;
-  const float slope = gelu ? 1.5957691216F : activation == Activation::relu ? 1e30F : 1;
+  const float slope = gelu ? 1.5957691216F : activation == Activation::relu_squared ? 1e30F : 1;
   return up * gate * gate_of(gate * (slope + (gelu ? 0.0713548163F : 0) * gate * gate));
 }
 

@@ -13,7 +13,7 @@ class DeviceWeight final : public Weight {
             .tiles = 2 * ceil_div(shape.rows, kStripRows),
             .blocks = round_up(ceil_div(shape.cols, kBlockCols), blocks_in_turn(format.type)),
             .packed = packed,
-            .gated = use == WeightUse::gate_up};
+            .gated = is_gate_up(use)};
     if (format.quantized()) {
       view.group = format.group;
       view.groups = shape.cols / format.group;
