@@ -76,11 +76,21 @@ struct EngineInfo {
   std::vector<Token> eos_tokens;
 };
 
+// What a skipping policy has done so far.
+struct SkippingStats {
+  std::vector<int64_t> depths;  // element n: the tokens that went through n layers; empty without a policy
+  int64_t requested_fallbacks = 0;
+  int64_t low_confidence_fallbacks = 0;
+  int64_t out_of_range_fallbacks = 0;
+  bool drifting = false;  // many recent requests were unlike the calibration's data
+};
+
 struct EngineStats {
   int64_t running = 0;
   int64_t waiting = 0;
   int64_t cache_tokens = 0;  // held in memory now
   int64_t preemptions = 0;
+  SkippingStats skipping;
 };
 
 // A loaded model, and a thread that runs its requests in batches. Thread-safe.

@@ -63,6 +63,8 @@ struct EngineOptions {
   int64_t cache_dir_bytes = int64_t{16} << 30;
   Speculation speculation = Speculation::on;
   bool accept_pages = false;  // from a Prefiller; loading then hashes the weights
+  std::string policy;         // a file that says what work to skip, which changes the output; empty: none
+  std::string trace;          // where to write what the policy skips, as JSONL; empty: nowhere
 };
 
 }  // namespace hysparse

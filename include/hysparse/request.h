@@ -36,6 +36,10 @@ struct Request {
   bool masked = false;        // each token waits for Generation::allow
   std::string cache_salt;     // requests share caches only if this is equal
   bool awaits_pages = false;  // prefill waits for Generation::supply
+  // If not 0, `prompt_logprobs` covers only the prompt's last so many tokens. A skipping policy treats the
+  // tokens that are scored as generated ones.
+  int64_t scored_tokens = 0;
+  bool full_compute = false;  // ignore the engine's skipping policy
 };
 
 struct Alternative {
@@ -52,6 +56,9 @@ struct ScoredToken {
 
 enum class FinishReason { stop, length, cancelled };
 
+// Why a request got full compute from an engine with a skipping policy.
+enum class Fallback { none, requested, low_confidence, out_of_range };
+
 struct Usage {
   int64_t prompt_tokens = 0;
   int64_t completion_tokens = 0;
@@ -61,12 +68,13 @@ struct Usage {
   double decode_seconds = 0;
   int64_t drafted_tokens = 0;   // guesses of the multi-token-prediction layer that were checked...
   int64_t accepted_tokens = 0;  // ...and were right
+  Fallback fallback = Fallback::none;
 };
 
 // What happened to a request since the last update.
 struct Update {
   int64_t prefilled_tokens = 0;              // of the prompt, in all
-  std::vector<ScoredToken> prompt_logprobs;  // the next ones, starting at the prompt's second token
+  std::vector<ScoredToken> prompt_logprobs;  // the next ones, from the prompt's second token by default
   std::vector<ScoredToken> tokens;           // the next ones; a stop token is the last of them
   std::optional<FinishReason> finish_reason;
   Usage usage;  // so far
