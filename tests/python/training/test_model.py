@@ -57,9 +57,7 @@ def test_upper_layers_compute_only_the_tail():
 
 def test_the_engine_reads_what_is_saved(tmp_path):
     torch.manual_seed(0)
-    config = HySparseConfig(
-        hidden_size=32, kv_bridge={3: 1}, sliding_window=8, sparse_top_k=8, initializer_range=0.2
-    )
+    config = HySparseConfig(hidden_size=32, kv_bridge={3: 1}, sliding_window=8, sparse_top_k=8, initializer_range=0.2)
     model, ids = HySparseForCausalLM(config), torch.randint(256, (60,)).tolist()
     model.save_pretrained(tmp_path)
     with hysparse.Engine(model=str(tmp_path), device="reference") as engine:
