@@ -97,7 +97,13 @@ def eval(
         rows = run_tasks(tasks, model, settings, record, parallel, lambda: show(next(done), 0))
 
     if as_json:
-        about = {"model": model.name, "url": url, "options": changed, "seed": seed, "evaluator": evaluator}
+        about: dict[str, object] = {
+            "model": model.name,
+            "url": url,
+            "options": changed,
+            "seed": seed,
+            "evaluator": evaluator,
+        }
         about |= {"data": settings.data, "results": [dataclasses.asdict(row) for row in rows]}
         print(json.dumps(about, default=str))
     else:
