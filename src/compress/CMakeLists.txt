@@ -1,1 +1,1 @@
-hysparse_layer(compress USES hysparse_checkpoint)
+hysparse_layer(compress USES hysparse_engine)
