@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
+
+#include "backend/cpu/ranking.h"
+#include "backend/cpu/rows.h"
 
 namespace hysparse::cpu {
 namespace {
@@ -13,6 +17,27 @@ constexpr int kFewPairs = 8;  // up to which tokens are better taken one at a ti
 constexpr int kAttentionTasksPerThread = 4;
 constexpr int kLeastPieceKeys = 2 * kKeyTile;
 constexpr int64_t kMaximaFloats = int64_t{8} << 20;
+
+// A pair's moment, had its scores been taken from a higher peak than its own.
+float moment_about(const Softmax& softmax, int64_t pair, float peak) {
+  const float fall = softmax.peaks[pair] - peak;
+  const float decay = std::exp(fall);
+  return decay > 0 ? (softmax.moments[pair] + softmax.masses[pair] * fall) * decay : 0;
+}
+
+// Without a sink, `sink` is kNever.
+float entropy_of(const Softmax& softmax, int64_t pair, float sink) {
+  const float peak = std::max(softmax.peaks[pair], sink);
+  const float sunk = std::exp(sink - peak);
+  const float mass = softmax.masses[pair] * std::exp(softmax.peaks[pair] - peak) + sunk;
+  const float moment = moment_about(softmax, pair, peak) + (sunk > 0 ? sunk * (sink - peak) : 0);
+  return mass == 0 ? 0 : std::log(mass) - moment / mass;
+}
+
+int keys_seen(const AttentionTask& task, int token) {
+  const int end = std::min(task.keys.count, task.last_visible + task.shift(token) + 1);
+  return end - std::max(0, task.first_visible + task.shift(token) - task.keys.leading);
+}
 
 }  // namespace
 
@@ -30,10 +55,11 @@ void Attention::run(const AttendSelect& op) {
 void Attention::add_span(const Span& span) {
   const Attend& op = op_->attend;
   const int rows = std::min(span.rows, op.queries.rows - span.first_row);
+  if (rows <= 0) return;
   const bool selects = span.first_row < op_->rows;
   int64_t most = op.selection.slots != nullptr || rows * heads_ <= kFewPairs ? 1 : kBlockPairs / heads_;
   if (selects)
-    most = std::min(most, kMaximaFloats / heads_ / ceil_div(span.first_position + span.rows, kMaximaTile));
+    most = std::min(most, kMaximaFloats / heads_ / ceil_div(position_of(span, rows - 1) + 1, kMaximaTile));
   const auto step = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMostTokens)));
   for (int kv_head = 0; kv_head < op.cache.heads; ++kv_head) {
     for (int offset = 0; offset < rows; offset += step) {
@@ -52,22 +78,30 @@ void Attention::add_span(const Span& span) {
   }
 }
 
+int Attention::position_of(const Span& span, int offset) const {
+  const int32_t* positions = op_->attend.spans.positions;
+  return positions != nullptr ? positions[span.first_row + offset] : span.first_position + offset;
+}
+
 Attention::Block Attention::make_block(const Span& span, int offset, int tokens, int kv_head) const {
   const Attend& op = op_->attend;
   const int row = span.first_row + offset;
-  const int position = span.first_position + offset;
+  const int position = position_of(span, offset);
+  const int end = position_of(span, offset + tokens - 1) + 1;
   AttentionTask task{.queries = static_cast<const float*>(op.queries.row(row)) +
                                 int64_t{kv_head} * heads_ * op.cache.key_dim,
                      .token_stride = op.queries.cols,
                      .tokens = tokens,
                      .heads = heads_,
                      .scale = op.scale,
-                     .keys = {&op.cache, kv_head, span.growing_slots, position + tokens},
-                     .first_visible = -tokens,
+                     .keys = {&op.cache, kv_head, span.growing_slots, end},
+                     .first_visible = position - end,
                      .last_visible = position,
-                     .squared = op.squared};
+                     .squared = op.squared,
+                     .positions = op.spans.positions != nullptr ? op.spans.positions + row : nullptr};
   if (op.selection.slots != nullptr) {
-    const int64_t list = int64_t{row} * op.cache.heads + kv_head;
+    const int64_t list = int64_t{row} * op.cache.heads +
+                         (op.selection_heads != nullptr ? op.selection_heads[kv_head] : kv_head);
     task.keys.slots = op.selection.slots + list * op.selection.capacity;
     task.keys.count = task.last_visible = op.selection.counts[list];
   } else if (op.window != 0) {
@@ -76,6 +110,13 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
     task.keys.count -= first;
     task.first_visible = position - op.window + 1 - first;
     task.last_visible -= first;
+  } else if (op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> kv_head & 1) != 0) {
+    const int first_recent = position - op.frozen.recent + 1;
+    task.keys.leading = op.frozen.first;
+    task.keys.gap = std::max(0, first_recent - op.frozen.first);
+    task.keys.count -= task.keys.gap;
+    task.first_visible = first_recent - task.keys.gap;
+    task.last_visible -= task.keys.gap;
   }
   return {task, row};
 }
@@ -108,7 +149,7 @@ void Attention::cut_pieces() {
     tokens = std::max(tokens, block.task.tokens);
   }
   padded_pairs_ = round_up(tokens * heads_, kPanelWidth);
-  softmax_size_ = int64_t{padded_pairs_} * (2 + round_up(op_->attend.cache.value_dim, kPanelWidth));
+  softmax_size_ = int64_t{padded_pairs_} * (3 + round_up(op_->attend.cache.value_dim, kPanelWidth));
   // Every piece of a batch that is cut has its own softmax, so a batch of many blocks is left whole.
   const int tasks = kAttentionTasksPerThread * pool_.size();
   const bool whole = pool_.size() == 1 || std::ssize(blocks_) >= int64_t{4} * tasks;
@@ -129,8 +170,9 @@ void Attention::cut_pieces() {
 }
 
 Softmax Attention::softmax_at(float* memory) const {
-  return {memory, memory + padded_pairs_, memory + ptrdiff_t{2} * padded_pairs_,
-          round_up(op_->attend.cache.value_dim, kPanelWidth)};
+  return {memory, memory + padded_pairs_, memory + ptrdiff_t{3} * padded_pairs_,
+          round_up(op_->attend.cache.value_dim, kPanelWidth),
+          op_->attend.entropies ? memory + ptrdiff_t{2} * padded_pairs_ : nullptr};
 }
 
 void Attention::run_piece(int index, Worker& worker) {
@@ -139,6 +181,7 @@ void Attention::run_piece(int index, Worker& worker) {
   AttentionTask task = block.task;
   task.keys.slots += piece.first_key;
   task.keys.count = piece.keys;
+  task.keys.leading -= piece.first_key;
   task.first_visible -= piece.first_key;
   task.last_visible -= piece.first_key;
   if (block.selects) task.maxima = maxima_.data() + block.maxima_start + piece.first_key / kMaximaTile;
@@ -163,6 +206,9 @@ Softmax Attention::merge_pieces(const Block& block) const {
       float* sums = merged.sums + pair * merged.stride;
       kernels_.scale(sums, kept, nullptr, dim, sums);
       kernels_.add_scaled(part.sums + pair * part.stride, added, dim, sums);
+      if (merged.moments != nullptr) {
+        merged.moments[pair] = moment_about(merged, pair, peak) + moment_about(part, pair, peak);
+      }
       merged.masses[pair] = merged.masses[pair] * kept + part.masses[pair] * added;
       merged.peaks[pair] = peak;
     }
@@ -185,6 +231,11 @@ void Attention::finish(const Block& block, const Softmax& softmax, Worker& worke
     }
     for (int64_t head = 0; head < heads_; ++head) {
       const int64_t pair = int64_t{token} * heads_ + head;
+      if (op.entropies) {
+        row_of(op.entropies, row)[first_head + head] =
+            entropy_of(softmax, pair, op.sinks != nullptr ? op.sinks[first_head + head] : kNever) /
+            std::log(static_cast<float>(std::max(2, keys_seen(block.task, token))));
+      }
       float mass = softmax.masses[pair];
       if (op.sinks != nullptr) mass += std::exp(op.sinks[first_head + head] - softmax.peaks[pair]);
       if (block.selects) {
@@ -201,6 +252,21 @@ void Attention::finish(const Block& block, const Softmax& softmax, Worker& worke
   }
 }
 
+SelectionPlan Attention::plan_for(int row, int64_t kv_head) const {
+  const SelectionBudget& budget = op_->budget;
+  SelectionPlan plan = op_->plan;
+  if (budget.wanted == nullptr) return plan;
+  double wanted = budget.wanted[row];
+  if (budget.entropy_weight != 0) {
+    const float* entropies = row_of(op_->attend.entropies, row) + kv_head * heads_;
+    wanted *=
+        1 + budget.entropy_weight * (2 * std::accumulate(entropies, entropies + heads_, 0.0) / heads_ - 1);
+  }
+  // fmin turns a NaN into the plan's number.
+  plan.tokens = static_cast<int>(std::fmax(std::fmin(std::round(wanted), plan.tokens), budget.least));
+  return plan;
+}
+
 void Attention::select() {
   const SelectionView& output = op_->output;
   const int kv_heads = op_->attend.cache.heads;
@@ -212,11 +278,11 @@ void Attention::select() {
     if (!block.selects || token >= task.tokens) return;
     const int64_t list = int64_t{block.first_row + token} * kv_heads + task.keys.head;
     KeyList keys = task.keys;
-    keys.count = task.last_visible + token + 1;
+    keys.count = task.last_visible + task.shift(token) + 1;
     output.counts[list] = workers_[worker].selector.select(
         kernels_,
-        {op_->plan, task.queries + token * task.token_stride, heads_, task.scale,
-         normalisers_.data() + list * heads_, keys,
+        {plan_for(block.first_row + token, task.keys.head), task.queries + token * task.token_stride, heads_,
+         task.scale, normalisers_.data() + list * heads_, keys,
          maxima_.data() + block.maxima_start + token * task.maxima_token_stride, task.tiles},
         output.slots + list * output.capacity);
   });

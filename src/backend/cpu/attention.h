@@ -42,6 +42,7 @@ class Attention {
   };
 
   void add_span(const Span& span);
+  int position_of(const Span& span, int offset) const;
   Block make_block(const Span& span, int offset, int tokens, int kv_head) const;
   void run_batch();
   void cut_pieces();
@@ -49,6 +50,7 @@ class Attention {
   Softmax softmax_at(float* memory) const;
   Softmax merge_pieces(const Block& block) const;
   void finish(const Block& block, const Softmax& softmax, Worker& worker) const;
+  SelectionPlan plan_for(int row, int64_t kv_head) const;
   void select();
 
   const Kernels& kernels_;

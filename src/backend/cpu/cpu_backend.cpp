@@ -16,10 +16,12 @@ CpuBackend::CpuBackend(const BackendOptions& options)
               concat(kernels_.name, ", ", pool_.size(), pool_.size() == 1 ? " thread" : " threads"),
               DType::f32, options.precision == Precision::bf16 ? DType::bf16 : DType::f32, kChunkRows},
       products_(kernels_, pool_, options.quantize_activations),
+      neuron_ffn_(kernels_, pool_, products_),
       attention_(kernels_, pool_),
       workers_(pool_.size()) {}
 
 std::unique_ptr<Weight> CpuBackend::prepare(const Matrix& matrix, WeightUse use) {
+  if (NeuronWeight::suits(use)) return std::make_unique<NeuronWeight>(matrix, use, arena_, pool_);
   return std::make_unique<PackedWeight>(matrix, use, arena_, pool_);
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend/cpu/attention.h"
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/neuron_ffn.h"
 #include "backend/cpu/packed_weight.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/products.h"
@@ -53,6 +54,7 @@ class CpuBackend final : public HostBackend {
   BackendTraits traits_;
   WeightArena arena_;
   Products products_;
+  NeuronFfn neuron_ffn_;
   Attention attention_;
   std::vector<Worker> workers_;
   std::vector<ProductJob> jobs_;

@@ -32,10 +32,16 @@ void CpuBackend::route(const Route& op) {
     rank_best(biased, experts, chosen, worker.order);
     float total = std::numeric_limits<float>::min();
     for (const int32_t expert : worker.order) total += scores[expert];
+    int kept = 0;
+    float mass = std::numeric_limits<float>::min();
+    do {
+      mass += scores[worker.order[kept++]];
+    } while (kept < chosen && (op.kept_mass >= 1 || mass < op.kept_mass * total));
+    const float divisor = op.plan.normalize ? mass : mass / total;
     for (int rank = 0; rank < chosen; ++rank) {
-      op.experts[row * chosen + rank] = worker.order[rank];
+      op.experts[row * chosen + rank] = rank < kept ? worker.order[rank] : kNoExpert;
       op.weights[row * chosen + rank] =
-          scores[worker.order[rank]] / (op.plan.normalize ? total : 1) * op.plan.scale;
+          rank < kept ? scores[worker.order[rank]] / divisor * op.plan.scale : 0;
     }
   });
 }
@@ -43,11 +49,14 @@ void CpuBackend::route(const Route& op) {
 void CpuBackend::group_by_expert(const FeedForward& op) {
   const int choices = op.input.rows * op.chosen;
   expert_starts_.assign(op.experts.down->shape().count + 1, 0);
-  for (int choice = 0; choice < choices; ++choice) ++expert_starts_[op.chosen_experts[choice]];
+  for (int choice = 0; choice < choices; ++choice) {
+    if (op.chosen_experts[choice] != kNoExpert) ++expert_starts_[op.chosen_experts[choice]];
+  }
   std::partial_sum(expert_starts_.begin(), expert_starts_.end(), expert_starts_.begin());
   row_of_place_.resize(choices);
   place_of_choice_.resize(choices);
   for (int choice = choices - 1; choice >= 0; --choice) {
+    if (op.chosen_experts[choice] == kNoExpert) continue;
     const int32_t place = --expert_starts_[op.chosen_experts[choice]];
     row_of_place_[place] = choice / op.chosen;
     place_of_choice_[choice] = place;
@@ -55,10 +64,12 @@ void CpuBackend::group_by_expert(const FeedForward& op) {
 }
 
 void CpuBackend::feed_forward(const FeedForward& op) {
+  const bool by_neuron = dynamic_cast<const NeuronWeight*>(op.dense.down) != nullptr;
+  if (by_neuron) neuron_ffn_.run(op, hidden_);
   const int rows = op.input.rows;
   const int size = op.output.cols;
   const int64_t choices = op.experts ? int64_t{rows} * op.chosen : 0;
-  const int64_t dense_width = op.dense ? op.dense.down->shape().cols : 0;
+  const int64_t dense_width = op.dense && !by_neuron ? op.dense.down->shape().cols : 0;
   const int64_t expert_width = op.experts ? op.experts.down->shape().cols : 0;
   float* dense_hidden = hidden_.reserve(choices * expert_width + rows * dense_width);
   float* expert_hidden = dense_hidden + rows * dense_width;
@@ -73,7 +84,7 @@ void CpuBackend::feed_forward(const FeedForward& op) {
                      hidden, nullptr, op.activation});
     second_half.push_back({&PackedWeight::of(weights.down), matrix, hidden, nullptr, count, output});
   };
-  if (op.dense) add(op.dense, 0, nullptr, rows, dense_hidden, op.output.as<float>());
+  if (dense_width > 0) add(op.dense, 0, nullptr, rows, dense_hidden, op.output.as<float>());
   if (op.experts) {
     group_by_expert(op);
     for (int expert = 0; expert + 1 < std::ssize(expert_starts_); ++expert) {
@@ -92,6 +103,7 @@ void CpuBackend::feed_forward(const FeedForward& op) {
     float* output = op.output.as<float>() + row * size;
     if (!op.dense) std::fill_n(output, size, 0.0F);
     for (int64_t choice = row * op.chosen; choice < (row + 1) * op.chosen; ++choice) {
+      if (op.chosen_experts[choice] == kNoExpert) continue;
       kernels_.add_scaled(expert_outputs + int64_t{place_of_choice_[choice]} * size,
                           op.chosen_weights[choice], size, output);
     }

@@ -1,9 +1,11 @@
 #include "backend/cpu/kernels.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 // Every further target is another compilation of this file. Scalable vectors cannot be kept in arrays.
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
@@ -21,6 +23,7 @@
 #include "backend/cpu/kernels/formats-inl.h"
 #include "backend/cpu/kernels/product-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
+#include "backend/cpu/kernels/neurons-inl.h"
 #include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"
 // clang-format on
@@ -39,10 +42,18 @@ const Kernels* kernel_table() {
       .maximum = maximum,
       .exponentials = exponentials,
       .activate = activate,
+      .activate_all = activate_all,
       .store_tile = store_tile,
       .multiply = multiply,
       .quantize = quantize,
       .multiply_quantized = multiply_quantized,
+      .dot_neurons = dot_neurons,
+      .add_neurons = add_neurons,
+      .widen_neurons = widen_neurons,
+      .dot_tile = dot_tile,
+      .add_tile = add_tile,
+      .count_below = count_below,
+      .mask_not_below = mask_not_below,
       .attend = attend,
       .score_keys = score_keys,
   };

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backend/cpu/scratch.h"
 #include "backend/views.h"
@@ -10,11 +11,14 @@
 
 namespace hysparse::cpu {
 
-constexpr int kPanelWidth = 32;  // outputs in a panel of weights
-constexpr int kInputGroup = 32;  // activations that share an INT8 scale; a panel's depth is padded to it
-constexpr int kKeyTile = 96;     // keys that attention gathers at a time
-constexpr int kMaximaTile = 16;  // keys that share a recorded maximum
-constexpr int kDotRows = 3;      // that `dots` takes at once
+constexpr int kPanelWidth = 32;   // outputs in a panel of weights
+constexpr int kInputGroup = 32;   // activations that share an INT8 scale; a panel's depth is padded to it
+constexpr int kKeyTile = 96;      // keys that attention gathers at a time
+constexpr int kMaximaTile = 16;   // keys that share a recorded maximum
+constexpr int kDotRows = 3;       // that `dots` takes at once
+constexpr int kNeuronTile = 64;   // neurons that share a mask
+constexpr int kNeuronGroup = 16;  // neurons that NeuronSkipping may take together
+constexpr int kNeuronStrip = 64;  // outputs in a tile of the down projection
 
 struct FloatRows {
   const float* data = nullptr;
@@ -36,6 +40,35 @@ struct Panel {
   int outputs = 0;  // the rest is padding, whose products may be left unwritten
 };
 
+// A row of weights for each neuron, padded to blocks of 32. Byte b of an INT4 block holds element b plus 8 in
+// its low half, and element b + 16, signed, in its high half.
+struct NeuronRows {
+  const std::byte* data = nullptr;
+  // If transposed, [group of neurons, size]. Else the first row's, which follow its weights.
+  const std::byte* scales = nullptr;
+  int64_t stride = 0;
+  DType type = DType::f32;
+  DType scale_type = DType::f32;  // or bf16
+  int size = 0;
+  int group = 0;
+  bool transposed = false;
+
+  const std::byte* row(int64_t neuron) const { return data + neuron * stride; }
+};
+
+// A tile of neurons' weights in f32, and the rows that meet it.
+struct NeuronTile {
+  const float* weights = nullptr;  // [neuron, size]
+  int64_t weight_stride = 0;
+  int size = 0;
+  const uint64_t* kept = nullptr;  // for each row, a bit for each neuron
+  int rows = 0;
+  const float* input = nullptr;
+  int64_t input_stride = 0;
+  float* output = nullptr;
+  int64_t output_stride = 0;
+};
+
 struct InputScale {
   float scale;
   int16_t offsets[2];  // both -4 times the group's sum: together they undo the 8 added to INT4 weights
@@ -54,9 +87,14 @@ struct KeyList {
   int head = 0;
   const int32_t* slots = nullptr;
   int count = 0;
+  // After its first `leading` slots, the list passes over `gap` of them.
+  int leading = 0;
+  int gap = 0;
+
+  int64_t slot(int key) const { return slots[key < leading ? key : key + gap]; }
 };
 
-// The query heads that share a KV head, for consecutive tokens. A (token, head) is called a pair.
+// The query heads that share a KV head, for consecutive rows. A (token, head) is called a pair.
 struct AttentionTask {
   const float* queries = nullptr;
   int64_t token_stride = 0;
@@ -64,22 +102,27 @@ struct AttentionTask {
   int heads = 0;
   float scale = 0;
   KeyList keys;
-  // Token t sees the keys in [first_visible + t, last_visible + t] that the list has.
+  // Token t sees those keys of the list up to last_visible + shift(t) that are leading ones, or from
+  // first_visible + shift(t) on.
   int first_visible = 0;
   int last_visible = 0;
   // If set, gets each pair's best score in each tile: [token * maxima_token_stride + head * tiles + tile].
   float* maxima = nullptr;
   int64_t maxima_token_stride = 0;
   int tiles = 0;
-  bool squared = false;  // as in Attend; `maxima` stay plain scores
+  bool squared = false;                // as in Attend; `maxima` stay plain scores
+  const int32_t* positions = nullptr;  // of each token, unless they are consecutive
+
+  int shift(int token) const { return positions != nullptr ? positions[token] - positions[0] : token; }
 };
 
 // A softmax under way, for pairs padded to a multiple of kPanelWidth.
 struct Softmax {
-  float* peaks = nullptr;   // [pair]: the best score
-  float* masses = nullptr;  // [pair]: the sum of exp(score - peak)
-  float* sums = nullptr;    // [pair, stride]: the values, weighted likewise
-  int stride = 0;           // a multiple of kPanelWidth
+  float* peaks = nullptr;    // [pair]: the best score
+  float* masses = nullptr;   // [pair]: the sum of exp(score - peak)
+  float* sums = nullptr;     // [pair, stride]: the values, weighted likewise
+  int stride = 0;            // a multiple of kPanelWidth
+  float* moments = nullptr;  // [pair]: the sum of (score - peak) * exp(score - peak), if entropy is wanted
 };
 
 struct Kernels {
@@ -98,6 +141,7 @@ struct Kernels {
   float (*exponentials)(const float* input, float peak, float factor, int size, float* output);
   // Of [rows, gate's panel and up's panel], leaves activation(gate) * up in place of the gate.
   void (*activate)(Activation activation, int rows, float* tile);
+  void (*activate_all)(Activation activation, int size, float* values);
   // Copies [rows, width] out of a tile, adding the bias if there is one.
   void (*store_tile)(const float* tile, int64_t stride, int rows, int width, const float* bias, float* output,
                      int64_t output_stride);
@@ -107,6 +151,22 @@ struct Kernels {
   void (*quantize)(const float* input, int size, int8_t* values, InputScale* scales);
   void (*multiply_quantized)(const QuantizedRows& input, int rows, const Panel& panel, float* output,
                              int64_t stride);
+
+  // output[i] = input · the row of neurons[i]
+  void (*dot_neurons)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* input,
+                      float* output);
+  // output += factors[i] * the row of neurons[i], which ascend
+  void (*add_neurons)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors,
+                      float* output);
+  // tile[i] = columns [first, first + count) of the row of first_neuron + i, for each bit i of `neurons`
+  void (*widen_neurons)(const NeuronRows& rows, int first_neuron, uint64_t neurons, int first, int count,
+                        float* tile, int64_t stride);
+  // output[row, neuron] = input[row] · weights[neuron], for those of `neurons` that the row keeps
+  void (*dot_tile)(const NeuronTile& tile, uint64_t neurons, bool grouped);
+  // output[row] += input[row, neuron] * weights[neuron], for the neurons that the row keeps
+  void (*add_tile)(const NeuronTile& tile);
+  int (*count_below)(const int32_t* values, int size, int32_t bar);
+  uint64_t (*mask_not_below)(const int32_t* values, int size, int32_t bar);
 
   void (*attend)(const AttentionTask& task, const Softmax& softmax, Scratch<float>& scratch);
   // output[key] = the most, among heads, of scale * query · key - normalisers[head]

@@ -34,12 +34,12 @@ uint32_t exchange_bits(uint32_t word, uint32_t mask, int distance) {
 uint32_t weave_nibbles(uint32_t word) { return exchange_bits(exchange_bits(word, 0xff00, 8), 0xf000f0, 4); }
 uint32_t unweave_nibbles(uint32_t word) { return exchange_bits(exchange_bits(word, 0xf000f0, 4), 0xff00, 8); }
 
+}  // namespace
+
 DType narrowest_exact_type(const std::vector<float>& scales) {
   const auto fits_bf16 = [](float scale) { return (std::bit_cast<uint32_t>(scale) & 0xffff) == 0; };
   return std::all_of(scales.begin(), scales.end(), fits_bf16) ? DType::bf16 : DType::f32;
 }
-
-}  // namespace
 
 std::shared_ptr<std::byte> WeightArena::allocate(int64_t bytes) {
   constexpr int64_t kBlockBytes = int64_t{64} << 20;
@@ -60,7 +60,7 @@ std::shared_ptr<std::byte> WeightArena::allocate(int64_t bytes) {
 
 PackedWeight::PackedWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
     : Weight(source.shape, source.format),
-      gated_(is_gate_up(use)),
+      gated_(use == WeightUse::gate_up),
       scale_type_(narrowest_exact_type(source.scales)),
       word_bytes_(bytes_of(format().type, round_up<int64_t>(shape().cols, kInputGroup) * kPanelWidth)),
       scale_bytes_(bytes_of(scale_type_, int64_t{source.groups()} * kPanelWidth)),

@@ -10,6 +10,9 @@
 
 namespace hysparse::cpu {
 
+// bf16 or f32.
+DType narrowest_exact_type(const std::vector<float>& scales);
+
 // Zeroed memory for weights, end to end on huge pages: decode reads all of it for every token.
 class WeightArena {
  public:

@@ -16,9 +16,9 @@ HWY_INLINE void gather_as(const void* entries, int dim, const KeyList& keys, int
   const int64_t slot_bytes = entry_bytes * keys.cache->heads;
   const std::byte* head = static_cast<const std::byte*>(entries) + keys.head * entry_bytes;
   for (int key = first; key < first + count; ++key, tile += tile_stride(dim)) {
-    const std::byte* later = head + keys.slots[std::min(key + kAhead, keys.count - 1)] * slot_bytes;
+    const std::byte* later = head + keys.slot(std::min(key + kAhead, keys.count - 1)) * slot_bytes;
     for (int byte = 0; byte < entry_bytes; byte += 64) hwy::Prefetch(later + byte);
-    const std::byte* entry = head + keys.slots[key] * slot_bytes;
+    const std::byte* entry = head + keys.slot(key) * slot_bytes;
     int at = 0;
     for (; at + kStrip <= dim; at += kStrip) {
       store(load_as(Type, entry, at), tile + at);
@@ -77,37 +77,45 @@ class StripAttention {
   // Pairs run along the lanes, so the softmax needs no sums across a vector.
   void attend_strip(int pair, int tile_first, int tile_count) {
     const int pairs = std::min(kStrip, pairs_ - pair);
-    const int first_token = pair / task_.heads;
-    const int last_token = (pair + pairs - 1) / task_.heads;
-    const int first = std::max(tile_first, task_.first_visible + first_token);
-    const int end = std::min(tile_first + tile_count, task_.last_visible + last_token + 1);
+    const int first_shift = task_.shift(pair / task_.heads);
+    const int last_shift = task_.shift((pair + pairs - 1) / task_.heads);
+    const int first = tile_first < task_.keys.leading
+                          ? tile_first
+                          : std::max(tile_first, task_.first_visible + first_shift);
+    const int end = std::min(tile_first + tile_count, task_.last_visible + last_shift + 1);
     if (first >= end) return;
     const int stride = tile_stride(key_dim_);
     multiply_strip({keys_ + int64_t{first - tile_first} * stride, stride, 1,
                     queries_ + int64_t{pair} * key_dim_, kStrip, key_dim_, scores_, kStrip, false},
                    end - first);
-    hide(pair, first, first, std::min(end, task_.first_visible + last_token));
-    hide(pair, first, std::max(first, task_.last_visible + first_token + 1), end);
+    hide(pair, first, first, std::min(end, task_.first_visible + last_shift));
+    hide(pair, first, std::max(first, task_.last_visible + first_shift + 1), end);
     if (task_.maxima != nullptr) record_maxima(pair, pairs, first, end - first);
     if (task_.squared) to_squared_logits(scores_, (end - first) * kStrip);
     float decays[kStrip];
-    weigh_strip(pair, end - first, decays);
+    if (softmax_.moments != nullptr) {
+      weigh_strip<true>(pair, end - first, decays);
+    } else {
+      weigh_strip<false>(pair, end - first, decays);
+    }
     add_values(pair, pairs, decays, first - tile_first, end - first);
   }
 
   // Takes keys [from, to) away from the pairs that do not see them. The scores start at key `first`.
   void hide(int pair, int first, int from, int to) {
     if (from >= to) return;
-    int32_t tokens[kStrip];
+    int32_t shifts[kStrip];
     for (int lane = 0, token = pair / task_.heads, head = pair % task_.heads; lane < kStrip; ++lane) {
-      tokens[lane] = token;
+      shifts[lane] = task_.shift(std::min(token, task_.tokens - 1));
       if (++head == task_.heads) head = 0, ++token;
     }
     for (int key = from; key < to; ++key) {
+      const int last_seeing =
+          key < task_.keys.leading ? std::numeric_limits<int>::max() : key - task_.first_visible;
       for (int lane = 0; lane < kStrip; lane += kLanes) {
-        const Ints token = hn::LoadU(kInts, tokens + lane);
-        const auto hidden = hn::Or(hn::Gt(token, hn::Set(kInts, key - task_.first_visible)),
-                                   hn::Lt(token, hn::Set(kInts, key - task_.last_visible)));
+        const Ints shift = hn::LoadU(kInts, shifts + lane);
+        const auto hidden = hn::Or(hn::Gt(shift, hn::Set(kInts, last_seeing)),
+                                   hn::Lt(shift, hn::Set(kInts, key - task_.last_visible)));
         float* scores = scores_ + ptrdiff_t{key - first} * kStrip + lane;
         store(hn::IfThenElse(hn::RebindMask(kFloats, hidden), splat(kMinusInfinity), load(scores)), scores);
       }
@@ -144,20 +152,30 @@ class StripAttention {
   }
 
   // Turns scores into weights. `decays` gets what the earlier weights shrink by.
+  template <bool Moments>
   void weigh_strip(int pair, int count, float* decays) {
     std::copy_n(softmax_.peaks + pair, kStrip, decays);
     strip_maxima(0, count, softmax_.peaks + pair);
     for (int lane = 0; lane < kStrip; lane += kLanes) {
       const Floats peak = load(softmax_.peaks + pair + lane);
-      const Floats decay = exp_of_negative(hn::Sub(load(decays + lane), peak));
+      const Floats fall = hn::Sub(load(decays + lane), peak);
+      const Floats decay = exp_of_negative(fall);
+      const Floats earlier_mass = load(softmax_.masses + pair + lane);
       Floats mass = splat(0);
+      Floats moment = splat(0);
       float* scores = scores_ + lane;
       for (int key = 0; key < count; ++key, scores += kStrip) {
-        const Floats weight = exp_of_negative(hn::Sub(load(scores), peak));
+        const Floats gap = hn::Sub(load(scores), peak);
+        const Floats weight = exp_of_negative(gap);
+        if constexpr (Moments) moment = hn::MulAdd(finite_gap(gap), weight, moment);
         store(weight, scores);
         mass = hn::Add(mass, weight);
       }
-      store(hn::MulAdd(load(softmax_.masses + pair + lane), decay, mass), softmax_.masses + pair + lane);
+      if constexpr (Moments) {
+        float* moments = softmax_.moments + pair + lane;
+        store(hn::MulAdd(hn::MulAdd(earlier_mass, finite_gap(fall), load(moments)), decay, moment), moments);
+      }
+      store(hn::MulAdd(earlier_mass, decay, mass), softmax_.masses + pair + lane);
       store(decay, decays + lane);
     }
   }
@@ -193,6 +211,7 @@ inline void attend(const AttentionTask& task, const Softmax& softmax, Scratch<fl
   // Finite, so that a pair that sees nothing in a tile gets weights of 0, not NaN.
   std::fill_n(softmax.peaks, round_up(pairs, kStrip), std::numeric_limits<float>::lowest());
   std::fill_n(softmax.masses, round_up(pairs, kStrip), 0.0F);
+  if (softmax.moments != nullptr) std::fill_n(softmax.moments, round_up(pairs, kStrip), 0.0F);
   std::fill_n(softmax.sums, int64_t{pairs} * softmax.stride, 0.0F);
   if (!suits_token_attention(task)) return StripAttention(task, softmax, scratch).run();
   if (task.keys.cache->type == DType::f32) return TokenAttention<DType::f32>(task, softmax).run();

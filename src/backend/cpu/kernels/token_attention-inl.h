@@ -38,7 +38,7 @@ class TokenAttention {
     const std::byte* head = static_cast<const std::byte*>(entries) + task_.keys.head * dim * kElementBytes;
     const int64_t slot_bytes = cache_.heads * dim * kElementBytes;
     for (int key = 0; key < kKeyTile && task_.keys.count > 0; ++key) {
-      tile[key] = head + task_.keys.slots[std::min(first + key, task_.keys.count - 1)] * slot_bytes;
+      tile[key] = head + task_.keys.slot(std::min(first + key, task_.keys.count - 1)) * slot_bytes;
     }
   }
 
@@ -74,6 +74,16 @@ class TokenAttention {
     }
   }
 
+  static float moment(const float* scores, float peak, int count) {
+    Floats sum = splat(0);
+    for (int at = 0; at < count; at += kLanes) {
+      const Floats gap =
+          finite_gap(hn::Sub(load_first(scores + at, count - at, kMinusInfinity), splat(peak)));
+      sum = hn::MulAdd(gap, exp_of_negative(gap), sum);
+    }
+    return sum_of(sum);
+  }
+
   void weigh(int head, int first, int count) {
     float* scores = scores_[head];
     scale(scores, task_.scale, nullptr, count, scores);
@@ -84,6 +94,11 @@ class TokenAttention {
     if (task_.squared) to_squared_logits(scores, count);
     const float peak = std::max(softmax_.peaks[head], maximum(scores, count));
     const float decay = hn::GetLane(exp_of_negative(splat(softmax_.peaks[head] - peak)));
+    if (softmax_.moments != nullptr) {
+      const float gap = hn::GetLane(finite_gap(splat(softmax_.peaks[head] - peak)));
+      softmax_.moments[head] =
+          (softmax_.moments[head] + softmax_.masses[head] * gap) * decay + moment(scores, peak, count);
+    }
     softmax_.peaks[head] = peak;
     softmax_.masses[head] = softmax_.masses[head] * decay + exponentials(scores, peak, 1, count, scores);
     float* sums = softmax_.sums + int64_t{head} * softmax_.stride;

@@ -50,6 +50,9 @@ HWY_INLINE Floats exp_of_negative(Floats x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-64)), hn::Mul(series, two_to_power));
 }
 
+// Keeps x * exp_of_negative(x) at 0, not NaN, for any x that has no weight.
+HWY_INLINE Floats finite_gap(Floats x) { return hn::Max(x, splat(-65)); }
+
 HWY_INLINE Floats sigmoid_of(Floats x) {
   const Floats small = exp_of_negative(hn::Neg(hn::Abs(x)));
   return hn::Div(hn::IfThenElse(hn::Lt(x, splat(0)), small, splat(1)), hn::Add(small, splat(1)));
@@ -162,19 +165,25 @@ HWY_NOINLINE void to_squared_logits(float* scores, int count) {
   }
 }
 
-inline void activate(Activation activation, int rows, float* tile) {
+HWY_INLINE Floats activated(Activation activation, Floats x) {
+  if (activation == Activation::relu_squared) return hn::Max(x, splat(0));
   // SiLU and GELU are x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(y) = 2 * sigmoid(2y).
   const bool gelu = activation == Activation::gelu_tanh;
   const Floats linear = splat(gelu ? 1.59576912F : 1);
   const Floats cubic = splat(gelu ? 1.59576912F * 0.044715F : 0);
+  return hn::Mul(x, sigmoid_of(hn::Mul(x, hn::MulAdd(hn::Mul(cubic, x), x, linear))));
+}
+
+inline void activate(Activation activation, int rows, float* tile) {
   for (int row = 0; row < rows; ++row, tile += ptrdiff_t{2} * kPanelWidth) {
-    for (int at = 0; at < kPanelWidth; at += kLanes) {
-      const Floats x = load(tile + at);
-      const Floats gate = sigmoid_of(hn::Mul(x, hn::MulAdd(hn::Mul(cubic, x), x, linear)));
-      const Floats active = activation == Activation::relu_squared ? hn::Max(x, splat(0)) : hn::Mul(x, gate);
-      store(hn::Mul(active, load(tile + kPanelWidth + at)), tile + at);
-    }
+    for (int at = 0; at < kPanelWidth; at += kLanes)
+      store(hn::Mul(activated(activation, load(tile + at)), load(tile + kPanelWidth + at)), tile + at);
   }
+}
+
+inline void activate_all(Activation activation, int size, float* values) {
+  for (int at = 0; at < size; at += kLanes)
+    store_first(activated(activation, load_first(values + at, size - at, 0)), size - at, values + at);
 }
 
 inline void store_tile(const float* tile, int64_t stride, int rows, int width, const float* bias,

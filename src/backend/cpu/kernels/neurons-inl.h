@@ -1,0 +1,270 @@
+// Products with only some of an FFN's neurons. A few rows read the stored weights. For more, a tile of
+// neurons is widened to f32 once, and each row takes those that it keeps.
+
+HWY_BEFORE_NAMESPACE();
+namespace hysparse::cpu::HWY_NAMESPACE {
+
+constexpr int kBlockVectors = kInputGroup / kLanes;
+
+// Calls visit.template operator()<Type>() with the type as a constant.
+template <typename Visit>
+HWY_INLINE void with_type(DType type, Visit visit) {
+  switch (type) {
+    case DType::f32: return visit.template operator()<DType::f32>();
+    case DType::f16: return visit.template operator()<DType::f16>();
+    case DType::bf16: return visit.template operator()<DType::bf16>();
+    case DType::fp8: return visit.template operator()<DType::fp8>();
+    case DType::int8: return visit.template operator()<DType::int8>();
+    case DType::int4: return visit.template operator()<DType::int4>();
+  }
+}
+
+template <DType Type>
+constexpr int kBlockBytes = bytes_of(Type, kInputGroup);
+
+// The weights from `at` on in a block of 32, before their scales.
+template <DType Type>
+HWY_INLINE Floats load_block(const std::byte* block, int at) {
+  if constexpr (Type == DType::f16) {
+    return load_weights<Type>(block, 0, at);
+  } else if constexpr (Type == DType::int8) {
+    return hn::ConvertTo(kFloats, load_widened<int8_t>(block + at));
+  } else if constexpr (Type == DType::int4) {
+    const Ints bytes = load_widened<int8_t>(block + at % (kInputGroup / 2));
+    return hn::ConvertTo(kFloats, at < kInputGroup / 2
+                                      ? hn::Sub(hn::And(bytes, hn::Set(kInts, 15)), hn::Set(kInts, 8))
+                                      : hn::ShiftRight<4>(bytes));
+  } else {
+    return load_as(Type, block, at);
+  }
+}
+
+template <DType Type>
+HWY_INLINE void prefetch_block(const std::byte* block) {
+  for (int byte = 0; byte < kBlockBytes<Type>; byte += 64) hwy::Prefetch(block + byte);
+}
+
+// The scales along one neuron's row of the gate or the up projection.
+class RowScales {
+ public:
+  HWY_INLINE RowScales(const NeuronRows& rows, int64_t neuron)
+      : step_(bits_of(rows.scale_type) / 8),
+        group_(rows.group),
+        end_(rows.group),
+        word_(rows.scales + neuron * rows.stride + step_ - 4) {}
+
+  // Of each block in turn. A bf16 scale is the top half of a word, which saves a shift.
+  HWY_INLINE Floats of_block(int at) {
+    if (at >= end_) word_ += step_, end_ += group_;
+    int32_t word = 0;
+    std::memcpy(&word, word_, sizeof(word));
+    return hn::BitCast(kFloats, hn::And(hn::Set(kInts, word), hn::Set(kInts, step_ == 2 ? -0x10000 : -1)));
+  }
+
+ private:
+  int step_;
+  int group_;
+  int end_;
+  const std::byte* word_;
+};
+
+HWY_INLINE Floats load_output_scales(const NeuronRows& rows, int64_t group, int output) {
+  const int64_t at = group * rows.size + output;
+  return rows.scale_type == DType::bf16 ? load_as(DType::bf16, rows.scales, at)
+                                        : load_as(DType::f32, rows.scales, at);
+}
+
+template <DType Type>
+HWY_NOINLINE void dot_neurons_as(const NeuronRows rows, std::span<const int32_t> neurons, const float* input,
+                                 float* output) {
+  const auto ahead = static_cast<size_t>(ceil_div<int64_t>(kPrefetchBytes, rows.stride));
+  for (size_t index = 0; index < neurons.size(); ++index) {
+    const std::byte* block = rows.row(neurons[index]);
+    const std::byte* later = rows.row(neurons[std::min(index + ahead, neurons.size() - 1)]);
+    RowScales scales(rows, neurons[index]);
+    Floats total = splat(0);
+    for (int at = 0; at < rows.size;
+         at += kInputGroup, block += kBlockBytes<Type>, later += kBlockBytes<Type>) {
+      prefetch_block<Type>(later);
+      Floats sum = hn::Mul(load_block<Type>(block, 0), load(input + at));
+#pragma GCC unroll 4
+      for (int lane = kLanes; lane < kInputGroup; lane += kLanes)
+        sum = hn::MulAdd(load_block<Type>(block, lane), load(input + at + lane), sum);
+      total = bits_of(Type) < 16 ? hn::MulAdd(sum, scales.of_block(at), total) : hn::Add(sum, total);
+    }
+    for (int64_t byte = 0; byte <= rows.stride - bytes_of(Type, rows.size); byte += 60)
+      hwy::Prefetch(later + byte);
+    output[index] = sum_of(total);
+  }
+}
+
+inline void dot_neurons(const NeuronRows& rows, std::span<const int32_t> neurons, const float* input,
+                        float* output) {
+  with_type(rows.type, [&]<DType Type>() { dot_neurons_as<Type>(rows, neurons, input, output); });
+}
+
+// Takes several neurons that share their scales at once, so that the output is loaded less often.
+template <DType Type>
+HWY_NOINLINE void add_neurons_as(const NeuronRows rows, std::span<const int32_t> neurons,
+                                 const float* factors, float* output) {
+  constexpr bool kScaled = bits_of(Type) < 16;
+  constexpr size_t kAtOnce = 64 / bits_of(Type);
+  for (size_t first = 0, count = 0; first < neurons.size(); first += count) {
+    const int group = kScaled ? neurons[first] / rows.group : 0;
+    const std::byte* sources[kAtOnce];
+    const std::byte* later[kAtOnce];
+    for (count = 0; count < kAtOnce && first + count < neurons.size(); ++count) {
+      if (kScaled && neurons[first + count] >= (group + 1) * rows.group) break;
+      sources[count] = rows.row(neurons[first + count]);
+      later[count] = rows.row(neurons[std::min(first + count + kAtOnce, neurons.size() - 1)]);
+    }
+    for (int64_t at = 0, byte = 0; at < rows.size; at += kInputGroup, byte += kBlockBytes<Type>) {
+      Floats sums[kBlockVectors];
+#pragma GCC unroll 4
+      for (Floats& sum : sums) sum = splat(0);
+      for (size_t index = 0; index < count; ++index) {
+        prefetch_block<Type>(later[index] + byte);
+        const Floats factor = splat(factors[first + index]);
+#pragma GCC unroll 4
+        for (int vector = 0; vector < kBlockVectors; ++vector)
+          sums[vector] =
+              hn::MulAdd(load_block<Type>(sources[index] + byte, vector * kLanes), factor, sums[vector]);
+      }
+#pragma GCC unroll 4
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        const int column = static_cast<int>(at) + vector * kLanes;
+        const Floats scales = kScaled ? load_output_scales(rows, group, column) : splat(1);
+        store(hn::MulAdd(sums[vector], scales, load(output + column)), output + column);
+      }
+    }
+  }
+}
+
+inline void add_neurons(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors,
+                        float* output) {
+  with_type(rows.type, [&]<DType Type>() { add_neurons_as<Type>(rows, neurons, factors, output); });
+}
+
+template <DType Type>
+HWY_NOINLINE void widen_neurons_as(const NeuronRows rows, int first_neuron, uint64_t neurons, int first,
+                                   int count, float* tile, int64_t stride) {
+  for (; neurons != 0; neurons &= neurons - 1) {
+    const int index = std::countr_zero(neurons);
+    const int neuron = first_neuron + index;
+    const std::byte* block = rows.row(neuron) + bytes_of(Type, first);
+    const int group = bits_of(Type) < 16 ? neuron / rows.group : 0;
+    RowScales scales(rows, neuron);
+    for (int at = 0; at < count; at += kInputGroup, block += kBlockBytes<Type>) {
+      // A strip of columns is too short a run for the hardware to foresee.
+      if (rows.transposed) prefetch_block<Type>(block + kNeuronTile * rows.stride);
+#pragma GCC unroll 4
+      for (int lane = 0; lane < kInputGroup; lane += kLanes) {
+        Floats weights = load_block<Type>(block, lane);
+        if constexpr (bits_of(Type) < 16) {
+          weights = hn::Mul(weights, rows.transposed ? load_output_scales(rows, group, first + at + lane)
+                                                     : scales.of_block(at));
+        }
+        store(weights, tile + index * stride + at + lane);
+      }
+    }
+  }
+}
+
+inline void widen_neurons(const NeuronRows& rows, int first_neuron, uint64_t neurons, int first, int count,
+                          float* tile, int64_t stride) {
+  with_type(rows.type, [&]<DType Type>() {
+    widen_neurons_as<Type>(rows, first_neuron, neurons, first, count, tile, stride);
+  });
+}
+
+// The products of some rows of the input with some neurons of the tile. The last of each stands in for any
+// that are missing.
+template <int Rows, int Neurons>
+HWY_NOINLINE void dot_picked(const NeuronTile& tile, std::span<const int> rows,
+                             std::span<const int> neurons) {
+  const float* inputs[Rows];
+  const float* weights[Neurons];
+  for (size_t row = 0; row < Rows; ++row)
+    inputs[row] = tile.input + rows[std::min(row, rows.size() - 1)] * tile.input_stride;
+  for (size_t neuron = 0; neuron < Neurons; ++neuron)
+    weights[neuron] = tile.weights + neurons[std::min(neuron, neurons.size() - 1)] * tile.weight_stride;
+  Floats sums[Rows * Neurons];
+#pragma GCC unroll 12
+  for (Floats& sum : sums) sum = splat(0);
+  for (int64_t at = 0, size = tile.size; at < size; at += kLanes) {
+#pragma GCC unroll 12
+    for (int cell = 0; cell < Rows * Neurons; ++cell)
+      sums[cell] = hn::MulAdd(load(inputs[cell % Rows] + at), load(weights[cell / Rows] + at), sums[cell]);
+  }
+#pragma GCC unroll 12
+  for (size_t cell = 0; cell < Rows * Neurons; ++cell) {
+    if (cell % Rows < rows.size() && cell / Rows < neurons.size())
+      tile.output[rows[cell % Rows] * tile.output_stride + neurons[cell / Rows]] = sum_of(sums[cell]);
+  }
+}
+
+template <int Rows, int Neurons>
+HWY_INLINE void dot_masked(const NeuronTile& tile, std::span<const int> rows, uint64_t mask) {
+  while (mask != 0) {
+    int neurons[Neurons];
+    size_t count = 0;
+    for (; count < Neurons && mask != 0; mask &= mask - 1) neurons[count++] = std::countr_zero(mask);
+    dot_picked<Rows, Neurons>(tile, rows, {neurons, count});
+  }
+}
+
+inline void dot_tile(const NeuronTile& tile, uint64_t neurons, bool grouped) {
+  if (!grouped) {
+    for (int row = 0; row < tile.rows; ++row) dot_masked<1, 4>(tile, {&row, 1}, tile.kept[row] & neurons);
+    return;
+  }
+  for (int first = 0; first < kNeuronTile; first += kNeuronGroup) {
+    const uint64_t group = neurons & ((uint64_t{1} << kNeuronGroup) - 1) << first;
+    int rows[kDotRows];
+    size_t count = 0;
+    for (int row = 0; group != 0 && row < tile.rows; ++row) {
+      if ((tile.kept[row] & group) != 0) rows[count++] = row;
+      if (count == kDotRows || (count > 0 && row == tile.rows - 1))
+        dot_masked<kDotRows, 4>(tile, {rows, std::exchange(count, 0)}, group);
+    }
+  }
+}
+
+HWY_NOINLINE void add_tile(const NeuronTile& arguments) {
+  constexpr int kVectors = std::min(8, kNeuronStrip / kLanes);
+  const NeuronTile tile = arguments;
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    const float* factors = tile.input + row * tile.input_stride;
+    for (int at = 0; at < kNeuronTile; at += 16) hwy::Prefetch(factors + 4 * tile.input_stride + at);
+    for (int column = 0; column < kNeuronStrip; column += kVectors * kLanes) {
+      float* output = tile.output + row * tile.output_stride + column;
+      Floats sums[kVectors];
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) sums[vector] = load(output + vector * kLanes);
+      for (uint64_t mask = tile.kept[row]; mask != 0; mask &= mask - 1) {
+        const int64_t neuron = std::countr_zero(mask);
+        const float* weights = tile.weights + neuron * kNeuronStrip + column;
+#pragma GCC unroll 8
+        for (int vector = 0; vector < kVectors; ++vector)
+          sums[vector] = hn::MulAdd(splat(factors[neuron]), load(weights + vector * kLanes), sums[vector]);
+      }
+#pragma GCC unroll 8
+      for (int vector = 0; vector < kVectors; ++vector) store(sums[vector], output + vector * kLanes);
+    }
+  }
+}
+
+inline int count_below(const int32_t* values, int size, int32_t bar) {
+  int count = 0;
+  for (int at = 0; at < size; ++at) count += values[at] < bar ? 1 : 0;
+  return count;
+}
+
+inline uint64_t mask_not_below(const int32_t* values, int size, int32_t bar) {
+  uint64_t mask = 0;
+  for (uint64_t at = 0; at < static_cast<uint64_t>(size); ++at) mask |= uint64_t{values[at] >= bar} << at;
+  return mask;
+}
+
+}  // namespace hysparse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();

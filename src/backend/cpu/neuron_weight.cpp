@@ -1,0 +1,75 @@
+#include "backend/cpu/neuron_weight.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace hysparse::cpu {
+namespace {
+
+template <int Bits>
+void copy_element(const std::byte* source, int64_t from, std::byte* target, int64_t to) {
+  if constexpr (Bits == 4) {
+    constexpr int kHalf = kInputGroup / 2;
+    const std::byte nibble = source[from / 2] >> (from % 2 * 4) & std::byte{15};
+    target[to / kInputGroup * kHalf + to % kHalf] |=
+        to % kInputGroup < kHalf ? nibble : (nibble ^ std::byte{8}) << 4;
+  } else {
+    std::memcpy(target + to * (Bits / 8), source + from * (Bits / 8), Bits / 8);
+  }
+}
+
+template <int Bits>
+void copy_neurons(const Matrix& source, int first, int end, const NeuronRows& rows, std::byte* data) {
+  const int64_t source_stride = source.row_bytes();
+  const std::byte* elements = source.data.get();
+  if (rows.transposed) {
+    for (int64_t output = 0; output < source.shape.rows; ++output) {
+      for (int64_t neuron = first; neuron < end; ++neuron)
+        copy_element<Bits>(elements + output * source_stride, neuron, data + neuron * rows.stride, output);
+    }
+    return;
+  }
+  for (int64_t neuron = first; neuron < end; ++neuron) {
+    for (int input = 0; input < source.shape.cols; ++input)
+      copy_element<Bits>(elements + neuron * source_stride, input, data + neuron * rows.stride, input);
+  }
+}
+
+}  // namespace
+
+bool NeuronWeight::suits(WeightUse use) {
+  return use == WeightUse::gate_up_by_neuron || use == WeightUse::gate_up_by_group ||
+         use == WeightUse::down_by_neuron || use == WeightUse::down_by_group;
+}
+
+NeuronWeight::NeuronWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
+    : Weight(source.shape, source.format) {
+  const bool transposed = !is_gate_up(use);
+  const int neurons = transposed ? shape().cols : shape().rows;
+  const int size = round_up(transposed ? shape().rows : shape().cols, kInputGroup);
+  const int64_t groups = source.groups();
+  const DType scale_type = narrowest_exact_type(source.scales);
+  const int64_t weight_bytes = bytes_of(format().type, size);
+  const int64_t stride = weight_bytes + (transposed ? 0 : bytes_of(scale_type, groups));
+  data_ = arena.allocate(neurons * stride + (transposed ? bytes_of(scale_type, groups * size) : 0));
+  std::byte* scales = data_.get() + (transposed ? neurons * stride : weight_bytes);
+  rows_ = {data_.get(), scales, stride, format().type, scale_type, size, format().group, transposed};
+
+  const int bits = bits_of(format().type);
+  const auto copy = bits == 32   ? copy_neurons<32>
+                    : bits == 16 ? copy_neurons<16>
+                    : bits == 8  ? copy_neurons<8>
+                                 : copy_neurons<4>;
+  pool.run(ceil_div(neurons, kNeuronTile), [&](int tile, int) {
+    copy(source, tile * kNeuronTile, std::min(neurons, (tile + 1) * kNeuronTile), rows_, data_.get());
+  });
+  for (int64_t row = 0; row < shape().rows; ++row) {
+    for (int64_t group = 0; group < groups; ++group) {
+      encode(scale_type, &source.scales[row * groups + group], 1,
+             transposed ? scales + bytes_of(scale_type, group * size + row)
+                        : scales + row * stride + bytes_of(scale_type, group));
+    }
+  }
+}
+
+}  // namespace hysparse::cpu

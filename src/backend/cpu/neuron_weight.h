@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/cpu/kernels.h"
+#include "backend/cpu/packed_weight.h"
+
+namespace hysparse::cpu {
+
+// A matrix of a dense FFN in which each neuron's weights are one run of memory, so that skipping the neuron
+// leaves them unread. The down projection is therefore transposed.
+class NeuronWeight final : public Weight {
+ public:
+  NeuronWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool);
+
+  static bool suits(WeightUse use);
+
+  const NeuronRows& rows() const { return rows_; }
+
+ private:
+  NeuronRows rows_;
+  std::shared_ptr<std::byte> data_;
+};
+
+}  // namespace hysparse::cpu

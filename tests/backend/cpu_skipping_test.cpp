@@ -1,0 +1,94 @@
+// The seams of the cpu back end's skipping: blocks of rows, ties, and its features together.
+#include <cmath>
+
+#include "base/fail.h"
+#include "support/attention_rig.h"
+
+namespace hysparse::test {
+namespace {
+
+std::vector<Target> exact_cpu_targets() {
+  std::vector<Target> targets = exact_targets();
+  std::erase_if(targets, [](const Target& target) { return target.device != Device::cpu; });
+  return targets;
+}
+
+HYSPARSE_SUITE_ON(CpuSkipping, OperationTest, exact_cpu_targets());
+
+TEST_P(CpuSkipping, ManyRowsOfFewerNeurons) {
+  constexpr int kRows = 259, kHidden = 70, kWidth = 96;
+  for (const int group : {1, 16}) {
+    for (const int rank : {0, 8}) {
+      SCOPED_TRACE(concat("groups of ", group, ", rank ", rank));
+      const auto [actual, expected] = both([&](Rig& rig) {
+        Floats inputs = rig.normal(kRows * kHidden);
+        std::fill_n(inputs.begin(), kHidden, 0.0F);  // in which all scores tie
+        const FeedForward op{
+            .input = rig.rows(inputs, kHidden, DType::f32),
+            .dense = {rig.weight({2 * kWidth, kHidden}, {DType::int8, kHidden}, WeightUse::gate_up_by_neuron),
+                      rig.weight({kHidden, kWidth}, {DType::int4, 32}, WeightUse::down_by_neuron)},
+            .output = rig.output(kRows, kHidden),
+            .skipping = {group, kAnyScore, 64 / group,
+                         rank > 0 ? rig.weight({rank, kHidden}, {DType::f32}) : nullptr,
+                         rank > 0 ? rig.weight({kWidth, rank}, {DType::f32}) : nullptr,
+                         rig.put(std::vector<int32_t>(kRows))}};
+        rig->feed_forward(op);
+        return std::pair{rig.get(op.output), rig.get(op.skipping.skipped, kRows)};
+      });
+      expect_close(actual.first, expected.first, tolerance(12));
+      EXPECT_EQ(actual.second, expected.second);
+    }
+  }
+}
+
+// A product that was masked afterwards would let the NaNs through.
+TEST_P(CpuSkipping, SkippedNeuronsWeightsTakeNoPart) {
+  constexpr int kHidden = 40, kWidth = 96;
+  for (const int group : {1, 16}) {
+    for (const int rows : {1, 30}) {
+      Rig rig(backend(), backend().traits());
+      Floats gate_up = rig.normal(2 * kWidth * kHidden);
+      Floats down = rig.normal(kHidden * kWidth);
+      for (int neuron = 0; neuron < kWidth; ++neuron) {
+        for (int at = 0; neuron / group % 2 == 1 && at < kHidden; ++at) {
+          gate_up[neuron * kHidden + at] = 0;
+          gate_up[(kWidth + neuron) * kHidden + at] = down[at * kWidth + neuron] = NAN;
+        }
+      }
+      const auto first =
+          rig->prepare(encode_matrix(gate_up, {2 * kWidth, kHidden}, {}), WeightUse::gate_up_by_neuron);
+      const auto second = rig->prepare(encode_matrix(down, {kHidden, kWidth}, {}), WeightUse::down_by_neuron);
+      const FeedForward op{.input = rig.input(rows, kHidden, 0.1F),
+                           .dense = {first.get(), second.get()},
+                           .output = rig.output(rows, kHidden),
+                           .skipping = {group, kAnyScore, kWidth / 2 / group}};
+      rig->feed_forward(op);
+      for (const float value : rig.get(op.output)) ASSERT_TRUE(std::isfinite(value)) << group << ", " << rows;
+    }
+  }
+}
+
+TEST_P(CpuSkipping, EntropiesOfFrozenHeadsAtScatteredRows) {
+  for (const FrozenReads frozen : {FrozenReads{0, 4, 16}, {0, 110, 300}}) {
+    for (const int step : {7, 290}) {
+      expect_agreement(64, [&](Rig& rig) {
+        AttentionRig made(rig, {6, 2, 32, 32}, {{900, 600}}, false);
+        std::vector<int32_t> positions;
+        for (int position = 300; position < 900; position += step) positions.push_back(position);
+        const auto rows = static_cast<int>(positions.size());
+        made.op.queries.rows = made.op.output.rows = made.spans[0].rows = rows;
+        made.spans[0].frozen_heads = rig.put(std::vector<uint64_t>{1});
+        made.op.spans.data = rig.put(made.spans);
+        made.op.spans.positions = rig.put(positions);
+        made.op.frozen = frozen;
+        made.op.sinks = rig.put(Floats{-200, 0, 3, 200, 1, -1});
+        made.op.entropies = rig.output(rows, 6, DType::f32);
+        rig->attend(made.op);
+        return join({rig.get(made.op.output), rig.get(made.op.entropies)});
+      });
+    }
+  }
+}
+
+}  // namespace
+}  // namespace hysparse::test
