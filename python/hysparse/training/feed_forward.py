@@ -13,10 +13,11 @@ class Dense(nn.Module):
         self.gate_proj = nn.Linear(hidden, width, bias=False)
         self.up_proj = nn.Linear(hidden, width, bias=False)
         self.down_proj = nn.Linear(width, hidden, bias=False)
+        self.mask: nn.Module | None = None  # while training for skipping
 
     def forward(self, inputs: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(functional.silu(self.gate_proj(inputs)) * self.up_proj(inputs))
-        return output
+        neurons = functional.silu(self.gate_proj(inputs)) * self.up_proj(inputs)
+        return self.down_proj(neurons if self.mask is None else neurons * self.mask(inputs))
 
 
 class Router(nn.Module):

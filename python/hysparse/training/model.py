@@ -53,6 +53,7 @@ class HySparsePreTrainedModel(PreTrainedModel):
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules = ["Layer"]  # noqa: RUF012
+    _keep_in_fp32_modules_strict = ["e_score_correction_bias"]  # noqa: RUF012
     _keys_to_ignore_on_load_missing = ["e_score_correction_bias"]  # noqa: RUF012
 
     @classmethod
@@ -138,9 +139,13 @@ class NextTokenLayer(nn.Module):
         return hidden
 
 
-def mean_loss(logits: Tensor, labels: Tensor, count: Tensor | int | None = None) -> Tensor:
-    """The logits are the last rows, and the very last has no label left to guess."""
-    targets = functional.pad(labels, (0, 1), value=IGNORED)[:, -logits.shape[1] :].flatten()
+def targets_of(labels: Tensor, rows: int) -> Tensor:
+    """What the last rows should guess. The very last has no label left."""
+    return functional.pad(labels, (0, 1), value=IGNORED)[:, 1:][:, -rows:]
+
+
+def mean_loss(logits: Tensor, labels: Tensor, count: Tensor | int | None) -> Tensor:
+    targets = targets_of(labels, logits.shape[1]).flatten()
     wide = logits.flatten(0, 1).to(torch.promote_types(logits.dtype, torch.float32))
     total = functional.cross_entropy(wide, targets, ignore_index=IGNORED, reduction="sum")
     return total / ((targets != IGNORED).sum().clamp(min=1) if count is None else count)
@@ -179,7 +184,7 @@ class HySparseForCausalLM(HySparsePreTrainedModel, GenerationMixin):
                 boundary = state.boundary[:, :-1]
                 following = self.model.embed_tokens(last(input_ids, boundary.shape[1]))
                 mtp_logits = self.lm_head(self.mtp(boundary, following, logits.shape[1] - 1))
-                mtp_loss = mean_loss(mtp_logits, labels)
+                mtp_loss = mean_loss(mtp_logits, labels, kwargs.get("num_items_in_batch"))
         return LogitsOutput(
             loss=loss, logits=logits, mtp_logits=mtp_logits, mtp_loss=mtp_loss, **{_CACHE: state.get(_CACHE)}
         )

@@ -1,0 +1,49 @@
+"""`hysparse train` and `hysparse convert`, which import PyTorch only when they run."""
+
+import contextlib
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from hysparse.cli.terminal import note, scaled
+from hysparse.error import Error
+
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as optimizer.lr=1e-3.")
+]
+
+
+def train(recipe: Annotated[Path, typer.Argument(help="A YAML file.")], overrides: Overrides = None) -> None:
+    """Train a model from a recipe, or resume doing so. Runs under torchrun too."""
+    with _pytorch():
+        from hysparse import training
+        from hysparse.training import processes
+
+        settings = training.read_recipe(recipe, overrides or [])
+        training.train(settings, _show)
+        if processes.rank() == 0:
+            note(f"The model is in {settings.output}")
+        processes.leave()
+
+
+@contextlib.contextmanager
+def _pytorch() -> Iterator[None]:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "yaml"))):
+        raise Error("training needs PyTorch and Transformers: pip install 'hysparse[train]'")
+    import torch
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    logging.set_verbosity_error()
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise Error("out of GPU memory: raise a stage's accumulate, or set recompute", "out_of_memory") from None
+
+
+def _show(entry: dict[str, Any]) -> None:
+    second = f", MTP loss {entry['mtp_loss']:.4f}" if "mtp_loss" in entry else ""
+    note(f"Step {entry['step']}: loss {entry['loss']:.4f}{second}, {scaled(entry['tokens_per_second'])} tokens/s")

@@ -1,0 +1,48 @@
+"""Making or loading the models of a run, with one-line errors."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import StrictDataclassError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from hysparse.checkpoint import locate, read_settings
+from hysparse.error import Error
+from hysparse.options import EngineOptions
+from hysparse.training.config import HySparseConfig
+from hysparse.training.model import HySparseForCausalLM
+
+
+def find_checkpoint(name: str) -> Path:
+    """A folder, a Hub id, or nothing for the default model."""
+    folder = locate(EngineOptions(model=name or None))
+    if not folder.is_dir():
+        raise Error(f"{folder} is not a folder", "checkpoint")
+    return folder
+
+
+def make_config(base: dict[str, Any], changes: dict[str, Any]) -> HySparseConfig:
+    for key in changes.keys() - {each.name for each in dataclasses.fields(HySparseConfig)}:
+        raise Error(f"model.{key} is not a key of the model's config")
+    try:
+        return HySparseConfig(**base | changes)
+    except StrictDataclassError as error:
+        raise Error(f"the model's config is wrong: {error.__cause__}") from None
+
+
+def load_weights(folder: Path, dtype: torch.dtype = torch.float32, **options: Any) -> PreTrainedModel:
+    try:
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, **options)
+    except Exception as error:  # the errors of Transformers and of safetensors share no base
+        reason = str(error).strip().partition("\n")[0]
+        raise Error(f"cannot load {folder}: {reason}", "checkpoint") from error
+
+
+def load_student(folder: Path, changes: dict[str, Any]) -> HySparseForCausalLM:
+    """Tensors that the changes to the config add, such as a multi-token-prediction layer's, start at random."""
+    settings = read_settings(folder / "config.json")
+    if settings.get("model_type") != HySparseConfig.model_type or "quantization_config" in settings:
+        raise Error(f"{folder} is not an unquantised HySparse checkpoint; see `hysparse convert`", "checkpoint")
+    return load_weights(folder, config=make_config(settings, changes))

@@ -1,0 +1,41 @@
+"""A training step as a CUDA graph, since a small model's kernels take less time than launching them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hysparse.error import Error
+from hysparse.training.data import Batch
+
+_STEPS_BEFORE_RECORDING = 1  # the optimizers and the libraries allocate on first use
+
+
+class Replay:
+    def __init__(self, step: Callable[[Batch], Tensor]) -> None:
+        self._step, self._calls = step, 0
+        self._graph, self._stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self, batch: Batch) -> Tensor:
+        self._calls += 1
+        if self._calls <= _STEPS_BEFORE_RECORDING:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                losses = self._step(batch)
+            self._stream.synchronize()
+            return losses
+        if self._calls == _STEPS_BEFORE_RECORDING + 1:
+            self._batch = batch
+            with torch.cuda.graph(self._graph, stream=self._stream):
+                self._losses = self._step(batch)
+        if _outline(batch) != _outline(self._batch):
+            raise Error("with cuda_graph, the batches of a stage must have the same shapes")
+        for name, value in batch.items():
+            if isinstance(value, Tensor):
+                self._batch[name].copy_(value)
+        self._graph.replay()
+        return self._losses.clone()
+
+
+def _outline(batch: Batch) -> Batch:
+    return {name: value.shape if isinstance(value, Tensor) else value for name, value in batch.items()}
