@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 
+#include "attention.h"
 #include "hysparse/cost.h"
 #include "hysparse/engine.h"
 #include "hysparse/models.h"
@@ -90,6 +91,7 @@ void bind_enumerations(nb::module_& module) {
       .value("off", Reuse::off)
       .value("prefix", Reuse::prefix)
       .value("full", Reuse::full);
+  nb::enum_<Speculation>(module, "Speculation").value("on", Speculation::on).value("off", Speculation::off);
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("stop", FinishReason::stop)
       .value("length", FinishReason::length)
@@ -109,6 +111,7 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_dtype", &EngineOptions::kv_dtype)
       .def_rw("prefill", &EngineOptions::prefill)
       .def_rw("reuse", &EngineOptions::reuse)
+      .def_rw("speculation", &EngineOptions::speculation)
       .def_rw("quantize", &EngineOptions::quantize)
       .def_rw("quantize_activations", &EngineOptions::quantize_activations)
       .def_rw("random_weights", &EngineOptions::random_weights)
@@ -169,6 +172,8 @@ void bind_update(nb::module_& module) {
       .def_ro("cached_tokens", &Usage::cached_tokens)
       .def_ro("cache_bytes", &Usage::cache_bytes)
       .def_ro("prefill_seconds", &Usage::prefill_seconds)
+      .def_ro("drafted_tokens", &Usage::drafted_tokens)
+      .def_ro("accepted_tokens", &Usage::accepted_tokens)
       .def_ro("decode_seconds", &Usage::decode_seconds);
   nb::class_<Update>(module, "Update")
       .def_ro("prefilled_tokens", &Update::prefilled_tokens)
@@ -292,6 +297,7 @@ NB_MODULE(_native, module) {
   hysparse::bind_update(module);
   hysparse::bind_engine(module);
   hysparse::bind_pages(module);
+  hysparse::bind_attention(module);
   hysparse::bind_cost(module);
   hysparse::bind_checkpoints(module);
 }

@@ -32,6 +32,10 @@ class Prefill(enum.Enum):
     exit = 1
     all = 2
 
+class Speculation(enum.Enum):
+    on = 0
+    off = 1
+
 class Reuse(enum.Enum):
     off = 0
     prefix = 1
@@ -54,6 +58,7 @@ class EngineOptions:
     kv_dtype: CachePrecision
     prefill: Prefill
     reuse: Reuse
+    speculation: Speculation
     quantize: WeightFormats
     quantize_activations: bool
     random_weights: bool
@@ -102,6 +107,33 @@ class ScoredToken:
     logprob: float
     top: list[Alternative]
 
+class AttentionCall:
+    batch: int
+    rows: int
+    length: int
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int
+    capacity: int
+    top_k: int
+    block: int
+    scale: float
+    # Addresses.
+    queries: int
+    keys: int
+    values: int
+    output: int
+    sinks: int
+    slots: int
+    selected: int
+    counts: int
+
+class AttentionKernels:
+    def __init__(self, device: Device, precision: Precision, threads: int, stream: int, /) -> None: ...
+    def run(self, call: AttentionCall, /) -> None: ...
+
 class Usage:
     prompt_tokens: int
     completion_tokens: int
@@ -109,6 +141,8 @@ class Usage:
     cache_bytes: int
     prefill_seconds: float
     decode_seconds: float
+    drafted_tokens: int
+    accepted_tokens: int
 
 class Update:
     prefilled_tokens: int

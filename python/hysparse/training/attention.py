@@ -3,12 +3,14 @@
 As in `scaled_dot_product_attention`, queries are [batch, heads, rows, dim], and keys and values [batch, KV heads,
 length, dim]. The queries are the last rows of the sequence. Scores are scaled by 1/√dim unless `scale` is given.
 `sinks`, [heads], adds one unscaled logit with no value to each head's softmax. Memory is linear in length.
+Where no gradient is needed, the engine's kernels do the work if they can.
 """
 
 import torch
 from torch import Tensor
 
 from hysparse.error import Error
+from hysparse.training import engine_attention
 from hysparse.training.fused import attend
 from hysparse.training.selection import select
 
@@ -20,6 +22,8 @@ def window_attention(
     if window < 1:
         raise Error(f"the window must hold at least one token, not {window}")
     query, key, value, scale = _checked(query, key, value, sinks, scale)
+    if engine_attention.can_run(query, key, value, sinks):
+        return engine_attention.window(query, key, value, scale, sinks, window)
     return attend(query, key, value, scale, sinks=sinks, window=window)
 
 
@@ -40,6 +44,8 @@ def selecting_attention(
     if block < 1 or top_k < 1 or top_k % block or recent < 0:
         raise Error("top_k must be a positive multiple of block, and recent must not be negative")
     query, key, value, scale = _checked(query, key, value, None, scale)
+    if engine_attention.can_run(query, key, value):
+        return engine_attention.selecting(query, key, value, scale, top_k, block, recent)
     return attend(query, key, value, scale), select(query, key, scale, top_k, block, recent)
 
 
@@ -56,6 +62,8 @@ def sparse_attention(
     query, key, value, scale = _checked(query, key, value, sinks, scale)
     if selection.shape[:-1] != (*key.shape[:2], query.shape[2]) or selection.is_floating_point():
         raise Error(f"the selection must be integers [batch, KV heads, rows, places], not {list(selection.shape)}")
+    if engine_attention.can_run(query, key, value, sinks, selection):
+        return engine_attention.sparse(query, key, value, scale, sinks, selection)
     return attend(query, key, value, scale, sinks=sinks, selection=selection)
 
 

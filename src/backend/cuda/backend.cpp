@@ -8,13 +8,14 @@
 #include "backend/cuda/graphs.h"
 #include "backend/cuda/products/products.h"
 #include "backend/cuda/rows.h"
+#include "backend/streamed.h"
 
 namespace hysparse::cuda {
 namespace {
 
 constexpr int kChunkRows = 16384;
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public Streamed {
  public:
   explicit CudaBackend(const BackendOptions& options)
       : context_(options), graphs_(context_), products_(context_, options.quantize_activations) {
@@ -23,6 +24,10 @@ class CudaBackend final : public Backend {
     const DType type = options.precision == Precision::f32 ? DType::f32 : DType::bf16;
     traits_ = {Device::cuda, properties.name, type, type, kChunkRows};
   }
+
+  ~CudaBackend() override { context_.stream = own_stream_; }
+
+  void borrow_stream(void* stream) override { context_.stream = static_cast<cudaStream_t>(stream); }
 
   const BackendTraits& traits() const override { return traits_; }
 
@@ -112,6 +117,7 @@ class CudaBackend final : public Backend {
   }
 
   Context context_;
+  cudaStream_t own_stream_ = context_.stream;
   Graphs graphs_;
   Products products_;
   BackendTraits traits_;
