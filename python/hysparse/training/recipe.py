@@ -107,6 +107,10 @@ class Recipe:
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)
 
+    @property
+    def tokens(self) -> int:
+        return sum(stage.steps * stage.batch * stage.length for stage in self.stages)
+
     def stage_at(self, step: int) -> tuple[Stage, int]:
         """The stage of a step that counts from 0, and the step's place in it."""
         for stage in self.stages:

@@ -1,6 +1,7 @@
 """A whole run in its output folder, which lets it resume after a kill."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -20,7 +21,7 @@ from hysparse.training.trainer import Trainer
 
 Entry = dict[str, Any]
 
-RECORD, _STATE = "training.json", "training-state.pt"
+_RECORD, _STATE = "training.json", "training-state.pt"
 _VERSION = 1
 _FREE_TO_CHANGE = ("output", "device", "recompute", "cuda_graph", "workers", "log_every", "save_every", "save_dtype")
 
@@ -28,14 +29,8 @@ _FREE_TO_CHANGE = ("output", "device", "recompute", "cuda_graph", "workers", "lo
 def train(recipe: Recipe, report: Callable[[Entry], None] = lambda entry: None) -> list[Entry]:
     """Starts the run or takes it up again, and gives its log. The first process also reports each new entry."""
     folder = Path(recipe.output).expanduser()
-    settings = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in _FREE_TO_CHANGE}
-    record = {
-        "version": _VERSION,
-        "recipe": json.loads(json.dumps(settings, default=str)),
-        "finished": False,
-        "log": [],
-    }
-    earlier = _earlier_record(folder, record["recipe"])
+    record: Entry = {"version": _VERSION, "recipe": _settings(recipe), "finished": False, "log": []}
+    earlier = check_output(recipe)
     if earlier.get("finished"):
         return earlier["log"]
     trainer = Trainer(recipe)
@@ -54,7 +49,7 @@ def train(recipe: Recipe, report: Callable[[Entry], None] = lambda entry: None) 
             record["log"].append(meter.read())
             if saving:
                 state = trainer.state() | {"log": record["log"]}
-                _replace(folder / _STATE, lambda file, state=state: torch.save(state, file))  # type: ignore[misc]
+                _replace(folder / _STATE, functools.partial(torch.save, state))
             if processes.rank() == 0:
                 report(record["log"][-1])
     trainer.save(folder)
@@ -87,15 +82,22 @@ class _Meter:
         return entry | ({"mtp_loss": mtp_loss} if mtp_loss else {})
 
 
-def _earlier_record(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    record = read_settings(folder / RECORD)
+def _settings(recipe: Recipe) -> dict[str, Any]:
+    settings = {key: value for key, value in dataclasses.asdict(recipe).items() if key not in _FREE_TO_CHANGE}
+    return json.loads(json.dumps(settings, default=str))
+
+
+def check_output(recipe: Recipe) -> dict[str, Any]:
+    """Refuses a folder in which something would be lost. Gives the record of the run that is there, if any."""
+    folder = Path(recipe.output).expanduser()
+    record = read_settings(folder / _RECORD)
     if not record:
-        if folder.exists() and any(path.suffix != ".partial" for path in folder.iterdir()):
+        if folder.exists() and any(path.is_file() and path.suffix != ".partial" for path in folder.iterdir()):
             raise Error(f"{folder} is not empty, and holds no run to resume")
     elif record.get("version") != _VERSION:
-        raise Error(f"{folder / RECORD} is from another version of hysparse", "checkpoint")
+        raise Error(f"{folder / _RECORD} is from another version of hysparse", "checkpoint")
     elif record["finished"] or (folder / _STATE).exists():
-        changed = [key for key, value in settings.items() if record["recipe"].get(key) != value]
+        changed = [key for key, value in _settings(recipe).items() if record["recipe"].get(key) != value]
         if changed:
             raise Error(f"{folder} holds a run with other settings ({', '.join(changed)}): choose another output")
     return record
@@ -109,7 +111,7 @@ def _load_state(path: Path) -> dict[str, Any]:
 
 
 def _write_record(folder: Path, record: dict[str, Any]) -> None:
-    _replace(folder / RECORD, lambda file: file.write(json.dumps(record, indent=1).encode()))
+    _replace(folder / _RECORD, lambda file: file.write(json.dumps(record, indent=1).encode()))
 
 
 def _replace(path: Path, write: Callable[[BinaryIO], object]) -> None:
