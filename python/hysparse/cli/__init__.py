@@ -14,11 +14,11 @@ from hysparse.cli.options import with_settings
 from hysparse.cli.quantize import quantize
 from hysparse.cli.run import run
 from hysparse.cli.serve import serve
-from hysparse.cli.train import train
+from hysparse.cli.train import convert, train
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
-for command in (run, serve, cost, bench, eval, quantize, train, models):
+for command in (run, serve, cost, bench, eval, quantize, train, convert, models):
     app.command()(with_settings(command))
 
 

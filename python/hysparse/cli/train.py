@@ -41,10 +41,12 @@ def convert(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder, or a run to resume.")],
     overrides: Overrides = None,
     data: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="Text to distil on; by default Python's library. Repeatable.")
+        list[str] | None,
+        typer.Option(metavar="PATH", help="Text to distil on; by default Python's library. Repeatable."),
     ] = None,
     held_out: Annotated[
-        list[Path] | None, typer.Option(metavar="PATH", help="Text to judge on; by default Python's language reference.")
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="Text to judge on; by default Python's language reference."),
     ] = None,
     steps: Annotated[int, typer.Option(min=1)] = 1000,
     length: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Of each row.")] = 2048,

@@ -32,7 +32,11 @@ def test_the_papers_depth_gives_the_papers_layers():
 @pytest.mark.parametrize(("family", "tolerance"), [("llama", 1e-5), ("qwen2", 1e-5), ("qwen3", 0.25)])
 def test_a_student_with_only_full_layers_is_its_teacher(family, tolerance):
     teacher, ids = make_teacher(family), torch.arange(20)[None]
-    shape = student_shape(teacher) | {"layer_types": ["full_attention"] * 4, "kv_bridge": {}, "global_rope_theta": 10000}
+    shape = student_shape(teacher) | {
+        "layer_types": ["full_attention"] * 4,
+        "kv_bridge": {},
+        "global_rope_theta": 10000,
+    }
     expected = teacher(ids).logits
     assert (make_student(teacher, shape)(ids).logits - expected).norm() < tolerance * expected.norm()
 
@@ -44,11 +48,17 @@ def test_distilling_brings_the_student_nearer_its_teacher(tmp_path):
     text.write_text("Pack my box with five dozen liquor jugs. " * 40)
     options = f"--data {text} --held-out {text} --steps 12 --length 1k --batch 1 --samples 1 --scratch --json"
     overrides = "stages.0.length=64", "device=cpu", "optimizer.lr=0.01"
-    done = CliRunner().invoke(app, ["convert", str(tmp_path / "teacher"), "-o", str(output), *options.split(), *overrides], catch_exceptions=False)
+    done = CliRunner().invoke(
+        app,
+        ["convert", str(tmp_path / "teacher"), "-o", str(output), *options.split(), *overrides],
+        catch_exceptions=False,
+    )
     report = json.loads(done.stdout)
     assert list(report) == ["teacher", "before", "after", "scratch"]
     ids = torch.tensor([list(text.read_bytes()[:1024])])
-    assert report["teacher"]["perplexity"]["value"] == pytest.approx(teacher(ids, labels=ids).loss.exp().item(), rel=0.02)
+    assert report["teacher"]["perplexity"]["value"] == pytest.approx(
+        teacher(ids, labels=ids).loss.exp().item(), rel=0.02
+    )
 
     def distance(folder):
         logits = HySparseForCausalLM.from_pretrained(folder)(ids[:, :64]).logits

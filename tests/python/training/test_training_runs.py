@@ -43,7 +43,10 @@ RECIPE = {
         "tie_word_embeddings": True,
     },
     "optimizer": {"lr": 0.01, "adam_lr": 0.02, "weight_decay": 0.1},
-    "stages": [{"steps": 4, "length": 16, "batch": 4}, {"steps": 4, "length": 32, "batch": 4, "global_rope_theta": 500}],
+    "stages": [
+        {"steps": 4, "length": 16, "batch": 4},
+        {"steps": 4, "length": 32, "batch": 4, "global_rope_theta": 500},
+    ],
     "device": "cpu",
     "log_every": 1,
     "save_every": 3,
@@ -111,7 +114,9 @@ def test_two_processes_carry_on_what_one_began(recipe, tmp_path):
     killed_at(3, recipe("stages.1.accumulate=2"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = ["--nproc-per-node=2", "-m", "hysparse", "train", tmp_path / "recipe.yaml", "stages.1.accumulate=2"]
-    done = subprocess.run([*torchrun, *command], capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    done = subprocess.run(
+        [*torchrun, *command], capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("Step ") == 5
     log = json.loads((tmp_path / "out" / "training.json").read_text())["log"]
@@ -198,7 +203,10 @@ def test_predictors_become_a_policy(recipe, tmp_path):
     for _ in range(24):
         trainer.step()
     trainer.save(tmp_path / "out")
-    skipping, trained = engine_loss(tmp_path / "out", policy=str(tmp_path / "out" / "policy.yaml")), loss_of(trainer.model)
+    skipping, trained = (
+        engine_loss(tmp_path / "out", policy=str(tmp_path / "out" / "policy.yaml")),
+        loss_of(trainer.model),
+    )
     unmasked = loss_of(HySparseForCausalLM.from_pretrained(tmp_path / "out"))
     assert abs(skipping - trained) < abs(unmasked - trained) / 4
 
