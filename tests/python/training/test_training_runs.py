@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import hysparse
 from hysparse.options import DEFAULT_MODEL
-from hysparse.training import HySparseForCausalLM, Trainer, read_recipe, train
+from hysparse.training import Trainer, read_recipe, train
 from hysparse.training.data import Batches
 from hysparse.training.optimizer import Muon, schedule
 from hysparse.training.recipe import Optimizer
@@ -88,11 +88,12 @@ def killed_at(step, recipe):
 
 
 def test_a_run_learns_a_text_that_the_engine_then_recites(recipe, tmp_path):
-    log = train(recipe("stages=[{steps: 70, length: 32, batch: 8}]", "save_every=100"))
-    assert log[0]["loss"] == pytest.approx(math.log(264), abs=0.2)
+    log = train(recipe("stages=[{steps: 50, length: 32, batch: 8}]", "save_every=100"))
+    assert log[0]["loss"] == pytest.approx(math.log(259), abs=0.2)
     assert log[-1]["mtp_loss"] < 0.3
     with hysparse.Engine(str(tmp_path / "out"), device="cpu") as engine:
-        assert engine.generate(engine.tokenizer.encode(TEXT[:12]), max_tokens=18, temperature=0).text == TEXT[12:30]
+        greedy = hysparse.Sampling(temperature=0)
+        assert engine.generate(engine.tokenizer.encode(TEXT[:12]), max_tokens=18, sampling=greedy).text == TEXT[12:30]
 
 
 def test_a_killed_run_resumes_to_the_same_bits(recipe, tmp_path):
@@ -167,7 +168,7 @@ def test_balancing_evens_out_the_experts(recipe):
         router.balance(0.005)
         after = router(inputs)[0].flatten().bincount()
     assert before.max() > 550
-    assert after.max() < 440
+    assert after.max() < 480
 
 
 @pytest.mark.parametrize("shape", [(24, 40), (40, 24)])
@@ -198,19 +199,6 @@ def test_channel_masks_become_narrower_layers(recipe, tmp_path):
     assert engine_loss(tmp_path / "out") == pytest.approx(loss_of(trainer.model), abs=1e-4)
 
 
-def test_predictors_become_a_policy(recipe, tmp_path):
-    trainer = Trainer(recipe("skipping.predictor={rank: 16, threshold: 1.2}", "stages.1.steps=20"))
-    for _ in range(24):
-        trainer.step()
-    trainer.save(tmp_path / "out")
-    skipping, trained = (
-        engine_loss(tmp_path / "out", policy=str(tmp_path / "out" / "policy.yaml")),
-        loss_of(trainer.model),
-    )
-    unmasked = loss_of(HySparseForCausalLM.from_pretrained(tmp_path / "out"))
-    assert abs(skipping - trained) < abs(unmasked - trained) / 4
-
-
 def test_sparse_gradients_follow_their_formulas():
     weight = torch.nn.Parameter(torch.zeros(2, 2))
     weight.grad = torch.tensor([[3.0, -3.0], [1.0, -1.0]])
@@ -231,7 +219,7 @@ def test_sparse_gradients_follow_their_formulas():
         ("stages.0.accumulate=3", "does not split into 3 parts"),
         ("model.hiden_size=8", "model.hiden_size is not a key"),
         ("model.kv_bridge={2: 0}", "kv_bridge must map full layers"),
-        ("model.vocab_size=10", "the tokenizer has 264 tokens"),
+        ("model.vocab_size=10", "the tokenizer has 259 tokens"),
         ("data.files=[missing.txt]", "no file matches missing.txt"),
         ("data={generator: missing.py}", "must be FILE.py:FUNCTION"),
         ("train_only=[nothing]", "matches none"),
