@@ -56,10 +56,11 @@ std::vector<int32_t> slots_read(const Attend& op, const Group& group) {
 Vector scores_of(const Attend& op, const Group& group, int64_t head) {
   const CacheView& cache = op.cache;
   const Vector query = load(op.queries.type, op.queries.row(group.row), head * cache.key_dim, cache.key_dim);
+  std::vector<float> key(cache.key_dim);
   Vector logits;
   for (const int64_t slot : slots_read(op, group)) {
-    const Vector key =
-        load(cache.type, cache.keys, (slot * cache.heads + group.kv_head) * cache.key_dim, cache.key_dim);
+    const Rows keys{cache.keys, cache.type, 0, cache.key_dim};
+    decode(keys.type, keys.row(slot * cache.heads + group.kv_head), keys.cols, key.data());
     logits.push_back(dot(query, key.data()) * op.scale);
   }
   return logits;
@@ -87,10 +88,11 @@ void attend_head(const Attend& op, const Group& group, int64_t head) {
           {entropy / std::log(std::max<size_t>(slots.size(), 2))});
   }
   Vector output(dim);
-  auto weight = weights.begin();
-  for (const int64_t slot : slots) {
-    add_scaled(output, *weight++,
-               load(cache.type, cache.values, (slot * cache.heads + group.kv_head) * dim, dim));
+  std::vector<float> value(dim);
+  for (size_t i = 0; i < slots.size(); ++i) {
+    const Rows values{cache.values, cache.type, 0, dim};
+    decode(values.type, values.row(int64_t{slots[i]} * cache.heads + group.kv_head), dim, value.data());
+    for (int d = 0; d < dim; ++d) output[d] += weights[i] * value[d];
   }
   if (op.gates) {
     const int width = op.gates.cols == op.output.cols ? dim : 1;
