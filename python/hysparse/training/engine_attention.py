@@ -104,7 +104,7 @@ def _kernels(query: Tensor) -> Any:
 def _open(device: str, precision: str, threads: int, stream: int, _process: int) -> Any:
     """Each stream needs its own scratch memory, and a forked process its own threads. None without that back end."""
     with contextlib.suppress(ImportError, Error):
-        from hysparse import _native
+        from hysparse._native import AttentionKernels, Device, Precision
 
-        return _native.AttentionKernels(_native.Device[device], _native.Precision[precision], threads, stream)
+        return AttentionKernels(Device[device], Precision[precision], threads, stream)
     return None
