@@ -1,5 +1,7 @@
 #include "plan/cost.h"
 
+#include "base/sparsity.h"
+
 #include <algorithm>
 #include <limits>
 
@@ -120,7 +122,8 @@ int64_t cache_bytes(const Plan& plan, DType type, int64_t context) {
 
 int64_t matrix_bytes(MatrixShape shape, MatrixFormat format) {
   const int64_t scales = format.quantized() ? shape.elements() / format.group : 0;
-  return bytes_of(format.type, shape.elements()) + bytes_of(DType::bf16, scales);
+  const int64_t values = format.sparse() ? shape.total_rows() * format.kept : shape.elements();
+  return bytes_of(format.type, values) + bytes_of(DType::bf16, scales) + mask_bytes(shape, format);
 }
 
 Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const WeightFormats& formats) {

@@ -124,6 +124,8 @@ MatrixFormat format_for(const TensorSpec& tensor, const WeightFormats& formats, 
   if (formats.group_size < 32 || formats.group_size % 32 != 0) {
     fail(ErrorKind::invalid_argument, "the group size must be a multiple of 32, not ", formats.group_size);
   }
+  // Only projections are ever multiplied without their zeros.
+  if (tensor.role != TensorRole::dense) stored = {stored.type, stored.group};
   Quantization wanted = Quantization::none;
   if (tensor.role == TensorRole::experts) wanted = formats.experts;
   if (tensor.role == TensorRole::dense) wanted = formats.dense;
@@ -139,7 +141,7 @@ MatrixFormat format_for(const TensorSpec& tensor, const WeightFormats& formats, 
     case Quantization::int4: break;
   }
   const int group = std::gcd(formats.group_size, cols);
-  return {DType::int4, group % 32 == 0 ? group : cols};
+  return {DType::int4, group % 32 == 0 ? group : cols, stored.sparsity, stored.kept};
 }
 
 }  // namespace hysparse

@@ -22,12 +22,15 @@ CpuBackend::CpuBackend(const BackendOptions& options)
 
 std::unique_ptr<Weight> CpuBackend::prepare(const Matrix& matrix, WeightUse use) {
   if (NeuronWeight::suits(use)) return std::make_unique<NeuronWeight>(matrix, use, arena_, pool_);
+  if (leaves_out_zeros(matrix.format, use)) return sparse_.prepare(matrix, use, arena_);
   return std::make_unique<PackedWeight>(matrix, use, arena_, pool_);
 }
 
 void CpuBackend::linear(const Linear& op) {
+  sparse_.linear(op);
   jobs_.clear();
   for (const Product& product : op.products) {
+    if (SparseProducts::owns(product.weight)) continue;
     jobs_.push_back({.weight = &PackedWeight::of(product.weight),
                      .input = op.input.as<float>(),
                      .rows = product.output.rows,

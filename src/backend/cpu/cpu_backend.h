@@ -10,6 +10,7 @@
 #include "backend/cpu/packed_weight.h"
 #include "backend/cpu/pool.h"
 #include "backend/cpu/products.h"
+#include "backend/cpu/sparse_products.h"
 #include "backend/host_backend.h"
 
 namespace hysparse::cpu {
@@ -55,6 +56,7 @@ class CpuBackend final : public HostBackend {
   WeightArena arena_;
   Products products_;
   NeuronFfn neuron_ffn_;
+  SparseProducts sparse_{kernels_, pool_};
   Attention attention_;
   std::vector<Worker> workers_;
   std::vector<ProductJob> jobs_;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
@@ -80,9 +81,12 @@ void CpuBackend::feed_forward(const FeedForward& op) {
   jobs_.clear();
   const auto add = [&](const GatedWeights& weights, int matrix, const int32_t* input_rows, int count,
                        float* hidden, float* output) {
-    jobs_.push_back({&PackedWeight::of(weights.gate_up), matrix, op.input.as<float>(), input_rows, count,
-                     hidden, nullptr, op.activation});
-    second_half.push_back({&PackedWeight::of(weights.down), matrix, hidden, nullptr, count, output});
+    if (!SparseProducts::owns(weights.gate_up)) {
+      jobs_.push_back({&PackedWeight::of(weights.gate_up), matrix, op.input.as<float>(), input_rows, count,
+                       hidden, nullptr, op.activation});
+    }
+    if (!SparseProducts::owns(weights.down))
+      second_half.push_back({&PackedWeight::of(weights.down), matrix, hidden, nullptr, count, output});
   };
   if (dense_width > 0) add(op.dense, 0, nullptr, rows, dense_hidden, op.output.as<float>());
   if (op.experts) {
@@ -95,7 +99,10 @@ void CpuBackend::feed_forward(const FeedForward& op) {
           expert_outputs + first * size);
     }
   }
+  const Rows hidden{dense_hidden, DType::f32, rows, static_cast<int>(dense_width)};
+  sparse_.linear({op.input, std::array{Product{op.dense.gate_up, nullptr, hidden}}}, op.activation);
   products_.run(jobs_);
+  sparse_.linear({hidden, std::array{Product{op.dense.down, nullptr, op.output}}});
   products_.run(second_half);
   if (!op.experts) return;
 

@@ -24,6 +24,7 @@
 #include "backend/cpu/kernels/product-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
 #include "backend/cpu/kernels/neurons-inl.h"
+#include "backend/cpu/kernels/sparse_product-inl.h"
 #include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"
 // clang-format on
@@ -47,6 +48,7 @@ const Kernels* kernel_table() {
       .multiply = multiply,
       .quantize = quantize,
       .multiply_quantized = multiply_quantized,
+      .multiply_sparse = multiply_sparse,
       .dot_neurons = dot_neurons,
       .add_neurons = add_neurons,
       .widen_neurons = widen_neurons,

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "backend/cpu/scratch.h"
+#include "backend/cpu/sparse_kernels.h"
 #include "backend/views.h"
 #include "plan/plan.h"
 
@@ -151,6 +152,8 @@ struct Kernels {
   void (*quantize)(const float* input, int size, int8_t* values, InputScale* scales);
   void (*multiply_quantized)(const QuantizedRows& input, int rows, const Panel& panel, float* output,
                              int64_t stride);
+  // Leaves each row's 32 sums in a tile like `activate`'s. Those of a gated panel go half to either side.
+  void (*multiply_sparse)(const SparseInput& input, const SparsePanel& panel, float* tile);
 
   // output[i] = input · the row of neurons[i]
   void (*dot_neurons)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* input,

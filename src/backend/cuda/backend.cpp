@@ -69,6 +69,8 @@ class CudaBackend final : public Backend, public Streamed {
   void synchronize() override { check(cudaStreamSynchronize(context_.stream)); }
 
   std::unique_ptr<Weight> prepare(const Matrix& matrix, WeightUse use) override {
+    if (leaves_out_zeros(matrix.format, use))
+      return products_.sparse().prepare(traits_.activation_type, matrix, use);
     return prepare_weight(context_, traits_.activation_type, matrix, use);
   }
   std::unique_ptr<Weight> random_weight(MatrixShape shape, MatrixFormat format, WeightUse use,

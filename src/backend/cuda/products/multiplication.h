@@ -1,6 +1,7 @@
 // One product of activations and weights, and the kernels that can do it.
 #pragma once
 
+#include <functional>
 #include <span>
 
 #include "backend/cuda/products/weight.h"
@@ -47,6 +48,11 @@ int batch_rows(const Context& context);
 
 // Any rows, with packed weights.
 void multiply_tiled(Context& context, const Multiplication& product);
+
+// The same work, with each item done by the kernel that `launch_items` starts.
+struct TiledProduct;
+void multiply_tiled(Context& context, const Multiplication& product,
+                    const std::function<void(Context&, const TiledProduct&, int item_bound)>& launch_items);
 
 // Any rows, with plain weights, in f32.
 void multiply_plain(Context& context, const Multiplication& product);

@@ -1,5 +1,6 @@
 #include "backend/cuda/products/products.h"
 
+#include <array>
 #include <vector>
 
 #include "backend/cuda/experts.h"
@@ -72,8 +73,10 @@ void Products::multiply(const Multiplication& product) {
 }
 
 void Products::linear(const Linear& op) {
+  sparse_.linear(op);
   std::vector<Multiplication> thin;
   for (const Product& part : op.products) {
+    if (sparse_view_of(part.weight) != nullptr) continue;
     const Multiplication product{view_of(part.weight), op.input, part.output, part.bias};
     if (part.output.rows > 0 && suits_thin(product)) {
       thin.push_back(product);
@@ -103,13 +106,19 @@ void Products::feed_forward(const FeedForward& op) {
   const ExpertSorter sorter(layout, op, batch_rows(context_));
   void* memory = context_.scratch(layout.bytes());
 
-  if (op.experts && suits_thin_experts(context_, op)) {
+  if (op.experts && !has_sparse_part(op.dense) && suits_thin_experts(context_, op)) {
     feed_forward_thin(context_, op, dense_hidden.in(memory), expert_hidden.in(memory));
     return;
   }
   const auto run = [&](const GatedWeights& weights, const Rows& hidden, const Rows& output,
                        const Groupings& groupings) {
-    multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, groupings.gate_up});
+    if (sparse_view_of(weights.gate_up) != nullptr) {
+      sparse_.linear({op.input, std::array{Product{weights.gate_up, nullptr, hidden}}}, op.activation);
+    } else {
+      multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, groupings.gate_up});
+    }
+    if (sparse_view_of(weights.down) != nullptr)
+      return sparse_.linear({hidden, std::array{Product{weights.down, nullptr, output}}});
     multiply({view_of(weights.down), hidden, output, nullptr, op.activation, groupings.down});
   };
   if (op.dense) run(op.dense, dense_hidden.in(memory), op.output, {});

@@ -2,6 +2,7 @@
 
 #include "backend/cuda/products/blas.h"
 #include "backend/cuda/products/multiplication.h"
+#include "backend/cuda/sparse/sparse_products.h"
 
 namespace hysparse::cuda {
 
@@ -16,6 +17,7 @@ class Products {
   void feed_forward(const FeedForward& op);
 
   Blas& blas() { return blas_; }
+  SparseProducts& sparse() { return sparse_; }
 
  private:
   void multiply(const Multiplication& product);
@@ -25,6 +27,7 @@ class Products {
   Context& context_;
   bool quantize_activations_;
   Blas blas_;
+  SparseProducts sparse_{context_, [this](const Multiplication& product) { multiply(product); }};
 };
 
 }  // namespace hysparse::cuda

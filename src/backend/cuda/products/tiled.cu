@@ -110,6 +110,11 @@ void launch_portable(Context& context, const TiledProduct& tiled, int item_bound
 }
 
 void multiply_tiled(Context& context, const Multiplication& product) {
+  multiply_tiled(context, product, context.hopper ? launch_hopper : launch_portable);
+}
+
+void multiply_tiled(Context& context, const Multiplication& product,
+                    const std::function<void(Context&, const TiledProduct&, int)>& launch_items) {
   const WeightView& weight = product.weight;
   TiledProduct tiled{product, ceil_div(weight.tiles, kPanelTiles)};
   const int items = batch_bound(product, batch_rows(context)) * tiled.panels;
@@ -123,7 +128,7 @@ void multiply_tiled(Context& context, const Multiplication& product) {
     tiled.product.bias = nullptr;
     tiled.product.weight.gated = false;
   }
-  (context.hopper ? launch_hopper : launch_portable)(context, tiled, items * tiled.splits);
+  launch_items(context, tiled, items * tiled.splits);
   if (!direct) {
     launch(context, add_splits, grid_for(int64_t{sums.rows} * sums.cols / 2), product, sums.as<float2>(),
            tiled.splits);
