@@ -41,6 +41,7 @@ if(HYSPARSE_CUDA)
 endif()
 
 find_package(Threads REQUIRED)
+find_package(yaml-cpp REQUIRED)
 
 # From the bottom up: a layer includes only those before it.
 set(layers base plan checkpoint backend cache scheduler model engine compress)
@@ -50,7 +51,7 @@ foreach(layer ${layers})
   target_sources(hysparse PRIVATE $<TARGET_OBJECTS:hysparse_${layer}>)
 endforeach()
 target_include_directories(hysparse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_libraries(hysparse PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(hysparse PRIVATE ${YAML_CPP_LIBRARIES} Threads::Threads ${CMAKE_DL_LIBS})
 
 include(cmake/Install.cmake)
 if(HYSPARSE_PYTHON)

@@ -95,6 +95,13 @@ Safetensors::Safetensors(const std::filesystem::path& folder) {
   tensors_ = sharded ? read_shards(index) : read_file(single);
 }
 
+Safetensors Safetensors::single_file(const std::filesystem::path& path) {
+  Safetensors file;
+  file.listing_ = path;
+  file.tensors_ = read_file(path);
+  return file;
+}
+
 void Safetensors::add_file(const std::string& name) {
   for (const auto& [key, tensor] : read_file(listing_.parent_path() / name))
     tensors_[concat(name, "/", key)] = tensor;

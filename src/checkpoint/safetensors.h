@@ -37,6 +37,7 @@ struct StoredTensor {
 class Safetensors {
  public:
   explicit Safetensors(const std::filesystem::path& folder);
+  static Safetensors single_file(const std::filesystem::path& path);
 
   // Its tensors are named "file/tensor".
   void add_file(const std::string& name);
@@ -46,6 +47,8 @@ class Safetensors {
   const StoredTensor& at(const std::string& name) const;
 
  private:
+  Safetensors() = default;
+
   std::filesystem::path listing_;  // the file that should name every tensor
   std::map<std::string, StoredTensor> tensors_;
 };

@@ -28,9 +28,10 @@ std::optional<Error> failure_of(Work work) {
 }  // namespace
 
 Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
-             uint64_t identity)
+             uint64_t identity, const Policy& policy)
     : reuse_(options.reuse),
-      reach_(options.reuse == Reuse::full ? entry_reach(plan) : std::nullopt),
+      reach_(options.reuse == Reuse::full && !policy.depends_on_positions() ? entry_reach(plan)
+                                                                            : std::nullopt),
       cache_type_(cache_type_for(options, backend.traits().cache_type)),
       chunk_rows_(options.chunk_size > 0 ? options.chunk_size : backend.traits().chunk_rows),
       model_(backend, plan, std::move(weights), chunk_rows_, options.token_count),
@@ -42,11 +43,25 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
   if (!options.cache_dir.empty() && reuse_ != Reuse::off && bytes_per_token() > 0) {
     disk_.emplace(options.cache_dir, options.cache_dir_bytes, identity, bytes_per_token(), reach_);
   }
+  if (!policy.skips() && options.trace.empty()) return;
+  model_.follow(policy, options.trace);
+  shared_.skipping = model_.skipping();
+  supervisor_.emplace(plan, shared_.skipping->policy);
+}
+
+void Batch::add(std::unique_ptr<Job> job) {
+  if (supervisor_) supervisor_->receive(*job);
+  waiting_.push_back(std::move(job));
 }
 
 EngineStats Batch::stats() const {
+  SkippingStats skipping;
+  if (supervisor_) {
+    skipping = supervisor_->stats();
+    skipping.depths = shared_.skipping->depths();
+  }
   return {std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
-          int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_};
+          int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_, std::move(skipping)};
 }
 
 bool Batch::step() {
@@ -97,9 +112,9 @@ bool Batch::retire() {
   // One block a step, so that a long context on its way to disk does not stall the others.
   while (!saving_.empty()) {
     Sequence& sequence = saving_.front();
-    const auto tokens = sequence.computed();
+    const auto tokens = sequence.shareable();
     if (disk_ && !disk_->save_some(sequence.job().salt(), tokens, sequence.slots(), storage_)) return true;
-    sequence.job().report_end(cache_bytes(shared_.plan, cache_type_, std::ssize(tokens)));
+    sequence.job().report_end(cache_bytes(shared_.plan, cache_type_, std::ssize(sequence.computed())));
     saving_.pop_front();
     memory_full_ = false;
   }
@@ -109,6 +124,7 @@ bool Batch::retire() {
 void Batch::admit() {
   for (auto job = waiting_.begin();
        job != waiting_.end() && !memory_full_ && stats().running < limits_.sequences;) {
+    if (supervisor_) supervisor_->prepare(**job);
     if (shares_prefill(**job)) {
       ++job;
       continue;
@@ -211,9 +227,13 @@ bool Batch::run() {
   for (size_t i = 0; i < owners.size(); ++i) {
     Sequence& sequence = *owners[i];
     const bool was_decoding = sequence.decoding();
-    if (const auto error = failure_of([&] {
-          sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));
-        })) {
+    if (supervisor_ && supervisor_->review(sequence.job(), segments[i].end())) {
+      waiting_.push_front(sequence.release());
+      running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
+      memory_full_ = false;
+    } else if (const auto error = failure_of([&] {
+                 sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));
+               })) {
       sequence.job().report(*error);
       running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
       memory_full_ = false;

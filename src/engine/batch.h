@@ -9,6 +9,7 @@
 #include "engine/import.h"
 #include "engine/memory.h"
 #include "engine/sequence.h"
+#include "engine/supervisor.h"
 #include "model/model.h"
 
 namespace hysparse {
@@ -18,7 +19,7 @@ class Batch {
  public:
   // The back end and the plan must outlive it. `identity` is a hash of the weights and their settings.
   Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
-        uint64_t identity);
+        uint64_t identity, const Policy& policy);
 
   Reuse reuse() const { return reach_ ? Reuse::full : std::min(reuse_, Reuse::prefix); }
   int64_t capacity() const { return int64_t{limits_.growing_pages} * kPageSlots; }
@@ -26,7 +27,7 @@ class Batch {
   int32_t sequence_limit() const { return limits_.sequences; }
   EngineStats stats() const;
 
-  void add(std::unique_ptr<Job> job) { waiting_.push_back(std::move(job)); }
+  void add(std::unique_ptr<Job> job);
   // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
   bool step();
   void cancel_all();
@@ -54,6 +55,7 @@ class Batch {
   std::optional<DiskCache> disk_;
   StepBudget budget_;
   Shared shared_;
+  std::optional<Supervisor> supervisor_;
   std::list<std::unique_ptr<Job>> waiting_;
   std::list<Import> importing_;
   std::list<Sequence> running_;  // oldest first

@@ -7,12 +7,28 @@
 #include "base/fail.h"
 
 namespace hysparse {
+namespace {
+
+// The first letter of a salt, in an engine that skips.
+constexpr char kSkipped = 's';
+constexpr char kInFull = 'f';
+
+int32_t context_of(const Request& request, int32_t length) {
+  if (!request.prompt_logprobs) return length;
+  return request.scored_tokens > 0
+             ? static_cast<int32_t>(std::max<int64_t>(1, length - request.scored_tokens))
+             : 1;
+}
+
+}  // namespace
 
 Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count)
     : tokens_(std::exchange(request.prompt, {})),
       request_(std::move(request)),
       channel_(std::move(channel)),
       sampler_(request_.sampling, tokens_),
+      context_(context_of(request_, length())),
+      scored_(context_ - 1),
       usage_{.prompt_tokens = length()} {
   // The last token is never run, so it needs no place in the context.
   request_.max_tokens =
@@ -25,6 +41,29 @@ Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& en
 
 int32_t Job::outputs_from() const {
   return request_.prompt_logprobs && usage_.completion_tokens == 0 ? scored_ : length() - 1;
+}
+
+int32_t Job::reusable() const {
+  if (record_ && record_->awaits_warmup) return 0;
+  return std::min(shareable_, outputs_from() + 1 == length() ? length() : outputs_from());
+}
+
+void Job::follow(const Policy& policy) {
+  if (policy.skips()) request_.cache_salt.insert(0, 1, request_.full_compute ? kInFull : kSkipped);
+  if (request_.full_compute) {
+    usage_.fallback = Fallback::requested;
+    return;
+  }
+  record_ = {.context = context_};
+  shareable_ = stable_prefix(policy, context_);
+}
+
+void Job::fall_back(Fallback reason) {
+  request_.cache_salt.front() = kInFull;
+  usage_.fallback = reason;
+  record_.reset();
+  shareable_ = std::numeric_limits<int32_t>::max();
+  admitted_ = usage_.completion_tokens > 0;
 }
 
 bool Job::can_draw() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,12 +25,21 @@ class Job {
   // The first position whose logits are still wanted.
   int32_t outputs_from() const;
   // The tokens whose entries it can take from others. Rows that are to be scored run in any case.
-  int32_t reusable() const { return outputs_from() + 1 == length() ? length() : outputs_from(); }
+  int32_t reusable() const;
+  // The tokens whose entries others can take from it.
+  int32_t shareable() const { return shareable_; }
   // Whether the last row may run: a masked request must have its mask.
   bool can_draw();
 
   PageInbox* inbox() const { return channel_->inbox(); }
   bool awaits_pages() const { return inbox() != nullptr && inbox()->open(); }
+
+  // The tokens that count as its prompt: scored ones count as generated.
+  int32_t context() const { return context_; }
+  // Unless it asked for full compute. Its caches then never mix with those of requests that did.
+  void follow(const Policy& policy);
+  void fall_back(Fallback reason);
+  SkipRecord* record() { return record_ ? &*record_ : nullptr; }  // null with full compute
 
   // Why it has ended or is to end, if so.
   std::optional<FinishReason> ending();
@@ -52,7 +62,10 @@ class Job {
   std::shared_ptr<Channel> channel_;
   Sampler sampler_;
   std::vector<uint32_t> mask_;
-  int32_t scored_ = 0;  // prompt log-probabilities delivered
+  int32_t context_;
+  int32_t scored_;  // the position whose logits score the next token of the prompt
+  std::optional<SkipRecord> record_;
+  int32_t shareable_ = std::numeric_limits<int32_t>::max();
   int64_t prefilled_ = 0;
   Usage usage_;
   bool admitted_ = false;

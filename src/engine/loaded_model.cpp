@@ -5,6 +5,9 @@
 
 #include "base/fail.h"
 #include "base/integers.h"
+#include "checkpoint/json.h"
+#include "checkpoint/mapped_file.h"
+#include "checkpoint/policy_file.h"
 #include "engine/validate.h"
 
 namespace hysparse {
@@ -29,7 +32,31 @@ uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
   return identity;
 }
 
+uint64_t identity_with(const Policy& policy, uint64_t identity) {
+  if (!policy.skips()) return identity;
+  std::string text = policy_text({policy});
+  if (policy.ffn && !policy.ffn->predictor.empty()) text += MappedFile(policy.ffn->predictor).text();
+  for (const char letter : text) identity = random_bits(identity, static_cast<unsigned char>(letter));
+  return identity;
+}
+
+Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoint* checkpoint) {
+  if (options.policy.empty()) return {};
+  const PolicyFile file = read_policy(options.policy);
+  if (file.model && (file.model->layers != plan.layer_count() ||
+                     (checkpoint != nullptr && !file.model->fingerprint.empty() &&
+                      file.model->fingerprint != fingerprint_text(*checkpoint)))) {
+    fail(ErrorKind::invalid_argument, options.policy, " was calibrated for another model, ",
+         printable(file.model->name), "; `hysparse calibrate --from` adapts it to this one");
+  }
+  return fit_policy(file.policy, plan, options.policy);
+}
+
 }  // namespace
+
+std::string fingerprint_text(const Checkpoint& checkpoint) {
+  return concat(std::hex, checkpoint.fingerprint());
+}
 
 BackendOptions backend_options(const EngineOptions& options) {
   return {options.dtype, options.threads, options.portable_kernels, options.quantize_activations};
@@ -48,12 +75,15 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
     options.token_count = plan.vocab_size;
   const auto checkpoint =
       options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
+  policy = policy_for(options, plan, checkpoint.get());
+  if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
+    fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");
   if (!backend) backend = open_backend(options.device, backend_options(options));
   const BackendTraits& traits = backend->traits();
 
-  weights = load_weights(*backend, plan, checkpoint.get(), options.quantize, part);
+  weights = load_weights(*backend, plan, checkpoint.get(), options.quantize, part, policy);
   if (part == ModelPart::entries || options.accept_pages || !options.cache_dir.empty())
-    identity = identity_of(options, checkpoint.get(), traits);
+    identity = identity_with(policy, identity_of(options, checkpoint.get(), traits));
 
   info.device = traits.device;
   info.device_name = traits.name;

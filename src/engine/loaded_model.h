@@ -10,6 +10,9 @@ namespace hysparse {
 
 BackendOptions backend_options(const EngineOptions& options);
 
+// As a policy records its model.
+std::string fingerprint_text(const Checkpoint& checkpoint);
+
 // Checked options, the back end that they name, and the model's weights in it.
 struct LoadedModel {
   // With no `given` back end, it opens one.
@@ -17,6 +20,7 @@ struct LoadedModel {
 
   EngineOptions options;
   ModelDescription description;
+  Policy policy;
   std::unique_ptr<Backend> backend;
   ModelWeights weights;
   // A hash of all that decides a cache entry's bytes, beyond rounding. 0 if entries never leave or arrive.

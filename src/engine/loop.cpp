@@ -10,7 +10,7 @@ namespace hysparse {
 Loop::Loop(EngineOptions options, std::unique_ptr<Backend> backend)
     : loaded_(std::move(options), ModelPart::whole, std::move(backend)),
       batch_(*loaded_.backend, loaded_.description.plan, std::move(loaded_.weights), loaded_.options,
-             loaded_.identity) {
+             loaded_.identity, loaded_.policy) {
   loaded_.info.reuse = batch_.reuse();
   loaded_.info.cache_capacity = batch_.capacity();
   thread_ = std::thread([this] { run(); });

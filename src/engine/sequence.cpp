@@ -44,9 +44,18 @@ bool Sequence::make_room() {
   return true;
 }
 
+Phase Sequence::phase() {
+  return job_->record() != nullptr ? phase_at(shared_.skipping->policy, job_->context(), position_)
+                                   : Phase::exact;
+}
+
 std::optional<Claim> Sequence::claim() {
   const Demand& pass = passes_.front();
-  const int32_t end = pass.goal.end - (passes_.size() == 1 && !job_->can_draw() ? 1 : 0);
+  int32_t end = pass.goal.end - (passes_.size() == 1 && !job_->can_draw() ? 1 : 0);
+  if (phase() != Phase::exact) {
+    end = std::min({end, phase_end(shared_.skipping->policy, job_->context(), position_),
+                    position_ + shared_.skipping->most_rows(phase())});
+  }
   if (end == position_) return std::nullopt;
   return Claim{&pass, position_, end, decoding_};
 }
@@ -56,7 +65,10 @@ Segment Sequence::segment(int32_t rows) {
                   .first_position = position_,
                   .tokens = std::span(job_->tokens()).subspan(position_, rows),
                   .sequence = job_->tokens(),
-                  .growing_slots = table_.device()};
+                  .growing_slots = table_.device(),
+                  .phase = phase(),
+                  .record = job_->record()};
+  if (segment.record != nullptr) segment.tokens_wanted = shared_.skipping->tokens_wanted(segment);
   segment.store_slots.reserve(rows);
   for (int32_t position = position_; position < segment.end(); ++position) {
     segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
@@ -92,8 +104,13 @@ std::span<const Token> Sequence::computed() const {
       .first(std::find(cache_.known.begin(), cache_.known.end(), false) - cache_.known.begin());
 }
 
-void Sequence::publish() {
+std::span<const Token> Sequence::shareable() const {
   const std::span<const Token> tokens = computed();
+  return tokens.first(std::min<size_t>(tokens.size(), job_->shareable()));
+}
+
+void Sequence::publish() {
+  const std::span<const Token> tokens = shareable();
   std::optional<Ring> snapshot;
   if (decoding_ && window_ > 0 && std::ssize(tokens) == position_) {
     snapshot = ring_.between(ring_.start, position_);

@@ -7,6 +7,7 @@
 #include "cache/context_cache.h"
 #include "cache/storage.h"
 #include "engine/job.h"
+#include "model/skipping.h"
 #include "scheduler/step_budget.h"
 
 namespace hysparse {
@@ -17,6 +18,7 @@ struct Shared {
   const Plan& plan;
   Prefill schedule;
   ContextCache& contexts;
+  const Skipping* skipping = nullptr;
 };
 
 // A running job: its cache, and the passes that remain before its next token.
@@ -39,11 +41,14 @@ class Sequence {
 
   // The longest prefix whose entries are all there.
   std::span<const Token> computed() const;
-  // Offers that to later requests.
+  // What later requests can take of that.
+  std::span<const Token> shareable() const;
+  // Offers it to them.
   void publish();
 
  private:
   void begin_pass();
+  Phase phase();
 
   const Shared& shared_;
   int window_;

@@ -55,6 +55,7 @@ void validate(const Request& request, const EngineInfo& engine, int64_t bytes_pe
     require_within("logit_bias", bias, -1e4, 1e4);
   }
   require_within("max_tokens", static_cast<double>(request.max_tokens), 0);
+  require_within("scored_tokens", static_cast<double>(request.scored_tokens), 0);
   require_within("logprobs", request.top_logprobs, 0, kMaxTopLogprobs);
   require_within("temperature", sampling.temperature, 0);
   require_within("top_k", sampling.top_k, 0);

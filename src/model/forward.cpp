@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 namespace hysparse {
 
@@ -10,10 +11,7 @@ void Forward::run(int token_count) {
   backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale,
                   work_.streams(rows, plan_.streams * plan_.hidden)});
   finish_embedding();
-  for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
-    backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude,
-                     angles(rotation, rows)});
-  }
+  find_angles();
   for (int layer = 0; layer < plan_.layer_count() && step_.rows[layer].input > 0; ++layer) {
     const bool feeds_bridge =
         std::any_of(plan_.caches.begin(), plan_.caches.end(),
@@ -26,27 +24,55 @@ void Forward::run(int token_count) {
       continue;
     }
     project(layer);
-    if (step_.rows[layer].query == 0) break;
+    if (step_.rows[layer].query == 0) continue;
     attend(layer);
     feed_forward(layer);
     if (plan_.layer_inputs.width > 0) add_layer_input(layer);
+    if (skipping_ != nullptr) let_policy_finish(layer);
   }
+  if (skipping_ != nullptr) skipping_->restore_outputs();
   if (step_.output_rows > 0) draw_tokens(token_count);
+}
+
+void Forward::find_angles() {
+  for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
+    backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude,
+                     angles(rotation, step_.total_rows())});
+  }
+}
+
+void Forward::let_policy_finish(int layer) {
+  const SkippingStep::Outcome outcome = skipping_->finish_layer(layer, selection_);
+  if (outcome.added_update) unfinished_rows_ = 0;
+  if (outcome.moved_rows) find_angles();
 }
 
 void Forward::begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit) {
   if (plan_.residual_blocks) return mix_blocks(weights.block_query, work_.normed(rows, plan_.hidden), true);
-  backend_.mix_norm({.streams = work_.streams(rows, plan_.streams * plan_.hidden),
-                     .stream_count = plan_.streams,
-                     .update = unfinished_ != nullptr ? work_.update(rows, plan_.hidden) : Rows(),
-                     .update_norm = unfinished_ != nullptr ? unfinished_->output_norm : nullptr,
-                     .shares = plan_.streams > 1 ? static_cast<float*>(work_.shares.data) : nullptr,
-                     .mix_weight = weights.mix,
-                     .mix_bias = weights.mix_bias,
-                     .norm_weight = weights.input_norm,
-                     .epsilon = plan_.norm_epsilon,
-                     .output = work_.normed(rows, plan_.hidden),
-                     .unit = keep_unit ? work_.unit(rows, plan_.hidden) : Rows()});
+  const MixNorm whole{.streams = work_.streams(rows, plan_.streams * plan_.hidden),
+                      .stream_count = plan_.streams,
+                      .shares = plan_.streams > 1 ? static_cast<float*>(work_.shares.data) : nullptr,
+                      .mix_weight = weights.mix,
+                      .mix_bias = weights.mix_bias,
+                      .norm_weight = weights.input_norm,
+                      .epsilon = plan_.norm_epsilon,
+                      .output = work_.normed(rows, plan_.hidden),
+                      .unit = keep_unit ? work_.unit(rows, plan_.hidden) : Rows()};
+  // Either all rows have an update or none has, unless some have left.
+  const int updated = std::min(rows, std::exchange(unfinished_rows_, 0));
+  if (updated > 0) {
+    MixNorm op = whole;
+    op.streams.rows = op.output.rows = updated;
+    op.update = work_.update(updated, plan_.hidden);
+    op.update_norm = unfinished_->output_norm;
+    backend_.mix_norm(op);
+  }
+  if (updated < rows) {
+    MixNorm op = whole;
+    op.streams = whole.streams.slice(updated, rows - updated);
+    op.output = whole.output.slice(updated, rows - updated);
+    backend_.mix_norm(op);
+  }
   unfinished_ = &weights;
 }
 
@@ -122,30 +148,36 @@ void Forward::attend(int layer) {
   const Rows attended = work_.attended(rows, plan.heads * plan_.cache_of(plan).value.dim);
   for (size_t index = 0; index < plan.reads.size(); ++index) {
     const ReadPlan& read = plan.reads[index];
-    const Attend op{.queries = queries(layer, index),
-                    .spans = step_.spans_of(rows),
-                    .cache = storage_.view(read.cache),
-                    .window = plan_.caches[read.cache].window,
-                    .selection = read.sparse ? selection_ : SelectionView(),
-                    .scale = plan.score_scale,
-                    .sinks = weights.reads[index].sinks,
-                    .gates = gates(layer, index),
-                    .accumulate = index > 0,
-                    .output = attended,
-                    .squared = read.squared};
+    Attend op{.queries = queries(layer, index),
+              .spans = step_.spans_of(rows),
+              .cache = storage_.view(read.cache),
+              .window = plan_.caches[read.cache].window,
+              .selection = read.sparse ? selection_ : SelectionView(),
+              .scale = plan.score_scale,
+              .sinks = weights.reads[index].sinks,
+              .gates = gates(layer, index),
+              .accumulate = index > 0,
+              .output = attended,
+              .squared = read.squared};
+    if (skipping_ != nullptr) skipping_->adjust(layer, op);
     if (index == 0 && plan.selection && rows_that_read_selection(layer) > 0) {
-      selection_ = {work_.selection.slots, work_.selection.counts, plan.selection->capacity()};
-      backend_.attend_select({op, *plan.selection, rows_that_read_selection(layer), selection_});
+      AttendSelect selecting{op, *plan.selection, rows_that_read_selection(layer), work_.selection};
+      selecting.output.capacity = plan.selection->capacity();
+      if (skipping_ != nullptr) skipping_->adjust(selecting);
+      backend_.attend_select(selecting);
+      selection_ = selecting.output;
     } else {
       backend_.attend(op);
     }
   }
   backend_.linear({attended, std::array{weights.output.into(work_.update(rows, plan_.hidden))}});
+  unfinished_rows_ = rows;
 }
 
 int Forward::rows_that_read_selection(int layer) const {
   for (int later = layer + 1; later < plan_.layer_count(); ++later) {
     if (plan_.layers[later].reads.front().sparse) return step_.rows[later].query;
+    if (plan_.layers[later].selection) break;
   }
   return 0;
 }
@@ -155,20 +187,32 @@ void Forward::feed_forward(int layer) {
   const LayerWeights& weights = weights_.layers[layer];
   const int rows = step_.rows[layer].query;
   begin_sublayer(weights.ffn, rows);
-  const Rows input = work_.normed(rows, plan_.hidden);
-  FeedForward op{.input = input,
-                 .activation = plan.activation,
-                 .dense = weights.dense,
-                 .output = work_.update(rows, plan_.hidden)};
-  if (plan.routed()) {
-    backend_.route({input, weights.router, weights.router_bias, plan.routing, work_.chosen_experts,
-                    work_.chosen_weights});
-    op.experts = weights.experts;
-    op.chosen = plan.routing.chosen;
-    op.chosen_experts = work_.chosen_experts;
-    op.chosen_weights = work_.chosen_weights;
+  const int group = skipping_ != nullptr ? skipping_->group_rows() : rows;
+  for (int first = 0; first < rows; first += group) {
+    const int count = std::min(group, rows - first);
+    FeedForward op{.input = work_.normed(rows, plan_.hidden).slice(first, count),
+                   .activation = plan.activation,
+                   .dense = weights.dense,
+                   .output = work_.update(rows, plan_.hidden).slice(first, count)};
+    if (plan.routed()) {
+      const int64_t choice = int64_t{first} * plan.routing.chosen;
+      Route route{op.input,
+                  weights.router,
+                  weights.router_bias,
+                  plan.routing,
+                  work_.chosen_experts + choice,
+                  work_.chosen_weights + choice};
+      if (skipping_ != nullptr) skipping_->adjust(route);
+      backend_.route(route);
+      op.experts = weights.experts;
+      op.chosen = plan.routing.chosen;
+      op.chosen_experts = route.experts;
+      op.chosen_weights = route.weights;
+    }
+    if (skipping_ != nullptr) skipping_->adjust(layer, first, op);
+    backend_.feed_forward(op);
   }
-  backend_.feed_forward(op);
+  unfinished_rows_ = rows;
 }
 
 void Forward::draw_tokens(int token_count) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cache/storage.h"
+#include "model/skipping.h"
 #include "model/step.h"
 #include "model/weights.h"
 #include "model/workspace.h"
@@ -11,18 +12,26 @@ namespace hysparse {
 class Forward {
  public:
   Forward(Backend& backend, const Plan& plan, const ModelWeights& weights, const Workspace& workspace,
-          const CacheStorage& storage, const Step& step)
-      : backend_(backend), plan_(plan), weights_(weights), work_(workspace), storage_(storage), step_(step) {}
+          const CacheStorage& storage, const Step& step, SkippingStep* skipping = nullptr)
+      : backend_(backend),
+        plan_(plan),
+        weights_(weights),
+        work_(workspace),
+        storage_(storage),
+        step_(step),
+        skipping_(skipping) {}
 
   // Ids from `token_count` on are never drawn.
   void run(int token_count);
 
  private:
+  void find_angles();
   void begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit = false);
   void store_bridged(int layer);
   void project(int layer);
   void attend(int layer);
   void feed_forward(int layer);
+  void let_policy_finish(int layer);
   void draw_tokens(int token_count);
 
   // In forward_lookups.cpp.
@@ -44,7 +53,9 @@ class Forward {
   const Workspace& work_;
   const CacheStorage& storage_;
   const Step& step_;
-  const SublayerWeights* unfinished_ = nullptr;  // the sublayer whose update is not yet in the streams
+  SkippingStep* skipping_;  // null if nothing is skipped; else it shrinks the step as rows leave
+  const SublayerWeights* unfinished_ = nullptr;  // the sublayer begun last
+  int unfinished_rows_ = 0;                      // whose update from it is not yet in the streams
   int open_blocks_ = 0;
   int update_block_ = 0;  // the residual block that the update goes to
   SelectionView selection_;

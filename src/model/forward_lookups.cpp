@@ -55,7 +55,7 @@ void Forward::add_layer_input(int layer) {
   backend_.gate_rows({gates, input, plan_.layers[layer].ffn.activation, gates});
   backend_.linear({gates, std::array{weights.down.into(update)}});
   backend_.add_update({stream, update, weights.output_norm, epsilon, weights.stream_scale});
-  unfinished_ = nullptr;
+  unfinished_rows_ = 0;
 }
 
 void Forward::recall_ngrams(int layer) {

@@ -1,31 +1,67 @@
 #include "model/model.h"
 
+#include <numeric>
+
 #include "model/forward.h"
 
 namespace hysparse {
 namespace {
 
 // Of all that the operations' arguments depend on when every row is a sequence's output.
-uint64_t decode_key(const Step& step, const CacheStorage& storage) {
+uint64_t decode_key(const Step& step, Phase phase, const CacheStorage& storage) {
   uint64_t key = random_bits(storage.version(), reinterpret_cast<uintptr_t>(step.tokens));
-  for (const int value : {step.output_rows, step.context_bound, step.result_stride})
+  for (const int value : {step.output_rows, step.context_bound, step.result_stride, static_cast<int>(phase)})
     key = random_bits(key, value);
   return key;
 }
 
 }  // namespace
 
+void Model::follow(const Policy& policy, const std::string& trace_path) {
+  skipping_.emplace(backend_, plan_, policy, workspace_, chunk_rows_, trace_path);
+}
+
 std::vector<std::vector<ScoredToken>> Model::run(std::span<const Segment> segments,
                                                  const CacheStorage& storage) {
-  const Step step = builder_.build(segments);
+  if (!skipping_) return run_together(segments, storage);
+  std::vector<std::vector<ScoredToken>> tokens(segments.size());
+  std::vector<size_t> waiting(segments.size());
+  std::iota(waiting.begin(), waiting.end(), 0);
+  while (!waiting.empty()) {
+    const Phase phase = segments[waiting.front()].phase;
+    int64_t room = skipping_->most_rows(phase);
+    std::vector<Segment> group;
+    std::vector<size_t> members;
+    std::erase_if(waiting, [&](size_t index) {
+      if (segments[index].phase != phase || std::ssize(segments[index].tokens) > room) return false;
+      room -= std::ssize(group.emplace_back(segments[index]).tokens);
+      members.push_back(index);
+      return true;
+    });
+    auto results = run_together(group, storage);
+    for (size_t i = 0; i < members.size(); ++i) tokens[members[i]] = std::move(results[i]);
+  }
+  return tokens;
+}
+
+std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segment> segments,
+                                                          const CacheStorage& storage) {
+  Step step = builder_.build(segments);
+  const Phase phase = segments.front().phase;
+  std::optional<SkippingStep> skipping;
+  if (phase != Phase::exact) skipping.emplace(*skipping_, weights_, workspace_, segments, step);
   const auto forward = [&] {
-    Forward(backend_, plan_, weights_, workspace_, storage, step).run(token_count_);
+    Forward(backend_, skipping ? skipping->plan() : plan_, weights_, workspace_, storage, step,
+            skipping ? &*skipping : nullptr)
+        .run(token_count_);
   };
-  if (step.total_rows() == std::ssize(segments) && step.output_rows == step.total_rows()) {
-    backend_.run_repeatable(decode_key(step, storage), forward);
+  if (step.total_rows() == std::ssize(segments) && step.output_rows == step.total_rows() &&
+      (!skipping || skipping->repeatable())) {
+    backend_.run_repeatable(decode_key(step, phase, storage), forward);
   } else {
     forward();
   }
+  if (skipping) skipping->finish();
 
   std::vector<Alternative> results(static_cast<size_t>(step.output_rows) * step.result_stride);
   if (results.empty()) {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "cache/storage.h"
+#include "model/skipping.h"
 #include "model/step.h"
 #include "model/weights.h"
 #include "model/workspace.h"
@@ -19,18 +21,29 @@ class Model {
         weights_(std::move(weights)),
         workspace_(backend, plan, chunk_rows),
         builder_(backend, plan),
+        chunk_rows_(chunk_rows),
         token_count_(token_count) {}
+
+  // Lets segments be in other phases than the exact one.
+  void follow(const Policy& policy, const std::string& trace_path);
+  const Skipping* skipping() const { return skipping_ ? &*skipping_ : nullptr; }
 
   // Runs one step to its end, and returns a token for each draw of each segment.
   std::vector<std::vector<ScoredToken>> run(std::span<const Segment> segments, const CacheStorage& storage);
 
  private:
+  // Segments of one phase.
+  std::vector<std::vector<ScoredToken>> run_together(std::span<const Segment> segments,
+                                                     const CacheStorage& storage);
+
   Backend& backend_;
   const Plan& plan_;
   ModelWeights weights_;
   Workspace workspace_;
   StepBuilder builder_;
+  int chunk_rows_;
   int token_count_;
+  std::optional<Skipping> skipping_;
 };
 
 }  // namespace hysparse

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <tuple>
 #include <utility>
 
 #include "plan/lookups.h"
@@ -59,23 +60,66 @@ void append(std::vector<T>& target, const Source& source, int32_t first, int32_t
   target.insert(target.end(), source.begin() + first, source.begin() + first + count);
 }
 
+// For the span last added.
+void add_origins(const Run& run, const Segment& segment, Step& step) {
+  for (int32_t position = run.begin; position < run.end; ++position) {
+    const int32_t row = position - segment.first_position;
+    step.origins.push_back(
+        {static_cast<int32_t>(run.segment), static_cast<int32_t>(step.original_spans.size()), position,
+         segment.store_slots[row],
+         segment.window_slots.empty() ? kNoSlot : segment.window_slots[position - segment.window_start],
+         segment.tokens_wanted.empty() ? 0 : segment.tokens_wanted[row]});
+  }
+  step.original_spans.push_back(step.host_spans.back());
+}
+
 }  // namespace
 
 Spans Step::spans_of(int row_count) const {
   const auto end = std::partition_point(host_spans.begin(), host_spans.end(),
                                         [&](const Span& span) { return span.first_row < row_count; });
-  return {spans, {host_spans.begin(), end}, context_bound};
+  return {spans, {host_spans.begin(), end}, context_bound, has_gaps ? positions : nullptr};
+}
+
+void rearrange(Backend& backend, Step& step, std::span<const int32_t> order, int survivors) {
+  const auto overwrite = [&]<typename T>(const T* target, const std::vector<T>& values) {
+    if (target == nullptr || values.empty()) return;
+    backend.upload(const_cast<T*>(target), values.data(), static_cast<int64_t>(values.size() * sizeof(T)));
+  };
+  const auto move = [&]<typename T>(const T* target, T RowOrigin::*field) {
+    std::vector<T> values;
+    for (const int32_t row : order) values.push_back(step.origins[row].*field);
+    overwrite(target, values);
+  };
+  if (!std::ranges::is_sorted(order)) {
+    step.has_gaps = true;
+    move(step.positions, &RowOrigin::position);
+    move(step.growing_slots, &RowOrigin::growing_slot);
+    move(step.window_slots, &RowOrigin::window_slot);
+    move(step.tokens_wanted, &RowOrigin::tokens_wanted);
+  }
+  step.host_spans.clear();
+  for (int32_t row = 0, current = -1; row < survivors; ++row) {
+    const RowOrigin& origin = step.origins[order[row]];
+    if (std::exchange(current, origin.span) != origin.span) {
+      Span& span = step.host_spans.emplace_back(step.original_spans[origin.span]);
+      std::tie(span.first_row, span.rows, span.first_position) = std::tuple(row, 0, origin.position);
+    }
+    ++step.host_spans.back().rows;
+  }
+  overwrite(step.spans, step.host_spans);
 }
 
 // Arrays with an element for each row go at the front. What they point to follows, and is staged first.
 void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
-  size_t fixed_bytes = span_count * sizeof(Span) + 7 * kAlignment;
+  size_t fixed_bytes = span_count * sizeof(Span) + 8 * kAlignment;
   size_t varying_bytes = 0;
   for (const Segment& segment : segments) {
     fixed_bytes +=
-        (4 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
+        (5 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
     varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
-                     segment.edits.size() * sizeof(LogitEdit) + 3 * kAlignment;
+                     segment.edits.size() * sizeof(LogitEdit) + plan_.layers.size() * sizeof(uint64_t) +
+                     4 * kAlignment;
   }
   next_ = round_up(fixed_bytes, kAlignment);
   host_.resize(next_ + varying_bytes);
@@ -102,8 +146,10 @@ Step StepBuilder::build(std::span<const Segment> segments) {
 
   // The sort is stable, so the output rows come first in the segments' order.
   std::vector<const int32_t*> window_tables;
+  std::vector<const uint64_t*> frozen_heads;
   std::vector<Draw> draws;
   for (const Segment& segment : segments) {
+    frozen_heads.push_back(segment.record != nullptr ? stage(segment.record->frozen_heads) : nullptr);
     window_tables.push_back(stage(segment.window_slots));
     step.context_bound =
         std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
@@ -120,11 +166,15 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   std::vector<int32_t> positions;
   std::vector<int32_t> growing_slots;
   std::vector<int32_t> window_slots;
+  std::vector<float> tokens_wanted;
   for (const Run& run : runs) {
     const Segment& segment = segments[run.segment];
     const int32_t count = run.end - run.begin;
     step.host_spans.push_back({static_cast<int32_t>(tokens.size()), count, run.begin, segment.window_start,
-                               segment.growing_slots, window_tables[run.segment]});
+                               segment.growing_slots, window_tables[run.segment], frozen_heads[run.segment]});
+    if (segment.record != nullptr) add_origins(run, segment, step);
+    if (!segment.tokens_wanted.empty())
+      append(tokens_wanted, segment.tokens_wanted, run.begin - segment.first_position, count);
     append(tokens, segment.tokens, run.begin - segment.first_position, count);
     append(growing_slots, segment.store_slots, run.begin - segment.first_position, count);
     if (!segment.window_slots.empty())
@@ -139,6 +189,7 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   step.positions = stage(positions);
   step.growing_slots = stage(growing_slots);
   step.window_slots = stage(window_slots);
+  step.tokens_wanted = stage(tokens_wanted);
   step.spans = stage(step.host_spans);
   step.draws = stage(draws);
   backend_.upload(device_.get(), host_.data(), std::ssize(host_));

@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "model/skip_record.h"
 #include "plan/demand.h"
+#include "plan/policy.h"
 
 namespace hysparse {
 
@@ -23,8 +25,21 @@ struct Segment {
   std::vector<Draw> draws;            // for each output row; the last one takes the edits and the mask
   std::vector<LogitEdit> edits;
   std::vector<uint32_t> mask;
+  Phase phase = Phase::exact;
+  SkipRecord* record = nullptr;      // unless the phase is exact
+  std::vector<float> tokens_wanted;  // for each row, if it selects a share of its context
 
   int32_t end() const { return first_position + static_cast<int32_t>(tokens.size()); }
+};
+
+// What moves with a row when others leave.
+struct RowOrigin {
+  int32_t segment = 0;
+  int32_t span = 0;
+  int32_t position = 0;
+  int32_t growing_slot = kNoSlot;
+  int32_t window_slot = kNoSlot;
+  float tokens_wanted = 0;
 };
 
 // The rows that go deepest come first, so every stage works on the first rows and nothing is ever gathered.
@@ -44,9 +59,18 @@ struct Step {
   std::vector<Span> host_spans;
   int32_t context_bound = 0;
 
+  // Only under a policy.
+  const float* tokens_wanted = nullptr;
+  std::vector<RowOrigin> origins;
+  std::vector<Span> original_spans;
+  bool has_gaps = false;
+
   int total_rows() const { return rows.front().input; }
   Spans spans_of(int row_count) const;
 };
+
+// Describes the rows again: row i is the one that stood at order[i], and only the first `survivors` attend.
+void rearrange(Backend& backend, Step& step, std::span<const int32_t> order, int survivors);
 
 // Lays steps out and uploads each in one piece. Steps of equally many single rows get the same addresses.
 class StepBuilder {

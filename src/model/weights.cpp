@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/units.h"
+#include "checkpoint/policy_file.h"
 #include "plan/cost.h"
 #include "plan/entries.h"
 
@@ -39,6 +40,12 @@ class Loader {
     const Buffer buffer = backend_.allocate(bytes);
     backend_.upload(buffer.get(), values.data(), bytes);
     return reinterpret_cast<const T*>(own(buffer, bytes));
+  }
+
+  const Weight* put(const Matrix& matrix) {
+    if (!matrix.data) return nullptr;
+    const std::shared_ptr<const Weight> weight = backend_.prepare(matrix, WeightUse::product);
+    return own(weight, matrix_bytes(matrix.shape, weight->format()));
   }
 
   const float* vector(const std::string& name) {
@@ -134,23 +141,27 @@ LayerInputWeights load_layer_input(Loader& load, const std::string& prefix) {
           load.vector(prefix + "output_norm.weight"), load.vector(prefix + "stream_scale")};
 }
 
-LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan& plan) {
+// The dense FFN's neurons are skipped in groups of `skipped_group`, unless that is 0.
+LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan& plan, int skipped_group) {
+  const auto [gate_up, down] = skipped_group == 0 ? std::pair{WeightUse::gate_up, WeightUse::product}
+                               : skipped_group == 1
+                                   ? std::pair{WeightUse::gate_up_by_neuron, WeightUse::down_by_neuron}
+                                   : std::pair{WeightUse::gate_up_by_group, WeightUse::down_by_group};
   const std::string attention = prefix + "self_attn.";
   const std::string mlp = prefix + "mlp.";
   const std::string dense = mlp + (plan.ffn.routed() ? "shared_expert." : "");
-  LayerWeights layer{
-      .attention = load.sublayer(prefix + "attn", prefix + "input_layernorm.weight"),
-      .query = load.projection(attention + "q"),
-      .output = load.projection(attention + "o"),
-      .ffn = load.sublayer(prefix + "mlp", prefix + "post_attention_layernorm.weight"),
-      .dense = {load.matrix(dense + "gate_proj.weight", WeightUse::gate_up, dense + "up_proj.weight"),
-                load.matrix(dense + "down_proj.weight")},
-      .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up),
-                  load.matrix(mlp + "experts.down_proj")},
-      .router = load.matrix(mlp + "gate.weight"),
-      .router_bias = load.vector(mlp + "gate.e_score_correction_bias"),
-      .input = load_layer_input(load, prefix + "layer_input."),
-      .convolution = load.vector(prefix + "convolution")};
+  LayerWeights layer{.attention = load.sublayer(prefix + "attn", prefix + "input_layernorm.weight"),
+                     .query = load.projection(attention + "q"),
+                     .output = load.projection(attention + "o"),
+                     .ffn = load.sublayer(prefix + "mlp", prefix + "post_attention_layernorm.weight"),
+                     .dense = {load.matrix(dense + "gate_proj.weight", gate_up, dense + "up_proj.weight"),
+                               load.matrix(dense + "down_proj.weight", down)},
+                     .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up),
+                                 load.matrix(mlp + "experts.down_proj")},
+                     .router = load.matrix(mlp + "gate.weight"),
+                     .router_bias = load.vector(mlp + "gate.e_score_correction_bias"),
+                     .input = load_layer_input(load, prefix + "layer_input."),
+                     .convolution = load.vector(prefix + "convolution")};
   for (size_t read = 0; read < plan.reads.size(); ++read) {
     const std::string name = attention + (read == 0 ? "" : "window_");
     layer.reads.push_back({load.vector(name + "sinks"), load.projection(name + "gate")});
@@ -161,13 +172,22 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
 }  // namespace
 
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
-                          const WeightFormats& formats, ModelPart part) {
+                          const WeightFormats& formats, ModelPart part, const Policy& policy) {
   ModelWeights weights;
   Loader load(backend, plan, checkpoint, formats, part, weights);
   load.check_room();
   weights.embedding = load.matrix("model.embed_tokens.weight", WeightUse::table);
   for (int layer = 0; layer < plan.layer_count(); ++layer) {
-    weights.layers.push_back(load_layer(load, layer_prefix(layer), plan.layers[layer]));
+    const bool thinned = policy.ffn && policy.ffn->most_groups_skipped(plan, layer) > 0;
+    weights.layers.push_back(
+        load_layer(load, layer_prefix(layer), plan.layers[layer], thinned ? policy.ffn->group_size : 0));
+  }
+  if (policy.ffn && !policy.ffn->predictor.empty()) {
+    auto layer = weights.layers.begin();
+    for (const GatePredictor& predictor : read_predictors(policy.ffn->predictor, plan)) {
+      layer->predictor_first = load.put(predictor.first);
+      layer++->predictor_second = load.put(predictor.second);
+    }
   }
   for (const CachePlan& cache : plan.caches) {
     const std::string prefix = layer_prefix(cache.layer) + "self_attn.";

@@ -5,6 +5,7 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "plan/policy.h"
 
 namespace hysparse {
 
@@ -54,6 +55,8 @@ struct LayerWeights {
   Projection output;
   SublayerWeights ffn;
   GatedWeights dense;
+  const Weight* predictor_first = nullptr;  // see NeuronSkipping
+  const Weight* predictor_second = nullptr;
   GatedWeights experts;
   const Weight* router = nullptr;
   const float* router_bias = nullptr;
@@ -81,6 +84,6 @@ enum class ModelPart { whole, entries };
 
 // Without a checkpoint the weights are random, and scaled so that routing spreads over the experts.
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
-                          const WeightFormats& formats, ModelPart part);
+                          const WeightFormats& formats, ModelPart part, const Policy& policy = {});
 
 }  // namespace hysparse

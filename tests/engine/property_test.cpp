@@ -1,11 +1,8 @@
 // Whatever happened before a request and beside it, it gets what a cold run of `reference` gives.
 #include <algorithm>
-#include <cmath>
-#include <fstream>
 #include <map>
 #include <tuple>
 
-#include "base/fail.h"
 #include "cache/extents.h"
 #include "checkpoint/checkpoint.h"
 #include "engine/harness.h"
@@ -16,30 +13,6 @@ namespace {
 
 using Properties = testing::TestWithParam<Target>;
 INSTANTIATE_TEST_SUITE_P(On, Properties, testing::ValuesIn(exact_targets()), target_name);
-
-// Writes a checkpoint, since each back end makes its own random weights.
-void write_weights(const std::filesystem::path& folder, const Plan& plan, uint64_t seed) {
-  std::string header;
-  std::string data;
-  for (const TensorSpec& tensor : tensors_of(plan)) {
-    const MatrixShape shape = tensor.shape;
-    const Matrix matrix =
-        random_matrix(shape, {}, shape.rows == 1 ? 1 : 1.5F / std::sqrt(static_cast<float>(shape.cols)),
-                      random_bits(seed, data.size()));
-    const bool vector =
-        shape.rows == 1 && (tensor.role == TensorRole::norm || tensor.role == TensorRole::vector);
-    const std::string dims = concat(tensor.role == TensorRole::experts ? concat(shape.count, ',') : "",
-                                    vector ? "" : concat(shape.rows, ','), shape.cols);
-    header += concat(header.empty() ? '{' : ',', '"', tensor.name, R"(":{"dtype":"F32","shape":[)", dims,
-                     R"(],"data_offsets":[)", data.size(), ',', data.size() + 4 * shape.elements(), "]}");
-    data.append(reinterpret_cast<const char*>(matrix.data.get()), 4 * shape.elements());
-  }
-  header += '}';
-  const uint64_t size = header.size();
-  std::ofstream(folder / "model.safetensors", std::ios::binary)
-          .write(reinterpret_cast<const char*>(&size), sizeof size)
-      << header << data;
-}
 
 // Changes a conversation as agents do.
 void mutate(std::vector<Token>& tokens, const std::vector<Token>& other, std::mt19937& random) {

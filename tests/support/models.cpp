@@ -1,10 +1,12 @@
 #include "support/models.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <fstream>
 
 #include "base/fail.h"
+#include "plan/tensors.h"
 
 namespace hysparse::test {
 namespace {
@@ -67,6 +69,44 @@ std::string write_small_hysparse2(const ScratchFolder& folder) {
       "rotary_dim": 4, "sliding_window": 6, "global_rope_theta": null, "sparse_block_size": 1, "sparse_top_k": 8,
       "sparse_local": "forced", "attention_gate": "head", "residual_streams": 2, "first_k_dense_replace": 0,
       "shared_expert_intermediate_size": 0, "tie_word_embeddings": false)");
+}
+
+std::string write_ordinary_config(const ScratchFolder& folder, int layers, int full_layers) {
+  return write_file(
+      folder.path() / "config.json",
+      concat(R"({"model_type": "qwen2", "vocab_size": )", kSmallVocabulary,
+             R"(, "hidden_size": 24, "intermediate_size": 64, "num_attention_heads": 6, "head_dim": 8,
+      "num_key_value_heads": 3, "max_position_embeddings": 4096, "eos_token_id": null, "rope_theta": 100.0,
+      "use_sliding_window": true, "sliding_window": 7, "num_hidden_layers": )",
+             layers, R"(, "max_window_layers": )", full_layers, "}"));
+}
+
+std::string write_file(const std::filesystem::path& path, const std::string& text) {
+  std::ofstream(path, std::ios::binary) << text;
+  return path;
+}
+
+void write_weights(const std::filesystem::path& folder, const Plan& plan, uint64_t seed) {
+  std::string header;
+  std::string data;
+  for (const TensorSpec& tensor : tensors_of(plan)) {
+    const MatrixShape shape = tensor.shape;
+    const Matrix matrix =
+        random_matrix(shape, {}, shape.rows == 1 ? 1 : 1.5F / std::sqrt(static_cast<float>(shape.cols)),
+                      random_bits(seed, data.size()));
+    const bool vector =
+        shape.rows == 1 && (tensor.role == TensorRole::norm || tensor.role == TensorRole::vector);
+    const std::string dims = concat(tensor.role == TensorRole::experts ? concat(shape.count, ',') : "",
+                                    vector ? "" : concat(shape.rows, ','), shape.cols);
+    header += concat(header.empty() ? '{' : ',', '"', tensor.name, R"(":{"dtype":"F32","shape":[)", dims,
+                     R"(],"data_offsets":[)", data.size(), ',', data.size() + 4 * shape.elements(), "]}");
+    data.append(reinterpret_cast<const char*>(matrix.data.get()), 4 * shape.elements());
+  }
+  header += '}';
+  const uint64_t size = header.size();
+  std::ofstream(folder / "model.safetensors", std::ios::binary)
+          .write(reinterpret_cast<const char*>(&size), sizeof size)
+      << header << data;
 }
 
 std::vector<Token> random_tokens(std::mt19937& random, int count) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "hysparse/request.h"
+#include "plan/plan.h"
 
 namespace hysparse::test {
 
@@ -30,6 +31,14 @@ std::string write_random_config(const ScratchFolder& folder, std::mt19937& rando
 
 // A tiny HySparse2 whose entries reach back 10 tokens.
 std::string write_small_hysparse2(const ScratchFolder& folder);
+
+// An ordinary model of Qwen2's family, whose layers from `full_layers` on read only a window.
+std::string write_ordinary_config(const ScratchFolder& folder, int layers, int full_layers);
+
+// Writes a checkpoint, since each back end makes its own random weights.
+void write_weights(const std::filesystem::path& folder, const Plan& plan, uint64_t seed);
+
+std::string write_file(const std::filesystem::path& path, const std::string& text);
 
 constexpr int kSmallVocabulary = 90;
 

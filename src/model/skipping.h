@@ -1,0 +1,137 @@
+// A policy at work on one back end.
+#pragma once
+
+#include <fstream>
+#include <span>
+#include <vector>
+
+#include "model/step.h"
+#include "model/weights.h"
+#include "model/workspace.h"
+#include "plan/policy.h"
+
+namespace hysparse {
+
+// What one layer of a step did, for the trace.
+struct LayerTrace {
+  Mean left;  // each row counts 1 if it had left before the layer
+  Mean frozen_heads, skipped_keys, skipped_neurons, skipped_experts, entropy, confidence;
+};
+
+// What lasts from one step to the next.
+class Skipping {
+ public:
+  // The plan and the workspace must outlive it. The policy is one that `fit_policy` returned.
+  Skipping(Backend& backend, const Plan& plan, Policy fitted, const Workspace& workspace, int chunk_rows,
+           const std::string& trace_path);
+
+  const Policy policy;
+
+  bool selects(Phase phase) const { return policy.selection && applies(policy.selection->prefill, phase); }
+  bool thins_ffn(Phase phase) const { return policy.ffn && applies(policy.ffn->prefill, phase); }
+  bool tracing() const { return trace_.is_open(); }
+  int most_rows(Phase phase) const { return selects(phase) ? selecting_rows_ : chunk_rows_; }
+  // For each row, if the segment selects a share of its context.
+  std::vector<float> tokens_wanted(const Segment& segment) const;
+  const std::vector<int64_t>& depths() const { return depths_; }
+
+ private:
+  friend class SkippingStep;
+
+  static bool applies(bool in_prefill, Phase phase) {
+    return phase == Phase::generated || (phase == Phase::prompt && in_prefill);
+  }
+  void lay_out_memory(const Workspace& workspace);
+  void write_trace(Phase phase, int rows, std::span<const LayerTrace> layers);
+
+  Backend& backend_;
+  const Plan& plan_;
+  Plan selecting_plan_;
+  int chunk_rows_;
+  int selecting_rows_ = 0;
+  std::vector<const int32_t*> selection_heads_;  // for each layer
+  std::vector<Buffer> buffers_;
+
+  // For each row of a step.
+  float* entropies_ = nullptr;
+  Progress* progress_ = nullptr;
+  int32_t* words_ = nullptr;  // an order of rows, or counts of skipped neurons
+  SelectionView selection_;
+
+  std::vector<int64_t> depths_;
+  std::ofstream trace_;
+  int64_t steps_ = 0;
+};
+
+// The decisions within one step. The forward pass offers it each operation before running it.
+class SkippingStep {
+ public:
+  SkippingStep(Skipping& skipping, const ModelWeights& weights, const Workspace& workspace,
+               std::span<const Segment> segments, Step& step);
+
+  const Plan& plan() const { return shared_.selects(phase_) ? shared_.selecting_plan_ : shared_.plan_; }
+  // Whether it waits for no result, so that the step can be replayed.
+  bool repeatable() const;
+  // The most rows that one product should take.
+  int group_rows() const;
+
+  void adjust(int layer, Attend& op) const;
+  void adjust(AttendSelect& op) const;
+  void adjust(Route& op) const;
+  // For the rows from `first_row` on.
+  void adjust(int layer, int first_row, FeedForward& op) const;
+
+  struct Outcome {
+    bool added_update = false;
+    bool moved_rows = false;
+  };
+  // After a layer's FFN: measures, and lets rows leave. Their later stages in the step shrink.
+  Outcome finish_layer(int layer, const SelectionView& selection);
+  // After the last layer: brings the output rows back to the front.
+  void restore_outputs();
+  // Counts the depths, and writes the trace.
+  void finish();
+
+ private:
+  const Policy& policy() const { return shared_.policy; }
+  bool measures(int layer) const;
+  bool watches_range(int layer) const;
+  int skipped_groups(int layer) const;
+  Rows entropies(int layer) const;
+  SkipRecord& record_of(int row) const { return *segments_[step_.origins[order_[row]].segment].record; }
+  int32_t position_of(int row) const { return step_.origins[order_[row]].position; }
+  template <typename T>
+  std::vector<T> download(const T* source, int64_t count) const;
+
+  void note_warmup(int layer);
+  void note_trace(int layer, std::span<const Progress> progress, const SelectionView& selection);
+
+  // In skipping_depth.cpp.
+  bool leaves(int layer, int row, std::span<const Progress> progress);
+  // True if any row changed its place.
+  bool let_rows_leave(int layer, std::span<const Progress> progress, const SelectionView& selection);
+  bool permute(const std::vector<int32_t>& order);
+  bool outputs_moved() const;
+
+  Skipping& shared_;
+  Backend& backend_;
+  const ModelWeights& weights_;
+  const Workspace& work_;
+  std::span<const Segment> segments_;
+  Step& step_;
+  Phase phase_;
+  bool any_may_leave_ = false;
+  std::vector<Stages<int>> demanded_;  // the step's rows, had none left
+  std::vector<int32_t> order_;         // where each row stood at first
+  int left_ = 0;
+  std::vector<LayerTrace> trace_;
+};
+
+template <typename T>
+std::vector<T> SkippingStep::download(const T* source, int64_t count) const {
+  std::vector<T> values(count);
+  backend_.download(values.data(), source, count * static_cast<int64_t>(sizeof(T)));
+  return values;
+}
+
+}  // namespace hysparse
