@@ -92,6 +92,11 @@ void bind_enumerations(nb::module_& module) {
       .value("prefix", Reuse::prefix)
       .value("full", Reuse::full);
   nb::enum_<Speculation>(module, "Speculation").value("on", Speculation::on).value("off", Speculation::off);
+  nb::enum_<Fallback>(module, "Fallback")
+      .value("none", Fallback::none)
+      .value("requested", Fallback::requested)
+      .value("low_confidence", Fallback::low_confidence)
+      .value("out_of_range", Fallback::out_of_range);
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("stop", FinishReason::stop)
       .value("length", FinishReason::length)
@@ -125,6 +130,8 @@ void bind_options(nb::module_& module) {
       .def_rw("memory_bytes", &EngineOptions::memory_bytes)
       .def_rw("token_count", &EngineOptions::token_count)
       .def_rw("accept_pages", &EngineOptions::accept_pages)
+      .def_rw("policy", &EngineOptions::policy)
+      .def_rw("trace", &EngineOptions::trace)
       .def_rw("cache_dir", &EngineOptions::cache_dir)
       .def_rw("cache_dir_bytes", &EngineOptions::cache_dir_bytes);
 }
@@ -153,6 +160,8 @@ void bind_request(nb::module_& module) {
       .def_rw("top_logprobs", &Request::top_logprobs)
       .def_rw("prompt_logprobs", &Request::prompt_logprobs)
       .def_rw("awaits_pages", &Request::awaits_pages)
+      .def_rw("scored_tokens", &Request::scored_tokens)
+      .def_rw("full_compute", &Request::full_compute)
       .def_rw("masked", &Request::masked)
       .def_rw("cache_salt", &Request::cache_salt);
 }
@@ -169,6 +178,7 @@ void bind_update(nb::module_& module) {
       .def(nb::init<>())
       .def_ro("prompt_tokens", &Usage::prompt_tokens)
       .def_rw("completion_tokens", &Usage::completion_tokens)
+      .def_ro("fallback", &Usage::fallback)
       .def_ro("cached_tokens", &Usage::cached_tokens)
       .def_ro("cache_bytes", &Usage::cache_bytes)
       .def_ro("prefill_seconds", &Usage::prefill_seconds)
@@ -222,7 +232,14 @@ void bind_engine(nb::module_& module) {
       .def_ro("cache_capacity", &EngineInfo::cache_capacity)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
       .def_ro("eos_tokens", &EngineInfo::eos_tokens);
+  nb::class_<SkippingStats>(module, "SkippingStats")
+      .def_ro("depths", &SkippingStats::depths)
+      .def_ro("requested_fallbacks", &SkippingStats::requested_fallbacks)
+      .def_ro("low_confidence_fallbacks", &SkippingStats::low_confidence_fallbacks)
+      .def_ro("out_of_range_fallbacks", &SkippingStats::out_of_range_fallbacks)
+      .def_ro("drifting", &SkippingStats::drifting);
   nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("skipping", &EngineStats::skipping)
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)
       .def_ro("cache_tokens", &EngineStats::cache_tokens)

@@ -41,6 +41,12 @@ class Reuse(enum.Enum):
     prefix = 1
     full = 2
 
+class Fallback(enum.Enum):
+    none = 0
+    requested = 1
+    low_confidence = 2
+    out_of_range = 3
+
 class FinishReason(enum.Enum):
     stop = 0
     length = 1
@@ -72,6 +78,8 @@ class EngineOptions:
     memory_bytes: int
     token_count: int
     accept_pages: bool
+    policy: str
+    trace: str
     cache_dir: str
     cache_dir_bytes: int
 
@@ -95,6 +103,8 @@ class Request:
     top_logprobs: int
     prompt_logprobs: bool
     awaits_pages: bool
+    scored_tokens: int
+    full_compute: bool
     masked: bool
     cache_salt: str
 
@@ -138,6 +148,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    fallback: Fallback
     cache_bytes: int
     prefill_seconds: float
     decode_seconds: float
@@ -171,7 +182,15 @@ class EngineInfo:
     weight_bytes: int
     eos_tokens: list[int]
 
+class SkippingStats:
+    depths: list[int]
+    requested_fallbacks: int
+    low_confidence_fallbacks: int
+    out_of_range_fallbacks: int
+    drifting: bool
+
 class EngineStats:
+    skipping: SkippingStats
     running: int
     waiting: int
     cache_tokens: int

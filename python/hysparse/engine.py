@@ -59,12 +59,15 @@ class Engine:
         masked: bool = False,
         keep_special: bool | Collection[int] = False,
         cache_salt: str = "",
+        scored_tokens: int = 0,
+        full_compute: bool = False,
     ) -> Stream:
         """Check a request and queue it.
 
         A string is continued as it is; messages go through the chat template. `max_tokens=None` allows the rest of
         the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens, all or
         those with the given ids, in the text. Requests share caches only if their `cache_salt` is equal.
+        `scored_tokens` limits `prompt_logprobs` to the prompt's last tokens. `full_compute` ignores the `policy`.
         """
         ids = self._encode(prompt)
         stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
@@ -76,6 +79,8 @@ class Engine:
             ignore_eos=ignore_eos,
             top_logprobs=top_logprobs,
             prompt_logprobs=prompt_logprobs,
+            scored_tokens=scored_tokens,
+            full_compute=full_compute,
             masked=masked,
             cache_salt=well_formed(cache_salt),
         )

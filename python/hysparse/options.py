@@ -45,6 +45,8 @@ class EngineOptions:
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
     group_size: int = setting(128, "Columns that share an INT4 scale.")
     quantize_activations: bool = setting(False, "Give quantised products 8-bit inputs.")
+    policy: Path | None = setting(None, "Skip work as this policy says, at some cost in quality.", "FILE")
+    trace: Path | None = setting(None, "Append what each layer skips to this JSONL file.", "FILE")
     rope_scaling: str | None = setting(None, "Replaces the checkpoint's RoPE scaling.", "JSON")
     max_context: int | None = setting(None, "The longest context; by default the model's own.", "TOKENS")
     memory: int | None = setting(None, "Memory for caches, such as 8GB; by default what is free.", "SIZE")
@@ -68,7 +70,7 @@ class EngineOptions:
         )
         values["memory_bytes"] = values.pop("memory")
         values["cache_dir_bytes"] = values.pop("cache_dir_size")
-        values["cache_dir"] = self.cache_dir and str(self.cache_dir)
+        values |= {name: values[name] and str(values[name]) for name in ("cache_dir", "policy", "trace")}
         assign(options, **values | {"model": str(model), "token_count": token_count})
         return options
 
