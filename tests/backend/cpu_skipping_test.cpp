@@ -41,6 +41,26 @@ TEST_P(CpuSkipping, ManyRowsOfFewerNeurons) {
   }
 }
 
+TEST_P(CpuSkipping, WeightsByNeuronGiveThePlainResultBitForBit) {
+  for (const auto& [hidden, width] : {std::pair{45, 27}, {64, 96}}) {
+    for (const MatrixFormat format : formats_for(hidden)) {
+      SCOPED_TRACE(concat(hidden, " ", name_of(format.type), "/", format.group));
+      const auto run = [&, hidden = hidden, width = width](WeightUse first, WeightUse second) {
+        Rig rig(backend(), backend().traits());
+        const int group = format.quantized() && width % format.group != 0 ? width : format.group;
+        const FeedForward op{.input = rig.input(7, hidden),
+                             .dense = {rig.weight({2 * width, hidden}, format, first),
+                                       rig.weight({hidden, width}, {format.type, group}, second)},
+                             .output = rig.output(7, hidden)};
+        rig->feed_forward(op);
+        return rig.get(op.output);
+      };
+      EXPECT_EQ(run(WeightUse::gate_up_by_neuron, WeightUse::down_by_neuron),
+                run(WeightUse::gate_up, WeightUse::product));
+    }
+  }
+}
+
 // A product that was masked afterwards would let the NaNs through.
 TEST_P(CpuSkipping, SkippedNeuronsWeightsTakeNoPart) {
   constexpr int kHidden = 40, kWidth = 96;

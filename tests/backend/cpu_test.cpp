@@ -101,6 +101,25 @@ TEST_P(Cpu, ActivationsAreRoundedOnlyOnRequest) {
   EXPECT_GE(std::sqrt(errors / squares), rounds ? 0.002 : 0);
 }
 
+// The predictor's inputs are never rounded, so both sides keep the same neurons.
+TEST_P(Cpu, RoundedActivationsMeetSomeInt4Neurons) {
+  for (const auto& [hidden, group] : {std::pair{96, 32}, {45, 0}}) {
+    const auto [actual, expected] = both([&, hidden = hidden, group = group](Rig& rig) {
+      const FeedForward op{.input = rig.input(3, hidden),
+                           .dense = {rig.weight({320, hidden}, {DType::int4, group > 0 ? group : hidden},
+                                                WeightUse::gate_up_by_neuron),
+                                     rig.weight({hidden, 160}, {DType::int4, group > 0 ? group : 160},
+                                                WeightUse::down_by_neuron)},
+                           .output = rig.output(3, hidden),
+                           .skipping = {1, kAnyScore, 61, rig.weight({8, hidden}, {DType::int8, hidden}),
+                                        rig.weight({160, 8}, {})}};
+      rig->feed_forward(op);
+      return rig.get(op.output);
+    });
+    expect_close(actual, expected, GetParam().options.quantize_activations ? 0.05 : tolerance(12));
+  }
+}
+
 TEST_P(Cpu, AttentionInManyBlocksAndInPieces) {
   for (const auto& tails : {std::vector<Tail>{{450, 70}}, std::vector<Tail>(60, {40, 3})}) {
     for (const int window : {0, 400}) {

@@ -25,6 +25,7 @@
 #include "backend/cpu/kernels/integer_product-inl.h"
 #include "backend/cpu/kernels/neurons-inl.h"
 #include "backend/cpu/kernels/sparse_product-inl.h"
+#include "backend/cpu/kernels/integer_neurons-inl.h"
 #include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"
 // clang-format on
@@ -51,6 +52,8 @@ const Kernels* kernel_table() {
       .multiply_sparse = multiply_sparse,
       .dot_neurons = dot_neurons,
       .add_neurons = add_neurons,
+      .dot_nibbles = dot_nibbles,
+      .add_nibbles = add_nibbles,
       .widen_neurons = widen_neurons,
       .dot_tile = dot_tile,
       .add_tile = add_tile,

@@ -161,6 +161,11 @@ struct Kernels {
   // output += factors[i] * the row of neurons[i], which ascend
   void (*add_neurons)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors,
                       float* output);
+  // The last two for INT4 weights and INT8 activations. They are null where they would be no quicker.
+  void (*dot_nibbles)(const NeuronRows& rows, std::span<const int32_t> neurons, const int8_t* values,
+                      const InputScale* scales, float* output);
+  void (*add_nibbles)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors,
+                      float* output);
   // tile[i] = columns [first, first + count) of the row of first_neuron + i, for each bit i of `neurons`
   void (*widen_neurons)(const NeuronRows& rows, int first_neuron, uint64_t neurons, int first, int count,
                         float* tile, int64_t stride);

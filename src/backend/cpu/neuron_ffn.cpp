@@ -1,15 +1,18 @@
 #include "backend/cpu/neuron_ffn.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
+#include "backend/cpu/ranking.h"
 #include "backend/cpu/rows.h"
 
 namespace hysparse::cpu {
 namespace {
 
 constexpr int kNeuronBlockRows = 256;
+constexpr int kMostStoredDenseRows = 3;
 constexpr int kMostStoredRows = 16;
 constexpr int kMostStoredUses = 4;  // of a neuron, on average; with more, widening it once is quicker
 constexpr int kPartsPerThread = 2;
@@ -17,36 +20,28 @@ constexpr int kCachedFloats = 64 * 1024;  // half of a small second-level cache
 
 uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1; }
 
-// Scores are not negative, so their bits rank as they do, with NaN above every number.
-int32_t rank_of(float score) { return std::bit_cast<int32_t>(std::fabs(score)); }
-
-// The highest bar, up to `limit`, that at most `most` ranks are below, or any bar that exactly so many are.
-int32_t lower_bar(const Kernels& kernels, const std::vector<int32_t>& ranks, int32_t limit, int most) {
-  const auto below = [&](int32_t bar) {
-    return kernels.count_below(ranks.data(), static_cast<int>(ranks.size()), bar);
-  };
-  if (below(limit) <= most) return limit;
-  int32_t low = 0;
-  for (int32_t high = limit; high - low > 1;) {
-    const int32_t middle = low + (high - low) / 2;
-    const int count = below(middle);
-    if (count == most) return middle;
-    (count < most ? low : high) = middle;
-  }
-  return low;
-}
-
 }  // namespace
 
 void NeuronFfn::run(const FeedForward& op, Scratch<float>& hidden) {
   op_ = &op;
   width_ = op.dense.down->shape().cols;
   tiles_ = ceil_div(width_, kNeuronTile);
-  gate_ = static_cast<const NeuronWeight*>(op.dense.gate_up)->rows();
+  const auto* gate_up = static_cast<const NeuronWeight*>(op.dense.gate_up);
+  const auto* down = static_cast<const NeuronWeight*>(op.dense.down);
+  if (op.skipping.group == 0 && op.input.rows > kMostStoredDenseRows) {
+    float* products = hidden.reserve(int64_t{op.input.rows} * width_);
+    products_.run(std::array{ProductJob{gate_up, 0, op.input.as<float>(), nullptr, op.input.rows, products,
+                                        nullptr, op.activation}});
+    products_.run(std::array{ProductJob{down, 0, products, nullptr, op.input.rows, op.output.as<float>()}});
+    return;
+  }
+  integers_ = gate_up->format().type == DType::int4 && down->format().type == DType::int4 &&
+              products_.quantizes_inputs_of(*down) && kernels_.dot_nibbles != nullptr;
+  gate_ = gate_up->rows();
   up_ = gate_;
   up_.data += width_ * up_.stride;
   up_.scales += width_ * up_.stride;
-  down_ = static_cast<const NeuronWeight*>(op.dense.down)->rows();
+  down_ = down->rows();
   const int blocks = ceil_div(op.input.rows, kNeuronBlockRows);
   for (int block = 0, first = 0; block < blocks; ++block, first += rows_) {
     rows_ = ceil_div(op.input.rows - first, blocks - block);
@@ -127,16 +122,12 @@ int NeuronFfn::choose(int row, Worker& worker) {
   }
   std::vector<int32_t>& ranks = worker.ranks;
   ranks.resize(groups);
-  std::transform(scores, scores + groups, ranks.begin(), [](float score) { return rank_of(score); });
-  const int32_t limit = rank_of(
-      rule.threshold == kAnyScore ? kAnyScore : rule.threshold / inverse_rms(kernels_, scores, groups, 0));
-  const int32_t bar = lower_bar(kernels_, ranks, limit, rule.most);
-  int skipped = kernels_.count_below(ranks.data(), groups, bar);
-  for (int group = groups - 1; bar < limit && skipped < rule.most; --group) {
-    if (ranks[group] != bar) continue;
-    ranks[group] = -1;
-    ++skipped;
-  }
+  std::transform(scores, scores + groups, ranks.begin(),
+                 [](float score) { return rank_of(std::fabs(score)); });
+  const int32_t limit = rule.threshold == kAnyScore
+                            ? kAboveEveryRank
+                            : rank_of(rule.threshold / inverse_rms(kernels_, scores, groups, 0));
+  const int32_t bar = drop_lowest(kernels_, ranks, rule.most, limit);
   const int in_tile = kNeuronTile / rule.group;
   for (int tile = 0; tile < tiles_; ++tile) {
     const int first = tile * in_tile;
@@ -146,7 +137,7 @@ int NeuronFfn::choose(int row, Worker& worker) {
       mask |= (bits >> group & 1) * low_bits(kNeuronGroup) << group * kNeuronGroup;
     kept_in(tile)[row] = mask;
   }
-  return skipped;
+  return kernels_.count_below(ranks.data(), groups, bar);
 }
 
 uint64_t NeuronFfn::kept_by_any(int tile) {
@@ -157,6 +148,7 @@ uint64_t NeuronFfn::kept_by_any(int tile) {
 
 bool NeuronFfn::few_rows() const {
   if (rows_ > kMostStoredRows) return false;
+  if (integers_) return true;
   int uses = 0;
   for (const uint64_t mask : kept_) uses += std::popcount(mask);
   return uses <= kMostStoredUses * width_;
@@ -169,6 +161,11 @@ void NeuronFfn::run_stored(bool gates, bool rest, float* output) {
   float* sums = partial_.reserve(parts * part_size);
   // Rows take turns over few enough neurons that the later ones find them in the cache.
   const int step = rows_ == 1 ? tiles_ : 1;
+  const int64_t blocks = gate_.size / kInputGroup;
+  if (integers_) {
+    kernels_.quantize(input_, rows_ * gate_.size, quantized_.reserve(int64_t{rows_} * gate_.size),
+                      scales_.reserve(rows_ * blocks));
+  }
   pool_.run(parts, [&](int part, int index) {
     Worker& worker = workers_[index];
     std::vector<int32_t>& neurons = worker.neurons;
@@ -183,17 +180,22 @@ void NeuronFfn::run_stored(bool gates, bool rest, float* output) {
             neurons.push_back(tile * kNeuronTile + std::countr_zero(mask));
         }
         const auto count = static_cast<int>(neurons.size());
-        const float* input = input_ + row * gate_.size;
+        const auto project = [&](const NeuronRows& weights) {
+          if (!integers_) return kernels_.dot_neurons(weights, neurons, input_ + row * gate_.size, products);
+          kernels_.dot_nibbles(weights, neurons, quantized_.data() + row * gate_.size,
+                               scales_.data() + row * blocks, products);
+        };
         float* hidden = hidden_of(row);
         if (gates) {
-          kernels_.dot_neurons(gate_, neurons, input, products);
+          project(gate_);
           kernels_.activate_all(op_->activation, count, products);
           for (int at = 0; at < count; ++at) hidden[neurons[at]] = products[at];
         }
         if (!rest) continue;
-        kernels_.dot_neurons(up_, neurons, input, products);
+        project(up_);
         for (int at = 0; at < count; ++at) products[at] *= hidden[neurons[at]];
-        kernels_.add_neurons(down_, neurons, products, sums + part * part_size + row * down_.size);
+        (integers_ ? kernels_.add_nibbles : kernels_.add_neurons)(down_, neurons, products,
+                                                                  sums + part * part_size + row * down_.size);
       }
     }
   });

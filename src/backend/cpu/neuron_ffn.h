@@ -51,6 +51,7 @@ class NeuronFfn {
   NeuronRows gate_, up_, down_;
   int width_ = 0;
   int tiles_ = 0;
+  bool integers_ = false;  // whether a few rows are rounded to INT8
 
   // Of the block of rows under way.
   int rows_ = 0;
@@ -59,6 +60,8 @@ class NeuronFfn {
   std::vector<uint64_t> kept_;    // [tile, row]
   bool grouped_ = false;          // whether rows keep whole groups of neurons
   Scratch<float> padded_input_;
+  Scratch<int8_t> quantized_;
+  Scratch<InputScale> scales_;
   Scratch<float> partial_;
 };
 

@@ -43,17 +43,18 @@ bool NeuronWeight::suits(WeightUse use) {
 }
 
 NeuronWeight::NeuronWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
-    : Weight(source.shape, source.format) {
+    : PanelWeight(source, is_gate_up(use)) {
   const bool transposed = !is_gate_up(use);
   const int neurons = transposed ? shape().cols : shape().rows;
   const int size = round_up(transposed ? shape().rows : shape().cols, kInputGroup);
   const int64_t groups = source.groups();
-  const DType scale_type = narrowest_exact_type(source.scales);
   const int64_t weight_bytes = bytes_of(format().type, size);
-  const int64_t stride = weight_bytes + (transposed ? 0 : bytes_of(scale_type, groups));
-  data_ = arena.allocate(neurons * stride + (transposed ? bytes_of(scale_type, groups * size) : 0));
-  std::byte* scales = data_.get() + (transposed ? neurons * stride : weight_bytes);
-  rows_ = {data_.get(), scales, stride, format().type, scale_type, size, format().group, transposed};
+  const int64_t stride = weight_bytes + (transposed ? 0 : bytes_of(scale_type_, groups));
+  // A panel may reach past the last neuron.
+  const int64_t row_bytes = (neurons + kInputGroup) * stride;
+  data_ = arena.allocate(row_bytes + (transposed ? bytes_of(scale_type_, groups * size) : 0));
+  std::byte* scales = data_.get() + (transposed ? row_bytes : weight_bytes);
+  rows_ = {data_.get(), scales, stride, format().type, scale_type_, size, format().group, transposed};
 
   const int bits = bits_of(format().type);
   const auto copy = bits == 32   ? copy_neurons<32>
@@ -65,9 +66,9 @@ NeuronWeight::NeuronWeight(const Matrix& source, WeightUse use, WeightArena& are
   });
   for (int64_t row = 0; row < shape().rows; ++row) {
     for (int64_t group = 0; group < groups; ++group) {
-      encode(scale_type, &source.scales[row * groups + group], 1,
-             transposed ? scales + bytes_of(scale_type, group * size + row)
-                        : scales + row * stride + bytes_of(scale_type, group));
+      encode(scale_type_, &source.scales[row * groups + group], 1,
+             transposed ? scales + bytes_of(scale_type_, group * size + row)
+                        : scales + row * stride + bytes_of(scale_type_, group));
     }
   }
 }

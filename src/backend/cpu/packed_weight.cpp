@@ -12,9 +12,6 @@
 namespace hysparse::cpu {
 namespace {
 
-// A panel interleaves its outputs in cells of this many bytes.
-int cell_bytes(DType type) { return type == DType::f16 ? 2 : 4; }
-
 template <int Cell>
 void copy_cells(const std::byte* source, int64_t source_step, std::byte* target, int64_t target_step,
                 int64_t bytes) {
@@ -34,12 +31,12 @@ uint32_t exchange_bits(uint32_t word, uint32_t mask, int distance) {
 uint32_t weave_nibbles(uint32_t word) { return exchange_bits(exchange_bits(word, 0xff00, 8), 0xf000f0, 4); }
 uint32_t unweave_nibbles(uint32_t word) { return exchange_bits(exchange_bits(word, 0xf000f0, 4), 0xff00, 8); }
 
-}  // namespace
-
 DType narrowest_exact_type(const std::vector<float>& scales) {
   const auto fits_bf16 = [](float scale) { return (std::bit_cast<uint32_t>(scale) & 0xffff) == 0; };
   return std::all_of(scales.begin(), scales.end(), fits_bf16) ? DType::bf16 : DType::f32;
 }
+
+}  // namespace
 
 std::shared_ptr<std::byte> WeightArena::allocate(int64_t bytes) {
   constexpr int64_t kBlockBytes = int64_t{64} << 20;
@@ -58,22 +55,28 @@ std::shared_ptr<std::byte> WeightArena::allocate(int64_t bytes) {
   return {block_, block_.get() + used_ - bytes};
 }
 
-PackedWeight::PackedWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
+PanelWeight::PanelWeight(const Matrix& source, bool gated)
     : Weight(source.shape, source.format),
-      gated_(use == WeightUse::gate_up),
+      gated_(gated),
       scale_type_(narrowest_exact_type(source.scales)),
       word_bytes_(bytes_of(format().type, round_up<int64_t>(shape().cols, kInputGroup) * kPanelWidth)),
-      scale_bytes_(bytes_of(scale_type_, int64_t{source.groups()} * kPanelWidth)),
+      scale_bytes_(bytes_of(scale_type_, int64_t{source.groups()} * kPanelWidth)) {}
+
+// The scales come first, so that reading the panel before prefetches them.
+Panel PanelWeight::panel_at(const std::byte* memory, int index) const {
+  const int width = gated_ ? kPanelWidth : std::min(kPanelWidth, outputs() - index * kPanelWidth);
+  return {memory + scale_bytes_, memory, format().type, scale_type_, shape().cols, format().group, width};
+}
+
+PackedWeight::PackedWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
+    : PanelWeight(source, use == WeightUse::gate_up),
       data_(arena.allocate(panel_bytes() * panels() * shape().count)) {
   pool.run(shape().count * panels(),
            [&](int index, int) { pack_panel(source, index / panels(), index % panels()); });
 }
 
-Panel PackedWeight::panel(int matrix, int index) const {
-  // The scales come first, so that reading the panel before prefetches them.
-  const std::byte* scales = data_.get() + (int64_t{matrix} * panels() + index) * panel_bytes();
-  const int width = gated_ ? kPanelWidth : std::min(kPanelWidth, outputs() - index * kPanelWidth);
-  return {scales + scale_bytes_, scales, format().type, scale_type_, shape().cols, format().group, width};
+Panel PackedWeight::panel(int matrix, int index, Scratch<std::byte>& /*scratch*/) const {
+  return panel_at(data_.get() + (int64_t{matrix} * panels() + index) * panel_bytes(), index);
 }
 
 void PackedWeight::pack_panel(const Matrix& source, int matrix, int index) {
@@ -98,7 +101,8 @@ void PackedWeight::pack_panel(const Matrix& source, int matrix, int index) {
 }
 
 void PackedWeight::decode_row(int row, float* values) const {
-  const Panel source = panel(0, row / kPanelWidth);
+  const int index = row / kPanelWidth;
+  const Panel source = panel_at(data_.get() + index * panel_bytes(), index);
   const int column = row % kPanelWidth;
   const int64_t cell = cell_bytes(source.type);
   const auto copy = cell == 2 ? copy_cells<2> : copy_cells<4>;

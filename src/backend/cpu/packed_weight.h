@@ -10,9 +10,6 @@
 
 namespace hysparse::cpu {
 
-// bf16 or f32.
-DType narrowest_exact_type(const std::vector<float>& scales);
-
 // Zeroed memory for weights, end to end on huge pages: decode reads all of it for every token.
 class WeightArena {
  public:
@@ -24,19 +21,39 @@ class WeightArena {
   int64_t used_ = 0;
 };
 
-// A matrix as panels, in the number format that it came in. Of a gated FFN's first matrix, each panel of the
-// gate is followed by the matching one of the up projection.
-class PackedWeight final : public Weight {
+// A panel interleaves its outputs in cells of this many bytes.
+constexpr int cell_bytes(DType type) { return type == DType::f16 ? 2 : 4; }
+
+// A matrix that products read as panels. Of a gated FFN's first matrix, each panel of the gate is followed by
+// the matching one of the up projection.
+class PanelWeight : public Weight {
+ public:
+  PanelWeight(const Matrix& source, bool gated);
+
+  bool gated() const { return gated_; }
+  int outputs() const { return gated_ ? shape().rows / 2 : shape().rows; }
+  int panels() const { return ceil_div(outputs(), kPanelWidth) * (gated_ ? 2 : 1); }  // in each matrix
+  // A weight that is stored in another layout builds the panel in `scratch`.
+  virtual Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const = 0;
+
+ protected:
+  int64_t panel_bytes() const { return word_bytes_ + scale_bytes_; }
+  Panel panel_at(const std::byte* memory, int index) const;
+
+  bool gated_;
+  DType scale_type_;
+  int64_t word_bytes_;  // in a panel
+  int64_t scale_bytes_;
+};
+
+// A matrix stored as panels, in the number format that it came in.
+class PackedWeight final : public PanelWeight {
  public:
   PackedWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool);
 
   static const PackedWeight& of(const Weight* weight) { return static_cast<const PackedWeight&>(*weight); }
 
-  bool gated() const { return gated_; }
-  int outputs() const { return gated_ ? shape().rows / 2 : shape().rows; }
-  int panels() const { return ceil_div(outputs(), kPanelWidth) * (gated_ ? 2 : 1); }  // in each matrix
-  int64_t panel_bytes() const { return word_bytes_ + scale_bytes_; }
-  Panel panel(int matrix, int index) const;
+  Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const override;
 
   // A row of a table.
   void decode_row(int row, float* values) const;
@@ -44,10 +61,6 @@ class PackedWeight final : public Weight {
  private:
   void pack_panel(const Matrix& source, int matrix, int index);
 
-  bool gated_;
-  DType scale_type_;
-  int64_t word_bytes_;  // in a panel
-  int64_t scale_bytes_;
   std::shared_ptr<std::byte> data_;
 };
 

@@ -71,18 +71,17 @@ void Products::hold(const Block& block, int depth, Worker& worker) const {
 
 void Products::run_task(const Task& task, Worker& worker) const {
   const ProductJob& job = *task.job;
-  const PackedWeight& weight = *job.weight;
+  const PanelWeight& weight = *job.weight;
   const int depth = weight.shape().cols;
-  const bool integers = weight.format().type == DType::int8 || weight.format().type == DType::int4;
   const Block block{job.input, job.input_rows, task.first_row, task.rows,
-                    quantize_activations_ && integers && !job.exact};
+                    quantizes_inputs_of(weight) && !job.exact};
   const bool in_place = !block.quantized && block.input_rows == nullptr;
   if (!in_place && block != worker.held) hold(block, depth, worker);
   const float* input = in_place ? job.input + int64_t{task.first_row} * depth : worker.gathered.data();
   const QuantizedRows quantized{worker.quantized.data(), worker.scales.data(), ceil_div(depth, kInputGroup)};
 
   const auto multiply = [&](int index, float* target, int64_t stride) {
-    const Panel panel = weight.panel(job.matrix, index);
+    const Panel panel = weight.panel(job.matrix, index, worker.panel);
     if (block.quantized) return kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
     kernels_.multiply(input, task.rows, panel, target, stride);
   };

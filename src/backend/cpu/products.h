@@ -12,7 +12,7 @@ namespace hysparse::cpu {
 
 // output[rows, weight's outputs] = input[rows, weight's cols] times one matrix of the weight
 struct ProductJob {
-  const PackedWeight* weight = nullptr;
+  const PanelWeight* weight = nullptr;
   int matrix = 0;
   const float* input = nullptr;
   const int32_t* input_rows = nullptr;  // which rows of the input, if not the first ones
@@ -30,6 +30,11 @@ class Products {
       : kernels_(kernels), pool_(pool), quantize_activations_(quantize_activations), workers_(pool.size()) {}
 
   void run(std::span<const ProductJob> jobs);
+
+  bool quantizes_inputs_of(const Weight& weight) const {
+    return quantize_activations_ &&
+           (weight.format().type == DType::int8 || weight.format().type == DType::int4);
+  }
 
  private:
   struct Task {
@@ -56,6 +61,7 @@ class Products {
     Scratch<float> gathered;
     Scratch<int8_t> quantized;
     Scratch<InputScale> scales;
+    Scratch<std::byte> panel;
     Scratch<float> tile;
   };
 

@@ -25,10 +25,13 @@ int Selector::select(const Kernels& kernels, const SelectionTask& task, int32_t*
   }
   list_promising(task, candidates);
   score_blocks(kernels, task);
-  find_best(scores_.data(), static_cast<int>(scores_.size()), task.plan.tokens / block, best_);
-  std::sort(best_.begin(), best_.end());
+  const auto scored = static_cast<int>(scores_.size());
+  ranks_.resize(scored);
+  std::transform(scores_.begin(), scores_.end(), ranks_.begin(), [](float score) { return rank_of(score); });
+  const int32_t bar = drop_lowest(kernels, ranks_, std::max(0, scored - task.plan.tokens / block));
   int32_t* next = slots;
-  for (const int32_t index : best_) {
+  for (int index = 0; index < scored; ++index) {
+    if (ranks_[index] < bar) continue;
     const int first = positions_[index] * block;
     next = std::copy(all + first, all + std::min(candidates, first + block), next);
   }

@@ -31,6 +31,7 @@ class Selector {
 
   std::vector<float> scores_;
   std::vector<int32_t> best_;
+  std::vector<int32_t> ranks_;
   std::vector<int32_t> positions_;  // that are scored again; then, the blocks that they fall in
   std::vector<int32_t> slots_;
   Scratch<float> scratch_;

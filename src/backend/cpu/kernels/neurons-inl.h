@@ -54,11 +54,13 @@ class RowScales {
         word_(rows.scales + neuron * rows.stride + step_ - 4) {}
 
   // Of each block in turn. A bf16 scale is the top half of a word, which saves a shift.
-  HWY_INLINE Floats of_block(int at) {
+  template <typename Tag>
+  HWY_INLINE hn::Vec<Tag> of_block(Tag tag, int at) {
+    const hn::RebindToSigned<Tag> words;
     if (at >= end_) word_ += step_, end_ += group_;
     int32_t word = 0;
     std::memcpy(&word, word_, sizeof(word));
-    return hn::BitCast(kFloats, hn::And(hn::Set(kInts, word), hn::Set(kInts, step_ == 2 ? -0x10000 : -1)));
+    return hn::BitCast(tag, hn::And(hn::Set(words, word), hn::Set(words, step_ == 2 ? -0x10000 : -1)));
   }
 
  private:
@@ -90,7 +92,7 @@ HWY_NOINLINE void dot_neurons_as(const NeuronRows rows, std::span<const int32_t>
 #pragma GCC unroll 4
       for (int lane = kLanes; lane < kInputGroup; lane += kLanes)
         sum = hn::MulAdd(load_block<Type>(block, lane), load(input + at + lane), sum);
-      total = bits_of(Type) < 16 ? hn::MulAdd(sum, scales.of_block(at), total) : hn::Add(sum, total);
+      total = bits_of(Type) < 16 ? hn::MulAdd(sum, scales.of_block(kFloats, at), total) : hn::Add(sum, total);
     }
     for (int64_t byte = 0; byte <= rows.stride - bytes_of(Type, rows.size); byte += 60)
       hwy::Prefetch(later + byte);
@@ -162,7 +164,7 @@ HWY_NOINLINE void widen_neurons_as(const NeuronRows rows, int first_neuron, uint
         Floats weights = load_block<Type>(block, lane);
         if constexpr (bits_of(Type) < 16) {
           weights = hn::Mul(weights, rows.transposed ? load_output_scales(rows, group, first + at + lane)
-                                                     : scales.of_block(at));
+                                                     : scales.of_block(kFloats, at));
         }
         store(weights, tile + index * stride + at + lane);
       }
