@@ -48,10 +48,10 @@ TEST_P(CpuSkipping, WeightsByNeuronGiveThePlainResultBitForBit) {
       const auto run = [&, hidden = hidden, width = width](WeightUse first, WeightUse second) {
         Rig rig(backend(), backend().traits());
         const int group = format.quantized() && width % format.group != 0 ? width : format.group;
-        const FeedForward op{.input = rig.input(7, hidden),
+        const FeedForward op{.input = rig.input(17, hidden),
                              .dense = {rig.weight({2 * width, hidden}, format, first),
                                        rig.weight({hidden, width}, {format.type, group}, second)},
-                             .output = rig.output(7, hidden)};
+                             .output = rig.output(17, hidden)};
         rig->feed_forward(op);
         return rig.get(op.output);
       };

@@ -163,7 +163,7 @@ struct Kernels {
                       float* output);
   // The last two for INT4 weights and INT8 activations. They are null where they would be no quicker.
   void (*dot_nibbles)(const NeuronRows& rows, std::span<const int32_t> neurons, const int8_t* values,
-                      const InputScale* scales, float* output);
+                      const InputScale* scales, float* output, Scratch<std::byte>& scratch);
   void (*add_nibbles)(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors,
                       float* output);
   // tile[i] = columns [first, first + count) of the row of first_neuron + i, for each bit i of `neurons`

@@ -12,7 +12,6 @@ namespace hysparse::cpu {
 namespace {
 
 constexpr int kNeuronBlockRows = 256;
-constexpr int kMostStoredDenseRows = 3;
 constexpr int kMostStoredRows = 16;
 constexpr int kMostStoredUses = 4;  // of a neuron, on average; with more, widening it once is quicker
 constexpr int kPartsPerThread = 2;
@@ -28,7 +27,7 @@ void NeuronFfn::run(const FeedForward& op, Scratch<float>& hidden) {
   tiles_ = ceil_div(width_, kNeuronTile);
   const auto* gate_up = static_cast<const NeuronWeight*>(op.dense.gate_up);
   const auto* down = static_cast<const NeuronWeight*>(op.dense.down);
-  if (op.skipping.group == 0 && op.input.rows > kMostStoredDenseRows) {
+  if (op.skipping.group == 0 && op.input.rows > kMostStoredRows) {
     float* products = hidden.reserve(int64_t{op.input.rows} * width_);
     products_.run(std::array{ProductJob{gate_up, 0, op.input.as<float>(), nullptr, op.input.rows, products,
                                         nullptr, op.activation}});
@@ -183,7 +182,7 @@ void NeuronFfn::run_stored(bool gates, bool rest, float* output) {
         const auto project = [&](const NeuronRows& weights) {
           if (!integers_) return kernels_.dot_neurons(weights, neurons, input_ + row * gate_.size, products);
           kernels_.dot_nibbles(weights, neurons, quantized_.data() + row * gate_.size,
-                               scales_.data() + row * blocks, products);
+                               scales_.data() + row * blocks, products, worker.inputs);
         };
         float* hidden = hidden_of(row);
         if (gates) {

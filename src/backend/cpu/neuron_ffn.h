@@ -23,6 +23,7 @@ class NeuronFfn {
     std::vector<int32_t> neurons;
     std::vector<float> scores;
     std::vector<int32_t> ranks;
+    Scratch<std::byte> inputs;
     Scratch<float> weights;
     Scratch<float> products;
   };

@@ -5,53 +5,93 @@ namespace hysparse::cpu::HWY_NAMESPACE {
 
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
-using WordTag = hn::CappedTag<float, kWordLanes>;
+constexpr int kNibbleStep = 2 * kInputGroup;  // a block in each half of a vector
 
-HWY_INLINE __m128i load_nibbles(const std::byte* block) {
-  return _mm_loadu_si128(reinterpret_cast<const __m128i*>(block));
+// Rows are followed by others or by padding, so the half after a row's last block can be read.
+HWY_INLINE __m256i load_bytes(const void* source) {
+  return _mm256_loadu_si256(static_cast<const __m256i*>(source));
 }
 
-// Two neurons at a time, which share the work on the input.
+// Both give the weights plus 8.
+HWY_INLINE __m256i low_nibbles(__m256i bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
+HWY_INLINE __m256i high_nibbles(__m256i bytes) {
+  return _mm256_xor_si256(low_nibbles(_mm256_srli_epi16(bytes, 4)), _mm256_set1_epi8(8));
+}
+
+// Two blocks of the input, laid out to meet any neuron's.
+struct NibbleInputs {
+  __m256i low;
+  __m256i high;
+  __m256i offsets;  // undo the 8 added to each weight
+  __m256 scales;
+  __m256i scale_picks;  // shuffles the eight bytes at `scale_byte` of a row into its two scales
+  int64_t scale_byte;
+};
+
+HWY_INLINE NibbleInputs arrange_inputs(const NeuronRows& rows, int at, const int8_t* values,
+                                       const InputScale* scales) {
+  const int second = std::min(at + kInputGroup, rows.size - kInputGroup);
+  const __m256i left = load_bytes(values + at);
+  const __m256i right = second > at ? load_bytes(values + second) : _mm256_setzero_si256();
+  const __m256i low = _mm256_permute2x128_si256(left, right, 0x20);
+  const __m256i high = _mm256_permute2x128_si256(left, right, 0x31);
+  const __m256i eights = _mm256_set1_epi8(8);
+  const bool halves = rows.scale_type == DType::bf16;
+  const int pick = halves ? 0x01008080 : 0x03020100;
+  const int next_pick = pick + (second / rows.group - at / rows.group) * (halves ? 0x02020000 : 0x04040404);
+  return {low,
+          high,
+          _mm256_add_epi16(_mm256_maddubs_epi16(eights, low), _mm256_maddubs_epi16(eights, high)),
+          _mm256_set_m128(_mm_set1_ps(scales[second / kInputGroup].scale),
+                          _mm_set1_ps(scales[at / kInputGroup].scale)),
+          _mm256_set_m128i(_mm_set1_epi32(next_pick), _mm_set1_epi32(pick)),
+          (rows.scales - rows.data) + bytes_of(rows.scale_type, at / rows.group)};
+}
+
 HWY_NOINLINE void dot_nibbles(const NeuronRows& stored, std::span<const int32_t> neurons,
-                              const int8_t* values, const InputScale* scales, float* output) {
+                              const int8_t* values, const InputScale* scales, float* output,
+                              Scratch<std::byte>& scratch) {
+  constexpr size_t kAtOnce = 4;
   const NeuronRows rows = stored;
-  const auto ahead =
-      static_cast<size_t>(round_up<int64_t>(ceil_div<int64_t>(kPrefetchBytes, rows.stride), 2));
-  const auto neuron = [&](size_t index) { return neurons[std::min(index, neurons.size() - 1)]; };
-  const __m256i shifts = _mm256_set_epi64x(4, 4, 0, 0);
-  const __m256i signs = _mm256_set_m128i(_mm_set1_epi8(8), _mm_setzero_si128());
-  for (size_t index = 0; index < neurons.size(); index += 2) {
-    const std::byte* sources[2] = {rows.row(neuron(index)), rows.row(neuron(index + 1))};
-    RowScales weight_scales[2] = {{rows, neuron(index)}, {rows, neuron(index + 1)}};
-    for (size_t later = index + ahead; later < index + ahead + 2; ++later) {
-      for (int64_t byte = 0; byte < rows.stride + 63; byte += 64)
-        hwy::Prefetch(rows.row(neuron(later)) + byte);
-    }
-    __m256 totals[2] = {};
-    for (int at = 0, block = 0; at < rows.size; at += kInputGroup, ++block) {
-      const __m256i inputs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(values + at));
-      const __m256i offsets = _mm256_maddubs_epi16(_mm256_set1_epi8(8), inputs);
-#pragma GCC unroll 2
-      for (int side = 0; side < 2; ++side) {
-        const __m256i both = _mm256_broadcastsi128_si256(load_nibbles(sources[side] + at / 2));
-        const __m256i weights =
-            _mm256_xor_si256(_mm256_and_si256(_mm256_srlv_epi64(both, shifts), _mm256_set1_epi8(15)), signs);
-        const __m256i twos = _mm256_sub_epi16(_mm256_maddubs_epi16(weights, inputs), offsets);
-        const __m256 fours = _mm256_cvtepi32_ps(_mm256_madd_epi16(twos, _mm256_set1_epi16(1)));
-        const __m256 scale = _mm256_mul_ps(weight_scales[side].of_block(WordTag(), at).raw,
-                                           _mm256_set1_ps(scales[block].scale));
-        totals[side] = _mm256_fmadd_ps(fours, scale, totals[side]);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
+  const int steps = ceil_div(rows.size, kNibbleStep);
+  const int64_t step_bytes = ceil_div<int64_t>(kAtOnce * rows.stride, steps);
+  auto* inputs = reinterpret_cast<NibbleInputs*>(scratch.reserve(steps * sizeof(NibbleInputs)));
+  for (int step = 0; step < steps; ++step)
+    inputs[step] = arrange_inputs(rows, step * kNibbleStep, values, scales);
+  for (size_t first = 0; first < neurons.size(); first += kAtOnce) {
+    const std::byte* sources[kAtOnce];
+    for (size_t index = 0; index < kAtOnce; ++index)
+      sources[index] = rows.row(neurons[std::min(first + index, neurons.size() - 1)]);
+    __m256 totals[kAtOnce] = {};
+    for (int64_t step = 0; step < steps; ++step) {
+      const NibbleInputs& input = inputs[step];
+      fetcher.advance(step_bytes);
+#pragma GCC unroll 4
+      for (size_t index = 0; index < kAtOnce; ++index) {
+        const __m256i bytes = load_bytes(sources[index] + step * (kNibbleStep / 2));
+        const __m256i fours = _mm256_add_epi16(
+            _mm256_maddubs_epi16(high_nibbles(bytes), input.high),
+            _mm256_sub_epi16(_mm256_maddubs_epi16(low_nibbles(bytes), input.low), input.offsets));
+        const __m256i both = _mm256_broadcastq_epi64(_mm_loadu_si64(sources[index] + input.scale_byte));
+        totals[index] = _mm256_fmadd_ps(
+            _mm256_cvtepi32_ps(_mm256_madd_epi16(fours, _mm256_set1_epi16(1))),
+            _mm256_mul_ps(_mm256_castsi256_ps(_mm256_shuffle_epi8(both, input.scale_picks)), input.scales),
+            totals[index]);
       }
     }
-    for (size_t side = 0; side < 2 && index + side < neurons.size(); ++side)
-      output[index + side] = hn::GetLane(hn::SumOfLanes(WordTag(), hn::Vec<WordTag>{totals[side]}));
+    const __m256 sums =
+        _mm256_hadd_ps(_mm256_hadd_ps(totals[0], totals[1]), _mm256_hadd_ps(totals[2], totals[3]));
+    const __m128 dots = _mm_add_ps(_mm256_castps256_ps128(sums), _mm256_extractf128_ps(sums, 1));
+    for (size_t index = 0; index < std::min(kAtOnce, neurons.size() - first); ++index)
+      output[first + index] = dots[index];
   }
 }
 
-// Up to 16 neurons that share their scales, whose products add up in 16 bits. The factors are rounded to
+// Up to 32 neurons that share their scales, whose products add up in 16 bits. The factors are rounded to
 // INT8.
 struct NibbleBatch {
-  static constexpr size_t kMost = 16;
+  static constexpr size_t kMost = 32;
 
   NibbleBatch(const NeuronRows& rows, std::span<const int32_t> neurons, const float* factors)
       : group(neurons[0] / rows.group) {
@@ -78,7 +118,7 @@ struct NibbleBatch {
 HWY_NOINLINE void add_nibbles(const NeuronRows& stored, std::span<const int32_t> neurons,
                               const float* factors, float* output) {
   const NeuronRows rows = stored;
-  const __m256i nibble = _mm256_set1_epi8(15);
+  NeuronFetcher fetcher(rows, neurons, NibbleBatch::kMost / 2 * rows.stride + kPrefetchBytes);
   while (!neurons.empty()) {
     const NibbleBatch batch(rows, neurons, factors);
     neurons = neurons.subspan(batch.count);
@@ -88,29 +128,28 @@ HWY_NOINLINE void add_nibbles(const NeuronRows& stored, std::span<const int32_t>
       pairs[index / 2] = _mm256_broadcastw_epi16(_mm_loadu_si16(batch.rounded + index));
     const Panel scales{.scales = rows.scales + bytes_of(rows.scale_type, int64_t{batch.group} * rows.size),
                        .scale_type = rows.scale_type};
-    const size_t later = std::min(NibbleBatch::kMost, neurons.size());
-    for (int at = 0; at < rows.size; at += kInputGroup) {
-      // A line of each of the next batch's rows, spread over the four blocks that a line holds.
-      for (size_t index = at / kInputGroup % 4; index < later; index += 4)
-        hwy::Prefetch(rows.row(neurons[index]) + at / 2);
-      hwy::Prefetch(scales.scales + bytes_of(rows.scale_type, rows.size + at));
-      __m256i sums[2];
-      sums[0] = sums[1] = _mm256_set1_epi16(static_cast<int16_t>(batch.offset));
-      for (size_t index = 0; index < batch.count; index += 2) {
-        const __m256i both = _mm256_or_si256(
-            _mm256_cvtepu8_epi16(load_nibbles(batch.sources[index] + at / 2)),
-            _mm256_slli_epi16(_mm256_cvtepu8_epi16(load_nibbles(batch.sources[index + 1] + at / 2)), 8));
-        const __m256i high =
-            _mm256_xor_si256(_mm256_and_si256(_mm256_srli_epi16(both, 4), nibble), _mm256_set1_epi8(8));
-        sums[0] =
-            _mm256_add_epi16(sums[0], _mm256_maddubs_epi16(_mm256_and_si256(both, nibble), pairs[index / 2]));
-        sums[1] = _mm256_add_epi16(sums[1], _mm256_maddubs_epi16(high, pairs[index / 2]));
-      }
+    for (int at = 0; at < rows.size; at += kNibbleStep) {
+      fetcher.advance(batch.count * (kNibbleStep / 2));
+      for (int line = 0; line < 2; ++line)
+        hwy::Prefetch(scales.scales + bytes_of(rows.scale_type, rows.size + at) + line * 64);
+      __m256i sums[4];  // each has eight outputs of both blocks
+      sums[0] = sums[1] = sums[2] = sums[3] = _mm256_set1_epi16(static_cast<int16_t>(batch.offset));
+      for (size_t index = 0, byte = at / 2; index < batch.count; index += 2) {
+        const __m256i even = load_bytes(batch.sources[index] + byte);
+        const __m256i odd = load_bytes(batch.sources[index + 1] + byte);
+        const __m256i both[2] = {_mm256_unpacklo_epi8(even, odd), _mm256_unpackhi_epi8(even, odd)};
 #pragma GCC unroll 4
-      for (int vector = 0; vector < 4; ++vector) {
+        for (int part = 0; part < 4; ++part) {
+          const __m256i weights = part < 2 ? low_nibbles(both[part]) : high_nibbles(both[part - 2]);
+          sums[part] = pinned(_mm256_add_epi16(sums[part], _mm256_maddubs_epi16(weights, pairs[index / 2])));
+        }
+      }
+#pragma GCC unroll 8
+      for (int vector = 0; vector < 8; ++vector) {
+        if (vector == 4 && at + kInputGroup == rows.size) break;
         const int column = at + vector * kWordLanes;
-        const __m128i half = vector % 2 == 0 ? _mm256_castsi256_si128(sums[vector / 2])
-                                             : _mm256_extracti128_si256(sums[vector / 2], 1);
+        const __m128i half =
+            vector < 4 ? _mm256_castsi256_si128(sums[vector]) : _mm256_extracti128_si256(sums[vector - 4], 1);
         const __m256 scale = _mm256_mul_ps(load_word_scales(scales, column), _mm256_set1_ps(batch.scale));
         _mm256_storeu_ps(output + column, _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(half)),
                                                           scale, _mm256_loadu_ps(output + column)));

@@ -39,64 +39,98 @@ HWY_INLINE Floats load_block(const std::byte* block, int at) {
   }
 }
 
-template <DType Type>
-HWY_INLINE void prefetch_block(const std::byte* block) {
-  for (int byte = 0; byte < kBlockBytes<Type>; byte += 64) hwy::Prefetch(block + byte);
-}
-
-// The scales along one neuron's row of the gate or the up projection.
-class RowScales {
+// Fetches the listed neurons' rows in the order of memory, a fixed distance ahead of their use.
+class NeuronFetcher {
  public:
-  HWY_INLINE RowScales(const NeuronRows& rows, int64_t neuron)
-      : step_(bits_of(rows.scale_type) / 8),
-        group_(rows.group),
-        end_(rows.group),
-        word_(rows.scales + neuron * rows.stride + step_ - 4) {}
+  HWY_INLINE NeuronFetcher(const NeuronRows& rows, std::span<const int32_t> neurons, int64_t distance)
+      : data_(rows.data), stride_(rows.stride), next_(neurons.data()), last_(next_ + neurons.size()) {
+    advance(distance);
+  }
 
-  // Of each block in turn. A bf16 scale is the top half of a word, which saves a shift.
-  template <typename Tag>
-  HWY_INLINE hn::Vec<Tag> of_block(Tag tag, int at) {
-    const hn::RebindToSigned<Tag> words;
-    if (at >= end_) word_ += step_, end_ += group_;
-    int32_t word = 0;
-    std::memcpy(&word, word_, sizeof(word));
-    return hn::BitCast(tag, hn::And(hn::Set(words, word), hn::Set(words, step_ == 2 ? -0x10000 : -1)));
+  // Call it with the bytes that are about to be used.
+  HWY_INLINE void advance(int64_t bytes) {
+    for (owed_ += bytes; owed_ > 0 && (at_ < end_ || open_next_row()); at_ += kLine, owed_ -= kLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(at_));
   }
 
  private:
-  int step_;
-  int group_;
-  int end_;
-  const std::byte* word_;
+  static constexpr int64_t kLine = 64;
+
+  HWY_INLINE bool open_next_row() {
+    if (next_ == last_) return false;
+    const auto start = reinterpret_cast<intptr_t>(data_ + *next_++ * stride_);
+    owed_ += at_ - end_;  // what was fetched beside the rows does not count
+    at_ = start & -kLine;
+    owed_ += start - at_;
+    end_ = start + stride_;
+    return true;
+  }
+
+  const std::byte* data_;
+  int64_t stride_;
+  const int32_t* next_;
+  const int32_t* last_;
+  intptr_t at_ = 0;
+  intptr_t end_ = 0;
+  int64_t owed_ = 0;
 };
 
-HWY_INLINE Floats load_output_scales(const NeuronRows& rows, int64_t group, int output) {
+// Of one neuron's row of the gate or the up projection. A bf16 scale is the top half of the word that it
+// ends.
+HWY_INLINE Floats load_row_scale(const NeuronRows& rows, int64_t neuron, int64_t group) {
+  const int64_t bytes = rows.scale_type == DType::bf16 ? 2 : 4;
+  int32_t word = 0;
+  std::memcpy(&word, rows.scales + neuron * rows.stride + (group + 1) * bytes - 4, sizeof(word));
+  return hn::BitCast(kFloats, hn::And(hn::Set(kInts, word), hn::Set(kInts, bytes == 2 ? -0x10000 : -1)));
+}
+
+HWY_INLINE Floats load_output_scales(const NeuronRows& rows, int64_t group, int64_t output) {
   const int64_t at = group * rows.size + output;
   return rows.scale_type == DType::bf16 ? load_as(DType::bf16, rows.scales, at)
                                         : load_as(DType::f32, rows.scales, at);
 }
 
+// Several neurons at a time, so that the sums do not wait on each other. The last stands in for missing ones.
 template <DType Type>
 HWY_NOINLINE void dot_neurons_as(const NeuronRows rows, std::span<const int32_t> neurons, const float* input,
                                  float* output) {
-  const auto ahead = static_cast<size_t>(ceil_div<int64_t>(kPrefetchBytes, rows.stride));
-  for (size_t index = 0; index < neurons.size(); ++index) {
-    const std::byte* block = rows.row(neurons[index]);
-    const std::byte* later = rows.row(neurons[std::min(index + ahead, neurons.size() - 1)]);
-    RowScales scales(rows, neurons[index]);
-    Floats total = splat(0);
-    for (int at = 0; at < rows.size;
-         at += kInputGroup, block += kBlockBytes<Type>, later += kBlockBytes<Type>) {
-      prefetch_block<Type>(later);
-      Floats sum = hn::Mul(load_block<Type>(block, 0), load(input + at));
+  constexpr bool kScaled = bits_of(Type) < 16;
+  constexpr size_t kAtOnce = 4;
+  const int64_t run = kScaled ? round_up(rows.group, kInputGroup) : rows.size;
+  const int64_t block_bytes = ceil_div<int64_t>(kAtOnce * rows.stride, rows.size / kInputGroup);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
+  for (size_t first = 0; first < neurons.size(); first += kAtOnce) {
+    int64_t taken[kAtOnce];
+    const std::byte* sources[kAtOnce];
+    Floats totals[kAtOnce];
 #pragma GCC unroll 4
-      for (int lane = kLanes; lane < kInputGroup; lane += kLanes)
-        sum = hn::MulAdd(load_block<Type>(block, lane), load(input + at + lane), sum);
-      total = bits_of(Type) < 16 ? hn::MulAdd(sum, scales.of_block(kFloats, at), total) : hn::Add(sum, total);
+    for (size_t index = 0; index < kAtOnce; ++index) {
+      taken[index] = neurons[std::min(first + index, neurons.size() - 1)];
+      sources[index] = rows.row(taken[index]);
+      totals[index] = splat(0);
     }
-    for (int64_t byte = 0; byte <= rows.stride - bytes_of(Type, rows.size); byte += 60)
-      hwy::Prefetch(later + byte);
-    output[index] = sum_of(total);
+    for (int64_t group = 0, at = 0, byte = 0; at < rows.size; ++group) {
+      Floats sums[kAtOnce] = {splat(0), splat(0), splat(0), splat(0)};
+      for (const int64_t end = at + run; at < end; at += kInputGroup, byte += kBlockBytes<Type>) {
+        fetcher.advance(block_bytes);
+#pragma GCC unroll 4
+        for (int lane = 0; lane < kInputGroup; lane += kLanes) {
+#pragma GCC unroll 4
+          for (size_t index = 0; index < kAtOnce; ++index)
+            sums[index] = hn::MulAdd(load_block<Type>(sources[index] + byte, lane), load(input + at + lane),
+                                     sums[index]);
+        }
+      }
+#pragma GCC unroll 4
+      for (size_t index = 0; index < kAtOnce; ++index)
+        totals[index] =
+            kScaled ? hn::MulAdd(sums[index], load_row_scale(rows, taken[index], group), totals[index])
+                    : sums[index];
+    }
+#pragma GCC unroll 4
+    for (size_t index = 0; index < kAtOnce; ++index) {
+      if (first + index < neurons.size()) output[first + index] = sum_of(totals[index]);
+    }
   }
 }
 
@@ -111,21 +145,20 @@ HWY_NOINLINE void add_neurons_as(const NeuronRows rows, std::span<const int32_t>
                                  const float* factors, float* output) {
   constexpr bool kScaled = bits_of(Type) < 16;
   constexpr size_t kAtOnce = 64 / bits_of(Type);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
   for (size_t first = 0, count = 0; first < neurons.size(); first += count) {
     const int group = kScaled ? neurons[first] / rows.group : 0;
     const std::byte* sources[kAtOnce];
-    const std::byte* later[kAtOnce];
     for (count = 0; count < kAtOnce && first + count < neurons.size(); ++count) {
       if (kScaled && neurons[first + count] >= (group + 1) * rows.group) break;
       sources[count] = rows.row(neurons[first + count]);
-      later[count] = rows.row(neurons[std::min(first + count + kAtOnce, neurons.size() - 1)]);
     }
     for (int64_t at = 0, byte = 0; at < rows.size; at += kInputGroup, byte += kBlockBytes<Type>) {
+      fetcher.advance(count * kBlockBytes<Type>);
       Floats sums[kBlockVectors];
 #pragma GCC unroll 4
       for (Floats& sum : sums) sum = splat(0);
       for (size_t index = 0; index < count; ++index) {
-        prefetch_block<Type>(later[index] + byte);
         const Floats factor = splat(factors[first + index]);
 #pragma GCC unroll 4
         for (int vector = 0; vector < kBlockVectors; ++vector)
@@ -134,7 +167,7 @@ HWY_NOINLINE void add_neurons_as(const NeuronRows rows, std::span<const int32_t>
       }
 #pragma GCC unroll 4
       for (int vector = 0; vector < kBlockVectors; ++vector) {
-        const int column = static_cast<int>(at) + vector * kLanes;
+        const int64_t column = at + vector * kLanes;
         const Floats scales = kScaled ? load_output_scales(rows, group, column) : splat(1);
         store(hn::MulAdd(sums[vector], scales, load(output + column)), output + column);
       }
@@ -155,16 +188,16 @@ HWY_NOINLINE void widen_neurons_as(const NeuronRows rows, int first_neuron, uint
     const int neuron = first_neuron + index;
     const std::byte* block = rows.row(neuron) + bytes_of(Type, first);
     const int group = bits_of(Type) < 16 ? neuron / rows.group : 0;
-    RowScales scales(rows, neuron);
-    for (int at = 0; at < count; at += kInputGroup, block += kBlockBytes<Type>) {
+    for (int at = 0, run = 0; at < count; at += kInputGroup, block += kBlockBytes<Type>) {
+      if (at >= (run + 1) * rows.group) ++run;
       // A strip of columns is too short a run for the hardware to foresee.
-      if (rows.transposed) prefetch_block<Type>(block + kNeuronTile * rows.stride);
+      if (rows.transposed) hwy::Prefetch(block + kNeuronTile * rows.stride);
 #pragma GCC unroll 4
       for (int lane = 0; lane < kInputGroup; lane += kLanes) {
         Floats weights = load_block<Type>(block, lane);
         if constexpr (bits_of(Type) < 16) {
           weights = hn::Mul(weights, rows.transposed ? load_output_scales(rows, group, first + at + lane)
-                                                     : scales.of_block(kFloats, at));
+                                                     : load_row_scale(rows, neuron, run));
         }
         store(weights, tile + index * stride + at + lane);
       }
