@@ -74,6 +74,8 @@ struct EngineInfo {
   int64_t cache_capacity = 0;  // tokens that fit in memory, over all requests
   int64_t weight_bytes = 0;
   std::vector<Token> eos_tokens;
+  // Tokens that a Prefiller must run before a piece of a prompt. Nothing if it must run them all.
+  std::optional<int32_t> overlap;
 };
 
 // What a skipping policy has done so far.

@@ -27,9 +27,6 @@ class HYSPARSE_API Prefiller {
 
   int64_t weight_bytes() const;
 
-  // How many tokens before a piece of a prompt it must run too. Nothing if it must run them all.
-  std::optional<int32_t> overlap() const;
-
   // Starts on the entries of `tokens`, which is a prompt or its start, from position `first` on.
   void begin(std::vector<Token> tokens, int32_t first);
 

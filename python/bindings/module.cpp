@@ -231,6 +231,7 @@ void bind_engine(nb::module_& module) {
       .def_ro("max_context", &EngineInfo::max_context)
       .def_ro("cache_capacity", &EngineInfo::cache_capacity)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("overlap", &EngineInfo::overlap)
       .def_ro("eos_tokens", &EngineInfo::eos_tokens);
   nb::class_<SkippingStats>(module, "SkippingStats")
       .def_ro("depths", &SkippingStats::depths)
@@ -262,7 +263,6 @@ void bind_pages(nb::module_& module) {
   nb::class_<Prefiller>(module, "Prefiller")
       .def(nb::init<const EngineOptions&>(), WithoutGil())
       .def_prop_ro("weight_bytes", &Prefiller::weight_bytes)
-      .def_prop_ro("overlap", &Prefiller::overlap)
       .def("begin",
            [](Prefiller& self, const Ids& ids, int32_t first) {
              self.begin({ids.data(), ids.data() + ids.size()}, first);

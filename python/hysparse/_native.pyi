@@ -180,6 +180,7 @@ class EngineInfo:
     max_context: int
     cache_capacity: int
     weight_bytes: int
+    overlap: int | None
     eos_tokens: list[int]
 
 class SkippingStats:
@@ -213,7 +214,6 @@ class Pages:
 
 class Prefiller:
     weight_bytes: int
-    overlap: int | None
     def __init__(self, options: EngineOptions) -> None: ...
     def begin(self, ids: array[int], first: int) -> None: ...
     def next(self) -> Pages | None: ...

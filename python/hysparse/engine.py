@@ -61,6 +61,7 @@ class Engine:
         cache_salt: str = "",
         scored_tokens: int = 0,
         full_compute: bool = False,
+        awaits_pages: bool = False,
     ) -> Stream:
         """Check a request and queue it.
 
@@ -68,6 +69,7 @@ class Engine:
         the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens, all or
         those with the given ids, in the text. Requests share caches only if their `cache_salt` is equal.
         `scored_tokens` limits `prompt_logprobs` to the prompt's last tokens. `full_compute` ignores the `policy`.
+        With `awaits_pages`, prefill waits for `Stream.supply`.
         """
         ids = self._encode(prompt)
         stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
@@ -82,6 +84,7 @@ class Engine:
             scored_tokens=scored_tokens,
             full_compute=full_compute,
             masked=masked,
+            awaits_pages=awaits_pages,
             cache_salt=well_formed(cache_salt),
         )
         self._sampling.apply_to(request.sampling)

@@ -58,6 +58,7 @@ class EngineOptions:
     max_queue: int = setting(1024, "Requests that may wait.")
     random_weights: bool = setting(False, "Make the weights up, to time a shape with no checkpoint.")
     portable_kernels: bool = setting(False, "Avoid the kernels that only the newest hardware runs.")
+    accept_pages: bool = False  # from prefill workers
 
     def to_native(self, model: Path, token_count: int = 0) -> _native.EngineOptions:
         values = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -38,7 +38,7 @@ class Output:
 class Stream:
     """Yields outputs; the last has a finish reason. Leaving its `with` block, or dropping it, cancels the request.
 
-    One thread at a time may read it. Any thread may call `cancel` and `allow`.
+    One thread at a time may read it. Any thread may call `cancel`, `allow` and the methods for pages.
     """
 
     def __init__(
@@ -84,6 +84,19 @@ class Stream:
     def allow(self, mask: bytes) -> None:
         """For a masked request: the next token is one whose bit is set, bit `id % 8` of byte `id // 8`."""
         self._generation.allow(mask)
+
+    def missing(self, timeout: float) -> list[range] | None:
+        """For a request that awaits pages: the positions that no cache holds, or None until it starts."""
+        gaps = self._generation.missing(round(timeout * 1000))
+        return None if gaps is None else [range(gap.first, gap.end) for gap in gaps]
+
+    def supply(self, first: int, pages: bytes) -> None:
+        """Give it a prefill worker's pages. Refused if damaged, or of other tokens, weights or settings."""
+        self._generation.supply(first, pages)
+
+    def stop_waiting(self) -> None:
+        """Have it compute what is still missing itself."""
+        self._generation.stop_waiting()
 
     def finish(self) -> None:
         """End the request at the tokens read so far, with the reason "stop"."""

@@ -9,6 +9,7 @@
 #include "checkpoint/mapped_file.h"
 #include "checkpoint/policy_file.h"
 #include "engine/validate.h"
+#include "plan/entries.h"
 
 namespace hysparse {
 namespace {
@@ -91,6 +92,7 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
   info.vocab_size = plan.vocab_size;
   info.max_context =
       std::min(kLongestContext, options.max_context > 0 ? options.max_context : plan.max_context);
+  info.overlap = entry_overlap(plan);
   info.weight_bytes = weights.bytes;
   info.eos_tokens = description.eos_tokens;
 }

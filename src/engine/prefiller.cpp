@@ -34,7 +34,7 @@ class Prefiller::Worker {
       : loaded_(options, ModelPart::entries),
         plan_(loaded_.description.plan),
         backend_(*loaded_.backend),
-        overlap_(entry_overlap(plan_)),
+        overlap_(loaded_.info.overlap),
         cache_type_(cache_type_for(options, backend_.traits().cache_type)),
         format_{loaded_.identity, growing_entry_bytes(plan_, cache_type_)},
         chunk_rows_(options.chunk_size > 0 ? options.chunk_size : backend_.traits().chunk_rows),
@@ -52,7 +52,6 @@ class Prefiller::Worker {
   }
 
   int64_t weight_bytes() const { return loaded_.info.weight_bytes; }
-  std::optional<int32_t> overlap() const { return overlap_; }
 
   void begin(std::vector<Token> tokens, int32_t first) {
     tokens_.clear();
@@ -125,7 +124,6 @@ Prefiller::Prefiller(const EngineOptions& options) : worker_(std::make_unique<Wo
 Prefiller::~Prefiller() = default;
 
 int64_t Prefiller::weight_bytes() const { return worker_->weight_bytes(); }
-std::optional<int32_t> Prefiller::overlap() const { return worker_->overlap(); }
 void Prefiller::begin(std::vector<Token> tokens, int32_t first) { worker_->begin(std::move(tokens), first); }
 std::optional<Pages> Prefiller::next() { return worker_->next(); }
 
