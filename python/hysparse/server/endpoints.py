@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hysparse.server.job import Job
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.chat import ChatRequest, ChatWriter
 from hysparse.server.protocols.completions import CompletionRequest, CompletionWriter
@@ -14,12 +13,12 @@ from hysparse.server.protocols.messages_request import MessagesRequest
 from hysparse.server.protocols.responses import ResponsesWriter
 from hysparse.server.protocols.responses_request import ResponsesRequest
 from hysparse.server.protocols.writer import Writer
-from hysparse.server.service import Service
+from hysparse.server.service import Order, Service
 
 
 @dataclass
 class Work:
-    jobs: list[Job]
+    orders: list[Order]
     writer: Writer
     streamed: bool
 
@@ -44,8 +43,8 @@ def _responses(service: Service, body: Any) -> Work:
 
 def _messages(service: Service, body: Any) -> Work:
     request = validate(MessagesRequest, body)
-    jobs = service.reply(request.conversation(), request.generation())
-    return Work(jobs, MessagesWriter(request.model, len(jobs[0].prompt)), request.stream)
+    orders = service.reply(request.conversation(), request.generation())
+    return Work(orders, MessagesWriter(request.model, len(orders[0].prompt)), request.stream)
 
 
 def _count_tokens(service: Service, body: Any) -> Json:

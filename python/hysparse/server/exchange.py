@@ -16,13 +16,13 @@ from hysparse.server import json_text
 from hysparse.server.endpoints import Endpoint, Work
 from hysparse.server.errors import ApiError, as_api_error
 from hysparse.server.events import Event, Finished
-from hysparse.server.job import Job
 from hysparse.server.json_text import Json
 from hysparse.server.metrics import Metrics
 from hysparse.server.options import ServerOptions
 from hysparse.server.protocols import messages, openai
 from hysparse.server.protocols.writer import Writer
-from hysparse.server.service import Service
+from hysparse.server.runner import Runner
+from hysparse.server.service import Order, Service
 
 _News = tuple[int, list[Event]] | Exception | None  # a choice's events, the end, or a silence
 
@@ -39,6 +39,7 @@ class Shared:
     """What all exchanges use."""
 
     service: Service
+    runner: Runner
     options: ServerOptions
     metrics: Metrics
     workers: Executor
@@ -77,20 +78,20 @@ class Exchange(Response):
         if not isinstance(work, Work):
             await JSONResponse(work)(scope, receive, send)
             return 200
-        watcher = asyncio.create_task(self._watch_client(receive))
+        tasks = [asyncio.create_task(self._watch_client(receive))]
         try:
-            for choice, job in enumerate(work.jobs):
-                self._shared.workers.submit(self._forward, choice, job, work.streamed)
+            for choice, order in enumerate(work.orders):
+                tasks.append(asyncio.create_task(self._forward(choice, order, work.streamed)))
+            await self._acceptance(len(work.orders))
             if work.streamed:
                 return await self._stream(work, send)
-            while len(self._ends) < len(work.jobs):
+            while len(self._ends) < len(work.orders):
                 list(self._write(work.writer, await self._news()))
             await JSONResponse(work.writer.reply())(scope, receive, send)
             return 200
         finally:
-            watcher.cancel()
-            for job in work.jobs:
-                job.stream.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def _body(self) -> bytearray:
         limit = self._shared.options.max_body
@@ -116,14 +117,28 @@ class Exchange(Response):
             pass
         self._inbox.put_nowait(ClientDisconnect())
 
-    def _forward(self, choice: int, job: Job, streamed: bool) -> None:
-        """On a worker thread. A reply that is not streamed wakes the event loop only once."""
+    async def _forward(self, choice: int, order: Order, streamed: bool) -> None:
         try:
-            for events in ([event] for event in job.events()) if streamed else [list(job.events())]:
-                self._loop.call_soon_threadsafe(self._inbox.put_nowait, (choice, events))
+            async with contextlib.aclosing(self._shared.runner.run(order, streamed)) as news:
+                async for events in news:
+                    self._inbox.put_nowait((choice, events))
         except Exception as error:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._inbox.put_nowait, as_api_error(error))
+            self._inbox.put_nowait(as_api_error(error))
+
+    async def _acceptance(self, orders: int) -> None:
+        """Waits until none of them can be refused, so that a refusal has its own status even for a stream."""
+        early: list[_News] = []
+        while orders:
+            news = await self._news()
+            if isinstance(news, Exception):
+                raise news
+            if news and news[1]:
+                early.append(news)
+            else:
+                orders -= 1
+        early += [self._inbox.get_nowait() for _ in range(self._inbox.qsize())]
+        for news in early:
+            self._inbox.put_nowait(news)
 
     async def _news(self) -> _News:
         try:
@@ -157,7 +172,7 @@ class Exchange(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             await emit(writer.open())
-            while len(self._ends) < len(work.jobs):
+            while len(self._ends) < len(work.orders):
                 timer = self._loop.call_at(last_sent + interval, self._inbox.put_nowait, None)
                 news = await self._news()
                 timer.cancel()

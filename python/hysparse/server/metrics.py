@@ -1,18 +1,41 @@
 """What the server counts, for Prometheus and the log. Neither sees any text."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from hysparse import Engine
 from hysparse.server.events import Finished
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+GAUGES = {
+    "running": "Generations in the batch",
+    "waiting": "Generations in the queue",
+    "preemptions": "Times that a generation gave way",
+    "cache_tokens": "Tokens cached in memory",
+    "cache_capacity": "Tokens that fit in memory",
+    "replicas": "Replicas that answer",
+    "retries": "Generations begun again after their replica failed",
+    "prefill_workers": "Prefill workers that answer",
+    "received_tokens": "Tokens whose entries came from prefill workers",
+    "lost_pieces": "Pieces of prompts whose prefill worker failed",
+    "refused_pieces": "Pieces that a prefill worker refused, or whose pages a replica did",
+}
+
+
+class _Gauges(Collector):
+    def __init__(self, read: Callable[[], dict[str, int]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        for name, value in self._read().items():
+            yield GaugeMetricFamily(f"hysparse_{name}", GAUGES[name], value)
 
 
 class Metrics:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, gauges: Callable[[], dict[str, int]]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -28,14 +51,7 @@ class Metrics:
         self._completion = counter("completion_tokens", "Tokens of finished generations")
         self._duration = histogram("request_seconds", "From a request's arrival to its end")
         self._prefill = histogram("prefill_seconds", "Of finished generations")
-        for name, meaning, read in (
-            ("running", "Generations in the batch", lambda: engine.stats().running),
-            ("waiting", "Generations in the queue", lambda: engine.stats().waiting),
-            ("preemptions", "Times that a generation gave way", lambda: engine.stats().preemptions),
-            ("cache_tokens", "Tokens cached in memory", lambda: engine.stats().cache_tokens),
-            ("cache_capacity", "Tokens that fit in memory", lambda: engine.info.cache_capacity),
-        ):
-            Gauge(f"hysparse_{name}", meaning, registry=registry).set_function(read)
+        registry.register(_Gauges(gauges))
 
     def record(self, path: str, status: int, seconds: float, ends: Sequence[Finished]) -> None:
         prompt = sum(end.prompt_tokens for end in ends)

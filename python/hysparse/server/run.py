@@ -1,18 +1,23 @@
 """Starting and stopping the server."""
 
+import contextlib
 import logging
 import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import uvicorn
 
-from hysparse import Engine, EngineOptions
+from hysparse import Engine, EngineOptions, Error
+from hysparse.cluster.options import ClusterOptions
 from hysparse.server.app import create_app
+from hysparse.server.engine_runner import EngineRunner
 from hysparse.server.exchange import Shared
 from hysparse.server.metrics import Metrics
 from hysparse.server.options import ServerOptions
+from hysparse.server.runner import Runner
 from hysparse.server.service import Service
 
 _PREPARING_THREADS = 32  # beside one for each generation, so that a full queue still answers at once
@@ -24,14 +29,18 @@ _REUSE = {
 }
 
 
-def run(engine_options: EngineOptions, options: ServerOptions) -> None:
+def run(engine_options: EngineOptions, options: ServerOptions, cluster: ClusterOptions | None = None) -> None:
     """Serves until SIGTERM or Ctrl-C, then lets the requests under way finish."""
     threads = engine_options.max_batch + engine_options.max_queue + _PREPARING_THREADS
     # The engine closes first, which ends every job that a worker still waits for.
-    with _listen(options) as listener, ThreadPoolExecutor(max(threads, 1)) as workers, Engine(engine_options) as engine:
-        service = Service(engine)
+    with (
+        _listen(options) as listener,
+        ThreadPoolExecutor(max(threads, 1)) as workers,
+        _deploy(engine_options, cluster, listener) if cluster else _load(engine_options, workers) as runner,
+    ):
+        service = Service(runner.tokenizer, runner.facts.model_name, runner.facts.max_prompt)
         config = uvicorn.Config(
-            create_app(Shared(service, options, Metrics(engine), workers)),
+            create_app(Shared(service, runner, options, Metrics(runner.gauges), workers)),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -43,8 +52,24 @@ def run(engine_options: EngineOptions, options: ServerOptions) -> None:
             signal.signal(number, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("hysparse").setLevel(logging.INFO)
-        print(_greeting(service, listener), file=sys.stderr, flush=True)
+        print(_greeting(service, runner, listener), file=sys.stderr, flush=True)
         server.run([listener])
+
+
+@contextlib.contextmanager
+def _load(options: EngineOptions, workers: Executor) -> Iterator[Runner]:
+    with Engine(options) as engine:
+        yield EngineRunner(engine, workers)
+
+
+def _deploy(
+    options: EngineOptions, cluster: ClusterOptions, listener: socket.socket
+) -> contextlib.AbstractContextManager[Runner]:
+    try:
+        from hysparse.cluster.deploy import deploy
+    except ImportError as error:
+        raise Error(f"a cluster needs Ray Serve ({error.name} is missing): pip install 'hysparse[cluster]'") from None
+    return deploy(options, cluster, f"hysparse-{socket.gethostname()}-{listener.getsockname()[1]}")
 
 
 def _listen(options: ServerOptions) -> socket.socket:
@@ -55,19 +80,20 @@ def _listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _greeting(service: Service, listener: socket.socket) -> str:
-    info, dialect = service.engine.info, service.dialect
+def _greeting(service: Service, runner: Runner, listener: socket.socket) -> str:
+    facts, dialect = runner.facts, service.dialect
     host, port = listener.getsockname()[:2]
     tools = dialect.calls.name
     if not dialect.has_tools:
         tools = f"not in the chat template, so the system prompt asks for {tools}, which the model may not know"
     return "\n".join(
         [
-            f"Model: {service.model_name} on {info.device_name}, {info.dtype.name}",
-            f"Cache: {info.cache_capacity:,} tokens; "
-            f"contexts of {service.max_prompt:,} that fit at once: {info.cache_capacity // service.max_prompt:,}",
-            f"Reuse: {_REUSE[info.reuse.name]}",
+            f"Model: {service.model_name} on {facts.device}",
+            f"Cache: {facts.cache_capacity:,} tokens; "
+            f"contexts of {service.max_prompt:,} that fit at once: {facts.cache_capacity // service.max_prompt:,}",
+            f"Reuse: {_REUSE[facts.reuse]}",
             f"Tools: {tools}",
+            *runner.notes(),
             f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}",
         ]
     )

@@ -1,0 +1,1 @@
+"""Replicas and prefill workers on Ray Serve. Importing `options` needs no Ray."""

@@ -1,0 +1,122 @@
+"""Runs orders on an engine in this process."""
+
+import asyncio
+import contextlib
+from array import array
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from concurrent.futures import Executor
+
+from hysparse import Engine, Stream
+from hysparse.server.dialect import Dialect
+from hysparse.server.errors import ApiError, as_api_error
+from hysparse.server.events import Event
+from hysparse.server.grammar import Constraint, needs_grammar, reply_grammar
+from hysparse.server.job import Job
+from hysparse.server.reply_parser import ReplyParser
+from hysparse.server.runner import Facts
+from hysparse.server.service import Order
+from hysparse.server.syntax.detection import ReasoningSyntax
+from hysparse.server.syntax.lark import Lark
+from hysparse.server.vocabulary import Vocabulary
+
+Supplier = Callable[[Stream, "array[int]"], Coroutine[None, None, None]]
+
+_TAIL_TOKENS = 32  # hold a reasoning marker even if each token is a byte
+
+
+class EngineRunner:
+    """Each generation takes one of the workers. With a supplier, each awaits the pages that it brings."""
+
+    def __init__(self, engine: Engine, workers: Executor, supplier: Supplier | None = None) -> None:
+        info = engine.info
+        self.tokenizer = engine.tokenizer
+        self.facts = Facts(
+            engine.options.model or engine.folder.name,
+            f"{info.device_name}, {info.dtype.name}",
+            info.reuse.name,
+            min(info.max_context, info.cache_capacity),
+            info.cache_capacity,
+        )
+        self._engine = engine
+        self._workers = workers
+        self._supplier = supplier
+        self._dialect = Dialect(engine.tokenizer)
+        self._vocabulary = Vocabulary(engine)
+        calls, reasoning = self._dialect.calls, self._dialect.reasoning
+        self._call_tokens = self._vocabulary.single_tokens([calls.opener, calls.closer, *calls.inner_markers])
+        self._reasoning_tokens = self._vocabulary.single_tokens(
+            [reasoning.opener, reasoning.closer] if reasoning else []
+        )
+
+    async def run(self, order: Order, streamed: bool) -> AsyncGenerator[list[Event], None]:
+        loop = asyncio.get_running_loop()
+        inbox: asyncio.Queue[list[Event] | ApiError | None] = asyncio.Queue()
+
+        def post(news: list[Event] | ApiError | None) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(inbox.put_nowait, news)
+
+        def read(job: Job) -> None:
+            """A reply that is not streamed wakes the event loop only at its end."""
+            try:
+                for events in ([event] for event in job.events()) if streamed else [list(job.events())]:
+                    post(events)
+                post(None)
+            except Exception as error:
+                post(as_api_error(error))
+
+        job = await loop.run_in_executor(self._workers, self._start, order)
+        with job.stream, contextlib.ExitStack() as cleanup:
+            self._workers.submit(read, job)
+            if self._supplier:
+                cleanup.callback(asyncio.create_task(self._supplier(job.stream, order.prompt)).cancel)
+            yield []
+            while (news := await inbox.get()) is not None:
+                if isinstance(news, ApiError):
+                    raise news
+                yield news
+
+    def gauges(self) -> dict[str, int]:
+        stats = self._engine.stats()
+        names = ("running", "waiting", "preemptions", "cache_tokens")
+        return {name: getattr(stats, name) for name in names} | {"cache_capacity": self.facts.cache_capacity}
+
+    def notes(self) -> list[str]:
+        return []
+
+    def _start(self, order: Order) -> Job:
+        if (rules := order.rules) is None:
+            return self._submit(order, ReplyParser(), None, set())
+        reasoning = None if rules.reply_start else self._dialect.reasoning
+        in_reasoning = reasoning is not None and self._opens_reasoning(order.prompt, reasoning)
+        tools = rules.callable_tools()
+        calls = self._dialect.calls if tools else None
+        markers = (self._call_tokens if calls else {}) | (self._reasoning_tokens if reasoning else {})
+        constraint = None
+        if needs_grammar(rules):
+            guidance = self._vocabulary.guidance
+            lark = Lark({marker: token for marker, token in markers.items() if guidance.is_special_token(token)})
+            constraint = Constraint(guidance, reply_grammar(lark, rules, self._dialect.calls, reasoning, in_reasoning))
+        parser = ReplyParser(reasoning, calls, tools, in_reasoning, one_call=not rules.parallel_calls)
+        return self._submit(order, parser, constraint, set(markers.values()))
+
+    def _opens_reasoning(self, prompt: "array[int]", syntax: ReasoningSyntax) -> bool:
+        tail = self.tokenizer.decode(prompt[-_TAIL_TOKENS:], keep_special=True)
+        return tail.rstrip().endswith(syntax.opener + syntax.label)
+
+    def _submit(self, order: Order, parser: ReplyParser, constraint: Constraint | None, markers: set[int]) -> Job:
+        settings = order.settings
+        stream = self._engine.stream(
+            order.prompt,
+            max_tokens=settings.max_tokens,
+            sampling=settings.sampling,
+            stop=settings.stop,
+            ignore_eos=settings.ignore_eos,
+            top_logprobs=settings.top_logprobs or 0,
+            prompt_logprobs=settings.echo and settings.top_logprobs is not None,
+            masked=constraint is not None,
+            keep_special=markers,
+            cache_salt=settings.cache_salt,
+            awaits_pages=self._supplier is not None,
+        )
+        return Job(stream, order.prompt, settings, self._vocabulary, parser, constraint)
