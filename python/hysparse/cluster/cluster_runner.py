@@ -50,7 +50,9 @@ class ClusterRunner:
         accepted = started = written = False
         for _ in range(ATTEMPTS):
             try:
-                async with contextlib.aclosing(call(self._replicas.generate, _PATIENCE, route, order, streamed)) as news:
+                async with contextlib.aclosing(
+                    call(self._replicas.generate, _PATIENCE, route, order, streamed)
+                ) as news:
                     async for events in news:
                         fresh = [event for event in events if not (started and isinstance(event, Started))]
                         started |= bool(fresh)

@@ -86,12 +86,15 @@ def _application(options: EngineOptions, cluster: ClusterOptions, resources: dic
     common: dict[str, Any] = {
         "ray_actor_options": resources,
         "logging_config": _LOGGING,
+        "health_check_period_s": 2,
         "max_constructor_retry_count": 1,
         "graceful_shutdown_wait_loop_s": 0.1,  # the server has drained by then
     }
     prefill = None
     if cluster.prefill_workers:
-        workers = serve.deployment(PrefillWorker, num_replicas=cluster.prefill_workers, max_ongoing_requests=1, **common)
+        workers = serve.deployment(
+            PrefillWorker, num_replicas=cluster.prefill_workers, max_ongoing_requests=1, **common
+        )
         prefill = workers.bind(options)
     replicas = serve.deployment(
         Replica,

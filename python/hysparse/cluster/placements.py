@@ -76,7 +76,9 @@ class Placements(Generic[Replica]):
             memory.requests.discard(request)
         least = min(len(memory.requests) for memory in memories.values())
         held = {each: memory.held(route) for each, memory in memories.items() if not _overloaded(memory, least, route)}
-        roomy = {each: held[each] for each in held if not _crowded(memories[each], held[each], memories.values(), route)}
+        roomy = {
+            each: held[each] for each in held if not _crowded(memories[each], held[each], memories.values(), route)
+        }
         held = roomy or held
         enough = max(held.values()) - _NEGLIGIBLE * sum(route.stretches.values())
         chosen = min(

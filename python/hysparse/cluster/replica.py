@@ -30,7 +30,9 @@ class Replica:
         engine = Engine(options, accept_pages=prefill is not None)
         # One reads each generation, and one waits for its admission or stores its pages.
         threads = ThreadPoolExecutor(2 * (options.max_batch + options.max_queue + SPARE_CALLS))
-        self._supplier = None if prefill is None else PageSupplier(prefill, prefill_workers, engine.info.overlap, threads)
+        self._supplier = (
+            None if prefill is None else PageSupplier(prefill, prefill_workers, engine.info.overlap, threads)
+        )
         self._runner = EngineRunner(engine, threads, self._supplier.supply if self._supplier else None)
         self._weight_bytes = engine.info.weight_bytes
 

@@ -36,7 +36,7 @@ class Server:
 
     def __enter__(self):
         try:
-            self.url = wait_until(self._address)
+            self.url = wait_until(self._address, 300)
         except BaseException:
             self.process.kill()
             raise
