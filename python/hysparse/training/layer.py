@@ -158,11 +158,19 @@ class Layer(GradientCheckpointingLayer):
         self, streams: Tensor, rows: int, context: Context, source: Tensor | None, selected: Selected | None
     ) -> tuple[Tensor, Tensor, Selected | None]:
         """Gives the last `rows` of the streams [batch, rows, streams, hidden], and its normalised input."""
+        unit, inputs, shares = self.before_attention(streams)
+        update, selected = self.self_attn(inputs, rows, context, source, selected)
+        (streams,) = self.after_attention(last(streams, rows), update, None if shares is None else last(shares, rows))
+        return streams, unit, selected
+
+    def before_attention(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         unit, shares = self._read(streams, self.attn_mix)
-        update, selected = self.self_attn(self.input_layernorm(unit), rows, context, source, selected)
-        streams = _add(last(streams, rows), update, shares)
-        mlp_unit, shares = self._read(streams, self.mlp_mix)
-        return _add(streams, self.mlp(self.post_attention_layernorm(mlp_unit)), shares), unit, selected
+        return unit, self.input_layernorm(unit), shares
+
+    def after_attention(self, streams: Tensor, update: Tensor, shares: Tensor | None) -> tuple[Tensor]:
+        streams = _add(streams, update, shares)
+        unit, shares = self._read(streams, self.mlp_mix)
+        return (_add(streams, self.mlp(self.post_attention_layernorm(unit)), shares),)
 
     def _read(self, streams: Tensor, mix: nn.Linear | None) -> tuple[Tensor, Tensor | None]:
         if mix is None:
@@ -174,4 +182,4 @@ class Layer(GradientCheckpointingLayer):
 def _add(streams: Tensor, update: Tensor, shares: Tensor | None) -> Tensor:
     if shares is None:
         return streams + update[:, :, None]
-    return torch.addcmul(streams, last(shares, update.shape[1]), update[:, :, None])
+    return torch.addcmul(streams, shares, update[:, :, None])

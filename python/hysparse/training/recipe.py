@@ -94,6 +94,7 @@ class Recipe:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     recompute: bool = False
     cuda_graph: bool = False
+    compile: bool = False
     workers: Whole = 0
     log_every: Count = 10
     save_every: Count = 1000

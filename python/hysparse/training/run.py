@@ -23,7 +23,17 @@ Entry = dict[str, Any]
 
 _RECORD, _STATE = "training.json", "training-state.pt"
 _VERSION = 1
-_FREE_TO_CHANGE = ("output", "device", "recompute", "cuda_graph", "workers", "log_every", "save_every", "save_dtype")
+_FREE_TO_CHANGE = (
+    "output",
+    "device",
+    "recompute",
+    "cuda_graph",
+    "compile",
+    "workers",
+    "log_every",
+    "save_every",
+    "save_dtype",
+)
 
 
 def train(recipe: Recipe, report: Callable[[Entry], None] = lambda entry: None) -> list[Entry]:

@@ -17,6 +17,7 @@ from hysparse.checkpoint import SETTINGS_FILES
 from hysparse.error import Error
 from hysparse.text.tokenizer import Tokenizer
 from hysparse.training import processes, skipping
+from hysparse.training.compiling import compile_layer
 from hysparse.training.data import Batch, Batches
 from hysparse.training.feed_forward import Router
 from hysparse.training.loading import find_checkpoint, load_student, load_weights, make_config
@@ -66,6 +67,8 @@ class Trainer:
             model = HySparseForCausalLM(make_config(defaults, recipe.model))
         if model.config.vocab_size < self.tokenizer.size:
             raise Error(f"vocab_size is {model.config.vocab_size}, but the tokenizer has {self.tokenizer.size} tokens")
+        for layer in model.model.layers if recipe.compile and self.device.type == "cuda" else []:
+            compile_layer(layer)
         for layer in model.model.layers if recipe.recompute else []:
             layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         return model
