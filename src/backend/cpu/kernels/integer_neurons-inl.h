@@ -53,7 +53,7 @@ HWY_NOINLINE void dot_nibbles(const NeuronRows& stored, std::span<const int32_t>
                               Scratch<std::byte>& scratch) {
   constexpr size_t kAtOnce = 4;
   const NeuronRows rows = stored;
-  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce);
   const int steps = ceil_div(rows.size, kNibbleStep);
   const int64_t step_bytes = ceil_div<int64_t>(kAtOnce * rows.stride, steps);
   auto* inputs = reinterpret_cast<NibbleInputs*>(scratch.reserve(steps * sizeof(NibbleInputs)));
@@ -118,7 +118,7 @@ struct NibbleBatch {
 HWY_NOINLINE void add_nibbles(const NeuronRows& stored, std::span<const int32_t> neurons,
                               const float* factors, float* output) {
   const NeuronRows rows = stored;
-  NeuronFetcher fetcher(rows, neurons, NibbleBatch::kMost / 2 * rows.stride + kPrefetchBytes);
+  NeuronFetcher fetcher(rows, neurons, NibbleBatch::kMost / 2);
   while (!neurons.empty()) {
     const NibbleBatch batch(rows, neurons, factors);
     neurons = neurons.subspan(batch.count);

@@ -39,40 +39,46 @@ HWY_INLINE Floats load_block(const std::byte* block, int at) {
   }
 }
 
-// Fetches the listed neurons' rows in the order of memory, a fixed distance ahead of their use.
+// Fetches the listed neurons' rows ahead of their use. Where most rows have no neighbour in the list, it
+// takes a line of four rows in turn, which measured quicker than one row after another.
 class NeuronFetcher {
  public:
-  HWY_INLINE NeuronFetcher(const NeuronRows& rows, std::span<const int32_t> neurons, int64_t distance)
-      : data_(rows.data), stride_(rows.stride), next_(neurons.data()), last_(next_ + neurons.size()) {
-    advance(distance);
+  // `at_once` rows are used side by side.
+  HWY_INLINE NeuronFetcher(const NeuronRows& rows, std::span<const int32_t> neurons, int at_once)
+      : data_(rows.data),
+        stride_(rows.stride),
+        lines_(ceil_div(stride_, kLine) + (stride_ % kLine != 0 ? 1 : 0)),
+        neurons_(neurons.data()),
+        count_(std::ssize(neurons)) {
+    int64_t gaps = 0;
+    for (int64_t index = 1; index < count_; ++index)
+      gaps += neurons_[index] != neurons_[index - 1] + 1 ? 1 : 0;
+    ways_ = 8 * gaps > count_ ? 4 : 1;
+    advance((at_once + ways_ - 1) * stride_ + kPrefetchBytes);
   }
 
   // Call it with the bytes that are about to be used.
   HWY_INLINE void advance(int64_t bytes) {
-    for (owed_ += bytes; owed_ > 0 && (at_ < end_ || open_next_row()); at_ += kLine, owed_ -= kLine)
-      __builtin_prefetch(reinterpret_cast<const void*>(at_));
+    for (owed_ += bytes * lines_; owed_ > 0 && first_ < count_; owed_ -= ways_ * stride_) {
+      const std::byte* line = data_ + std::min(line_ * kLine, stride_ - 1);
+      for (int64_t index = first_; index < std::min(count_, first_ + ways_); ++index)
+        hwy::Prefetch(line + neurons_[index] * stride_);
+      if (++line_ == lines_) line_ = 0, first_ += ways_;
+    }
   }
 
  private:
   static constexpr int64_t kLine = 64;
 
-  HWY_INLINE bool open_next_row() {
-    if (next_ == last_) return false;
-    const auto start = reinterpret_cast<intptr_t>(data_ + *next_++ * stride_);
-    owed_ += at_ - end_;  // what was fetched beside the rows does not count
-    at_ = start & -kLine;
-    owed_ += start - at_;
-    end_ = start + stride_;
-    return true;
-  }
-
   const std::byte* data_;
   int64_t stride_;
-  const int32_t* next_;
-  const int32_t* last_;
-  intptr_t at_ = 0;
-  intptr_t end_ = 0;
-  int64_t owed_ = 0;
+  int64_t lines_;  // that a row may touch
+  const int32_t* neurons_;
+  int64_t count_;
+  int64_t ways_ = 1;
+  int64_t first_ = 0;
+  int64_t line_ = 0;
+  int64_t owed_ = 0;  // bytes, times `lines_`
 };
 
 // Of one neuron's row of the gate or the up projection. A bf16 scale is the top half of the word that it
@@ -98,7 +104,7 @@ HWY_NOINLINE void dot_neurons_as(const NeuronRows rows, std::span<const int32_t>
   constexpr size_t kAtOnce = 4;
   const int64_t run = kScaled ? round_up(rows.group, kInputGroup) : rows.size;
   const int64_t block_bytes = ceil_div<int64_t>(kAtOnce * rows.stride, rows.size / kInputGroup);
-  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce);
   for (size_t first = 0; first < neurons.size(); first += kAtOnce) {
     int64_t taken[kAtOnce];
     const std::byte* sources[kAtOnce];
@@ -145,7 +151,7 @@ HWY_NOINLINE void add_neurons_as(const NeuronRows rows, std::span<const int32_t>
                                  const float* factors, float* output) {
   constexpr bool kScaled = bits_of(Type) < 16;
   constexpr size_t kAtOnce = 64 / bits_of(Type);
-  NeuronFetcher fetcher(rows, neurons, kAtOnce * rows.stride + kPrefetchBytes);
+  NeuronFetcher fetcher(rows, neurons, kAtOnce);
   for (size_t first = 0, count = 0; first < neurons.size(); first += count) {
     const int group = kScaled ? neurons[first] / rows.group : 0;
     const std::byte* sources[kAtOnce];

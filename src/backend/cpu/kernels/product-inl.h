@@ -6,7 +6,7 @@ namespace hysparse::cpu::HWY_NAMESPACE {
 // A tile of six rows by two vectors fills twelve of AVX2's sixteen registers with sums.
 constexpr int kStrip = 2 * kLanes;
 constexpr int kTileRows = 6;
-constexpr int kDepthBlock = 256;  // an unpacked strip this deep leaves the first cache room for the rows
+constexpr int kDepthBlock = 320;  // an unpacked strip this deep leaves the first cache room for the rows
 constexpr int kPrefetchBytes = 2048;
 
 // output[rows, kStrip] = left[rows, depth] * right[depth, kStrip]
@@ -35,24 +35,27 @@ HWY_INLINE void multiply_tile(const StripProduct& product, int first_row) {
     sums[row][0] = sums[row][1] = splat(0);
     hwy::Prefetch(product.output + (first_row + row) * product.output_stride);
   }
-  for (int first = 0; first < product.depth; first += kLine) {
+  const auto step = [&]() HWY_ATTR {
+    const Floats low = load(right);
+    const Floats high = load(right + kLanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < Rows; ++row) {
+      const Floats factor = splat(left[row * row_stride]);
+      sums[row][0] = hn::MulAdd(factor, low, sums[row][0]);
+      sums[row][1] = hn::MulAdd(factor, high, sums[row][1]);
+    }
+    left += product.left_depth_stride;
+    right += product.right_stride;
+  };
+  int done = 0;
+  for (; done + kLine <= product.depth; done += kLine) {
     // The next tile's rows are runs too short for the hardware to foresee.
 #pragma GCC unroll 6
     for (int row = 0; row < Rows; ++row) hwy::Prefetch(left + (Rows + row) * row_stride);
-    const int steps = std::min(kLine, product.depth - first);
-    for (int step = 0; step < steps; ++step) {
-      const Floats low = load(right);
-      const Floats high = load(right + kLanes);
-#pragma GCC unroll 6
-      for (int row = 0; row < Rows; ++row) {
-        const Floats factor = splat(left[row * row_stride]);
-        sums[row][0] = hn::MulAdd(factor, low, sums[row][0]);
-        sums[row][1] = hn::MulAdd(factor, high, sums[row][1]);
-      }
-      left += product.left_depth_stride;
-      right += product.right_stride;
-    }
+#pragma GCC unroll 4
+    for (int at = 0; at < kLine; ++at) step();
   }
+  for (; done < product.depth; ++done) step();
 #pragma GCC unroll 6
   for (int row = 0; row < Rows; ++row) {
     float* output = product.output + (first_row + row) * product.output_stride;
