@@ -15,6 +15,7 @@
 #include "hysparse/engine.h"
 #include "hysparse/models.h"
 #include "hysparse/pages.h"
+#include "hysparse/prune.h"
 #include "hysparse/quantize.h"
 
 namespace hysparse {
@@ -300,6 +301,18 @@ void bind_checkpoints(nb::module_& module) {
   module.def("supported_families", &supported_families);
   module.def("preset_names", &preset_names);
   module.def("quantize_checkpoint", &quantize_checkpoint, WithoutGil());
+  nb::enum_<PrunePattern>(module, "PrunePattern")
+      .value("two_of_four", PrunePattern::two_of_four)
+      .value("four_of_eight", PrunePattern::four_of_eight)
+      .value("channel", PrunePattern::channel)
+      .value("block", PrunePattern::block);
+  nb::class_<PruneOptions>(module, "PruneOptions")
+      .def(nb::init<>())
+      .def_rw("pattern", &PruneOptions::pattern)
+      .def_rw("sparsity", &PruneOptions::sparsity)
+      .def_rw("int4", &PruneOptions::int4)
+      .def_rw("dense", &PruneOptions::dense);
+  module.def("prune_checkpoint", &prune_checkpoint, WithoutGil());
 }
 
 }  // namespace

@@ -251,3 +251,24 @@ def preset_names() -> list[str]: ...
 def quantize_checkpoint(
     model: str, output: str, formats: WeightFormats, progress: Callable[[int, int], None]
 ) -> None: ...
+
+class PrunePattern(enum.Enum):
+    two_of_four = 0
+    four_of_eight = 1
+    channel = 2
+    block = 3
+
+class PruneOptions:
+    pattern: PrunePattern
+    sparsity: float
+    int4: bool
+    dense: bool
+
+def prune_checkpoint(
+    engine: EngineOptions,
+    samples: list[list[int]],
+    output: str,
+    options: PruneOptions,
+    measuring: Callable[[int, int], None],
+    writing: Callable[[int, int], None],
+) -> None: ...

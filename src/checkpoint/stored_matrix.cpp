@@ -49,9 +49,12 @@ void append_floats(const StoredTensor& tensor, std::vector<float>& values) {
 
 StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& scheme,
                            const std::string& name, MatrixShape shape, const FusedHeads& fused)
-    : shape_(shape),
-      packed_(files.has(name + "_packed")),
-      values_(&files.at(packed_ ? name + "_packed" : name)) {
+    : shape_(shape), packed_(files.has(name + "_packed")) {
+  if (StoredSparse::exists(files, name)) {
+    sparse_.emplace(files, scheme.sparsity, name, shape);
+    return;
+  }
+  values_ = &files.at(packed_ ? name + "_packed" : name);
   if (packed_) {
     if (values_->dtype != "I32") values_->refuse("must have the type I32");
     const bool nibbles =
@@ -68,7 +71,7 @@ StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& s
 }
 
 bool StoredMatrix::exists(const Safetensors& files, const std::string& name) {
-  return files.has(name) || files.has(name + "_packed");
+  return files.has(name) || files.has(name + "_packed") || StoredSparse::exists(files, name);
 }
 
 bool StoredMatrix::find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme,
@@ -132,6 +135,7 @@ int64_t StoredMatrix::grid_row(int64_t row) const {
 }
 
 Matrix StoredMatrix::read() const {
+  if (sparse_) return sparse_->read();
   Matrix matrix{shape_, {type_}, read_values(), {}};
   if (scales_ == nullptr) return matrix;
 

@@ -1,10 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "base/matrix.h"
 #include "checkpoint/quantization_scheme.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/stored_sparse.h"
 
 namespace hysparse {
 
@@ -16,7 +18,7 @@ struct FusedHeads {
   int key_rows = 0;  // of each head
 };
 
-// A matrix as a checkpoint holds it: floats, or quantised values beside their scales.
+// A matrix as a checkpoint holds it: floats, quantised values beside their scales, or either without zeros.
 class StoredMatrix {
  public:
   // Checks types and shapes, and reads no weights.
@@ -35,6 +37,7 @@ class StoredMatrix {
   std::shared_ptr<const std::byte> read_values() const;
 
   MatrixShape shape_;
+  std::optional<StoredSparse> sparse_;  // if set, the rest is unused
   DType type_ = DType::f32;
   bool packed_ = false;  // offset to be unsigned, in rows of whole 32-bit words
   const StoredTensor* values_ = nullptr;

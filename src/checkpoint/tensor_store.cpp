@@ -33,6 +33,7 @@ TensorStore::TensorStore(const std::filesystem::path& folder)
     : config_(Json::load(folder / "config.json")),
       scheme_(read_quantization_scheme(config_.whole["quantization_config"])),
       files_(folder) {
+  scheme_.sparsity = read_sparsity(config_.whole[kSparsityKey]);
   if (!config_.family->extra_file.empty()) files_.add_file(std::string(config_.family->extra_file));
 }
 

@@ -13,11 +13,11 @@ constexpr std::string_view kWeight = ".weight";
 // INT8 is packed too, since vLLM reads unpacked INT8 only together with quantised activations.
 bool is_packed(MatrixFormat format) { return format.type != DType::fp8; }
 
-int64_t packed_row_bytes(const QuantizedWeight& weight) {
+int64_t packed_row_bytes(const NewWeight& weight) {
   return round_up(bytes_of(weight.format.type, weight.shape.cols), 4);
 }
 
-std::vector<std::byte> pack(const QuantizedWeight& weight, const Matrix& matrix) {
+std::vector<std::byte> pack(const NewWeight& weight, const Matrix& matrix) {
   const int64_t stride = packed_row_bytes(weight);
   const std::byte sign_flip{matrix.format.type == DType::int8 ? uint8_t{0x80} : uint8_t{0}};
   std::vector<std::byte> words(matrix.shape.rows * stride);
@@ -33,7 +33,7 @@ const char* layout_of(MatrixFormat format) {
 }
 
 // The members of a config group, but for its targets.
-std::string scheme_of(const QuantizedWeight& weight) {
+std::string scheme_of(const NewWeight& weight) {
   const MatrixFormat format = weight.format;
 
   return concat(R"("format": ")", layout_of(format),
@@ -46,7 +46,7 @@ std::string scheme_of(const QuantizedWeight& weight) {
 std::string module_of(const std::string& name) { return name.substr(0, name.size() - kWeight.size()); }
 
 // Transformers knows the experts' scheme by a pattern that mentions them.
-std::string target_of(const QuantizedWeight& weight) {
+std::string target_of(const NewWeight& weight) {
   const std::string module = module_of(weight.name);
   if (module.find(".experts.") == std::string::npos) return module;
   return concat(R"(re:.*\.experts\.\d+\)", module.substr(module.rfind('.')), "$");
@@ -71,11 +71,10 @@ std::set<std::string> ignored_modules(const std::vector<SafetensorsWriter::Entry
 
 }  // namespace
 
-std::vector<SafetensorsWriter::Entry> entries_of(const QuantizedWeight& weight) {
+std::vector<SafetensorsWriter::Entry> entries_of(const NewWeight& weight) {
   const int64_t rows = weight.shape.rows;
   const int64_t cols = weight.shape.cols;
-  const int64_t groups = cols / weight.format.group;
-  const SafetensorsWriter::Entry scales{weight.name + "_scale", "BF16", {rows, groups}, rows * groups * 2};
+  const SafetensorsWriter::Entry scales = scales_entry_of(weight);
   if (!is_packed(weight.format)) return {scales, {weight.name, "F8_E4M3", {rows, cols}, rows * cols}};
   const int64_t stride = packed_row_bytes(weight);
   return {scales,
@@ -83,20 +82,18 @@ std::vector<SafetensorsWriter::Entry> entries_of(const QuantizedWeight& weight) 
           {weight.name + "_shape", "I64", {2}, 2 * sizeof(int64_t)}};
 }
 
-void write_weight(SafetensorsWriter& writer, const QuantizedWeight& weight, const Matrix& matrix) {
-  std::vector<uint16_t> scales(matrix.scales.size());
-  encode(DType::bf16, matrix.scales.data(), std::ssize(scales), scales.data());
-  writer.write(weight.name + "_scale", scales.data());
+void write_weight(SafetensorsWriter& writer, const NewWeight& weight, const Matrix& matrix) {
+  write_scales(writer, weight, matrix);
   if (!is_packed(weight.format)) return writer.write(weight.name, matrix.data.get());
   writer.write(weight.name + "_packed", pack(weight, matrix).data());
   writer.write(weight.name + "_shape", std::array<int64_t, 2>{weight.shape.rows, weight.shape.cols}.data());
 }
 
-Json describe_quantization(const std::vector<QuantizedWeight>& weights,
+Json describe_quantization(const std::vector<NewWeight>& weights,
                            const std::vector<SafetensorsWriter::Entry>& kept) {
   std::map<std::string, std::set<std::string>> targets;  // of each scheme
   std::set<std::string> layouts;
-  for (const QuantizedWeight& weight : weights) {
+  for (const NewWeight& weight : weights) {
     targets[scheme_of(weight)].insert(target_of(weight));
     layouts.insert(layout_of(weight.format));
   }

@@ -4,27 +4,20 @@
 #include <string>
 #include <vector>
 
-#include "base/matrix.h"
 #include "checkpoint/json.h"
-#include "compress/safetensors_writer.h"
+#include "compress/new_weight.h"
 
 namespace hysparse {
-
-struct QuantizedWeight {
-  std::string name;  // ends in ".weight"
-  MatrixShape shape;
-  MatrixFormat format;
-};
 
 // Whether scales go by groups of columns, rather than by rows of any length.
 inline bool is_grouped(MatrixFormat format) { return format.type == DType::int4 && format.group % 32 == 0; }
 
-std::vector<SafetensorsWriter::Entry> entries_of(const QuantizedWeight& weight);
+std::vector<SafetensorsWriter::Entry> entries_of(const NewWeight& weight);
 
-void write_weight(SafetensorsWriter& writer, const QuantizedWeight& weight, const Matrix& matrix);
+void write_weight(SafetensorsWriter& writer, const NewWeight& weight, const Matrix& matrix);
 
 // The `quantization_config` for these weights, beside the tensors that were `kept` as they are.
-Json describe_quantization(const std::vector<QuantizedWeight>& weights,
+Json describe_quantization(const std::vector<NewWeight>& weights,
                            const std::vector<SafetensorsWriter::Entry>& kept);
 
 }  // namespace hysparse

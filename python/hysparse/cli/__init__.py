@@ -11,6 +11,7 @@ from hysparse.cli.cost import cost
 from hysparse.cli.eval import eval
 from hysparse.cli.models import models
 from hysparse.cli.options import with_settings
+from hysparse.cli.prune import prune
 from hysparse.cli.quantize import quantize
 from hysparse.cli.run import run
 from hysparse.cli.serve import serve
@@ -18,7 +19,7 @@ from hysparse.cli.train import convert, train
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
-for command in (run, serve, cost, bench, eval, quantize, train, convert, models):
+for command in (run, serve, cost, bench, eval, quantize, prune, train, convert, models):
     app.command()(with_settings(command))
 
 

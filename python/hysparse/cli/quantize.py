@@ -1,79 +1,33 @@
 """`hysparse quantize`: write a smaller checkpoint, and say what that costs in quality."""
 
 import dataclasses
-import json
-import math
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from hysparse import _native
 from hysparse.checkpoint import locate
+from hysparse.cli.compression import AsJson, HeldOutText, HeldOutTokens, Output, held_out_ids, report_cost
 from hysparse.cli.options import only
-from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar, read_text, scaled
-from hysparse.engine import Engine
-from hysparse.error import Error
+from hysparse.cli.terminal import progress_bar
 from hysparse.options import EngineOptions, WeightFormat
-from hysparse.text.tokenizer import Tokenizer
-
-_PASSAGE = 1024  # tokens scored together
 
 
 def quantize(
     options: Annotated[EngineOptions, only("device", "dtype", "group_size", "threads")],
     model: Annotated[str, typer.Argument(help="A checkpoint folder or a Hub id.")],
     to: Annotated[Literal["fp8", "int8", "int4"], typer.Option(help="The weights' new format.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Output,
     experts: Annotated[WeightFormat | None, typer.Option(help="Another format for routed experts.")] = None,
-    text: Annotated[Path | None, typer.Option(help="For perplexity; by default Python's language reference.")] = None,
-    text_tokens: Annotated[int, typer.Option(min=0, help="How much of the text to score; 0 for none.")] = 4096,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
+    text: HeldOutText = None,
+    text_tokens: HeldOutTokens = 4096,
+    as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint with quantised weights, in the compressed-tensors layout."""
     options = dataclasses.replace(options, model=model)
     source = locate(options)
-    ids = _sample(source, text, text_tokens)
+    ids = held_out_ids(source, text, text_tokens)
     formats = dataclasses.replace(options, quantize=to, quantize_experts=experts).to_native(source).quantize
     with progress_bar("Quantising") as advance:
         _native.quantize_checkpoint(str(source), str(output), formats, advance)
-    folders = {"before": source, "after": output}
-    sizes = {
-        when: sum(file.stat().st_size for file in folder.glob("*.safetensors")) for when, folder in folders.items()
-    }
-    note(f"Wrote {output}: {scaled(sizes['after'], 'B')} of weights, from {scaled(sizes['before'], 'B')}")
-    report: dict[str, Any] = {"output": str(output), "weight_bytes": sizes, "perplexity": None}
-    if ids:
-        with killed_by_ctrl_c():
-            before, after = (_perplexity(dataclasses.replace(options, model=str(f)), ids) for f in folders.values())
-        report["perplexity"] = {"before": before, "after": after, "tokens": len(ids)}
-        if not as_json:
-            print(
-                f"Perplexity on {len(ids):,} tokens: {before:.3f} before, {after:.3f} after ({after / before - 1:+.2%})"
-            )
-    if as_json:
-        print(json.dumps(report))
-
-
-def _sample(folder: Path, path: Path | None, count: int) -> Sequence[int]:
-    if count == 0:
-        return []
-    if path is None and not (folder / "tokenizer.json").is_file():
-        note(f"{folder} has no tokenizer.json, so perplexity is not measured")
-        return []
-    from pydoc_data.topics import topics
-
-    ids = Tokenizer(folder).encode("\n".join(topics.values()) if path is None else read_text(path))[:count]
-    if len(ids) < 2:
-        raise Error("perplexity needs a text of at least two tokens")
-    return ids
-
-
-def _perplexity(options: EngineOptions, ids: Sequence[int]) -> float:
-    with Engine(options, reuse="off") as engine:
-        length = min(_PASSAGE, engine.info.max_context - 1)
-        passages = [ids[start : start + length] for start in range(0, len(ids), length)]
-        outputs = [engine.generate(passage, max_tokens=1, prompt_logprobs=True) for passage in passages]
-    logprobs = [token.logprob for output in outputs for token in output.prompt_logprobs]
-    return math.exp(-sum(logprobs) / len(logprobs))
+    report_cost(dataclasses.replace(options, model=str(source)), output, ids, as_json)
