@@ -7,7 +7,8 @@
 namespace hysparse {
 namespace {
 
-enum class Kind { full, select, sparse, window };
+// `entropy` and `frozen` are full attention that also reports entropies, or has every other KV head frozen.
+enum class Kind { full, select, sparse, window, entropy, frozen };
 
 struct Shape {
   int heads, kv_heads, key_dim, value_dim;
@@ -16,7 +17,8 @@ struct Shape {
 
 constexpr Shape kHySparse2{64, 1, 256, 256, {1024, 1, 128}};
 constexpr Shape kHySparse{64, 4, 192, 128, {1024, 64, 0}};
-constexpr Shape kQwen3{32, 8, 128, 128};
+constexpr Shape kQwen3{32, 8, 128, 128, {1024, 1, 128}};
+constexpr Shape kGemma4{8, 2, 512, 512};
 constexpr Shape kNeedle{4, 1, 64, 64, {256, 1, 128}};
 constexpr int kWindow = 128;
 
@@ -45,7 +47,14 @@ const std::vector<Case> kCases{
     {"192/128 select 1024 x 128k", Kind::select, kHySparse, 1024, 1 << 17},
     {"192/128 window 16k", Kind::window, kHySparse, 1 << 14, 1 << 14},
     {"128 full 8k x 8k", Kind::full, kQwen3, 1 << 13, 1 << 13},
-    {"128 full 1 x 32k", Kind::full, kQwen3, 1, 1 << 15},
+    {"128 entropy 8k x 8k", Kind::entropy, kQwen3, 1 << 13, 1 << 13},
+    {"128 frozen 8k x 8k", Kind::frozen, kQwen3, 1 << 13, 1 << 13},
+    {"128 frozen 1 x 128k", Kind::frozen, kQwen3, 1, 1 << 17},
+    {"128 full 1 x 128k", Kind::full, kQwen3, 1, 1 << 17},
+    {"128 select 1 x 128k", Kind::select, kQwen3, 1, 1 << 17},
+    {"128 sparse 1 x 1152", Kind::sparse, kQwen3, 1, 1 << 17},
+    {"512 full 8k x 8k", Kind::full, kGemma4, 1 << 13, 1 << 13},
+    {"512 full 1 x 128k", Kind::full, kGemma4, 1, 1 << 17},
     {"64 full 255 x 1M", Kind::full, kNeedle, 255, 1 << 20},
     {"64 window 64k", Kind::window, kNeedle, 1 << 16, 1 << 16},
 };
@@ -73,8 +82,9 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
   std::vector<int32_t> slots(slot_count);
   std::iota(slots.begin(), slots.end(), 0);
   const int32_t* table = inputs.put(slots);
+  const uint64_t* frozen_heads = inputs.put(std::vector<uint64_t>{0x55});
   for (int s = 0; s < test.sequences; ++s, table += test.length)
-    spans.push_back({s * test.rows, test.rows, test.length - test.rows, 0, table, table});
+    spans.push_back({s * test.rows, test.rows, test.length - test.rows, 0, table, table, frozen_heads});
 
   Attend op;
   op.queries = inputs.normal(DType::bf16, rows, shape.heads * shape.key_dim);
@@ -89,6 +99,8 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
               slot_count};
   op.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
   if (test.kind == Kind::window) op.window = kWindow;
+  if (test.kind == Kind::frozen) op.frozen = {0, 4, kWindow};
+  if (test.kind == Kind::entropy) op.entropies = inputs.normal(DType::f32, rows, shape.heads);
   if (test.kind == Kind::sparse) op.selection = random_selection(inputs, test);
   if (test.kind == Kind::window || test.kind == Kind::sparse) {
     op.sinks = inputs.normal(DType::f32, 1, shape.heads).as<float>();
@@ -105,7 +117,9 @@ void report(const Case& test, const Attend& op, const std::string& kernels, doub
                                                 : test.length;
   double reads = 0;
   for (int position = test.length - test.rows; position < test.length; ++position)
-    reads += std::min(position + 1, reach);
+    reads += test.kind == Kind::frozen
+                 ? (position + 1 + std::min(position + 1, op.frozen.first + kWindow)) / 2.0
+                 : std::min(position + 1, reach);
   const double dims = test.sequences * (shape.key_dim + shape.value_dim);
   const double entries = std::min<double>(reads, test.length) * shape.kv_heads;
   const double bytes = dims * (entries * bits_of(op.cache.type) / 8 + 2.0 * test.rows * shape.heads);

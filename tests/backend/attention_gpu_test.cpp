@@ -11,7 +11,8 @@ namespace {
 HYSPARSE_GPU_SUITE(GpuAttention);
 
 constexpr std::array kGpuShapes{HeadShape{64, 1, 256, 256}, HeadShape{64, 4, 192, 128},
-                                HeadShape{20, 4, 128, 128}, HeadShape{12, 2, 64, 64}};
+                                HeadShape{20, 4, 128, 128}, HeadShape{12, 2, 64, 64},
+                                HeadShape{24, 2, 512, 512}};
 constexpr int kGpuRoundings = 8;
 
 std::string describe(const HeadShape& shape, bool fp8) {
@@ -64,6 +65,36 @@ TEST_P(GpuAttention, ManyRowsOfAWindow) {
         made.op.gates = rig.input(made.op.output.rows, shape.heads);
         return attend_sampled(rig, made, rows / 20 | 1);
       });
+    }
+  }
+}
+
+// All that skipping asks, at once, in wide tiles and in split keys. The first span leaves out every other
+// row.
+TEST_P(GpuAttention, FrozenHeadsGapsAndEntropies) {
+  for (const HeadShape& shape : kGpuShapes) {
+    for (const Tail tail : {Tail{many_rows(shape) + 333, many_rows(shape) / 2}, Tail{4203, 1}}) {
+      SCOPED_TRACE(concat(describe(shape, false), ", ", tail.rows, " rows"));
+      const auto [actual, expected] = both([&](Rig& rig) {
+        AttentionRig made(rig, shape, {tail, {777, 2}}, false);
+        const int rows = made.op.queries.rows;
+        made.spans[0].first_position -= tail.rows - 1;
+        std::vector<int32_t> positions{775, 776};
+        for (int row = 0; row < tail.rows; ++row)
+          positions.insert(positions.end() - 2, made.spans[0].first_position + 2 * row);
+        made.spans[0].frozen_heads = rig.put(std::vector<uint64_t>{0b1101});
+        made.spans[1].frozen_heads = rig.put(std::vector<uint64_t>{0b0010});
+        made.op.spans.data = rig.put(made.spans);
+        made.op.spans.positions = rig.put(positions);
+        made.op.frozen = {0, 5, 200};
+        made.op.scale *= 3;
+        made.op.sinks = rig.put(rig.normal(shape.heads, 4));
+        made.op.entropies = rig.output(rows, shape.heads, DType::f32);
+        const Floats outputs = attend_sampled(rig, made, tail.rows / 6 | 1);
+        return std::pair{outputs, rig.get(made.op.entropies.slice(tail.rows - 1, 1))};
+      });
+      expect_close(actual.first, expected.first, tolerance(kGpuRoundings));
+      expect_close(actual.second, expected.second, 1e-3);
     }
   }
 }

@@ -1,5 +1,7 @@
-// Hopper's barriers and warpgroup products, as the attention kernel uses them.
+// Hopper's barriers, copy engine and warpgroup products.
 #pragma once
+
+#include <cuda.h>
 
 #include "backend/cuda/attention/tile.cuh"
 
@@ -28,12 +30,15 @@ struct Barrier {
   __device__ void arrive_after_copies() const {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
   }
-  // Makes all of a warp's arrivals from one lane. The last also announces bytes from the copy engine, so
-  // that the round cannot end in between.
-  __device__ void arrive_expecting(int bytes) const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(address) : "memory");
+  // Also announces bytes from the copy engine, which the round then waits for.
+  __device__ void arrive_with_bytes(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
+  }
+  // Makes all of a warp's arrivals from one lane. The bytes go last, so that the round cannot end in between.
+  __device__ void arrive_expecting(int bytes) const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], 31;" ::"r"(address) : "memory");
+    arrive_with_bytes(bytes);
   }
   // Waits for the end of a round. Round -1 has always ended.
   __device__ void await(uint32_t round) const {
@@ -47,6 +52,15 @@ struct Barrier {
     } while (done == 0);
   }
 };
+
+// Starts copying the box of a `tensor_map` that begins at (row, col).
+__device__ inline void copy_box(uint32_t target, const CUtensorMap& map, int row, int col, Barrier arrival) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(target),
+      "l"(&map), "r"(col), "r"(row), "r"(arrival.address)
+      : "memory");
+}
 
 // Makes this thread's stores to shared memory visible to the tensor cores.
 __device__ inline void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -76,9 +90,10 @@ struct Operand {
 #define HYSPARSE_SUMS_16(i) \
   HYSPARSE_SUMS_4(i), HYSPARSE_SUMS_4(i + 4), HYSPARSE_SUMS_4(i + 8), HYSPARSE_SUMS_4(i + 12)
 #define HYSPARSE_SUMS_32(i) HYSPARSE_SUMS_16(i), HYSPARSE_SUMS_16(i + 16)
-#define HYSPARSE_FIRST_32                                                            \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, " \
-  "%18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HYSPARSE_FIRST_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define HYSPARSE_FIRST_32 \
+  HYSPARSE_FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define HYSPARSE_WGMMA_32 "wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16 {" HYSPARSE_FIRST_16 "}, "
 #define HYSPARSE_WGMMA_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" HYSPARSE_FIRST_32 "}, "
 #define HYSPARSE_WGMMA_128                                                                \
   "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" HYSPARSE_FIRST_32             \
@@ -88,7 +103,11 @@ struct Operand {
 // sums = left[64, 16] * right[kColumns, 16] transposed, or that added to them.
 template <int kColumns>
 __device__ __forceinline__ void multiply_rows(float* sums, uint64_t left, uint64_t right, int add) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %18, 0; " HYSPARSE_WGMMA_32 "%16, %17, p, 1, 1, 0, 0; }"
+                 : HYSPARSE_SUMS_16(0)
+                 : "l"(left), "l"(right), "r"(add));
+  } else if constexpr (kColumns == 64) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " HYSPARSE_WGMMA_64 "%32, %33, p, 1, 1, 0, 0; }"
                  : HYSPARSE_SUMS_32(0)
                  : "l"(left), "l"(right), "r"(add));
@@ -116,7 +135,9 @@ __device__ __forceinline__ void multiply_columns(float* sums, const uint32_t* le
 #undef HYSPARSE_SUMS_4
 #undef HYSPARSE_SUMS_16
 #undef HYSPARSE_SUMS_32
+#undef HYSPARSE_FIRST_16
 #undef HYSPARSE_FIRST_32
+#undef HYSPARSE_WGMMA_32
 #undef HYSPARSE_WGMMA_64
 #undef HYSPARSE_WGMMA_128
 

@@ -38,12 +38,14 @@ class SelectionLayout {
  public:
   SelectionLayout(const Context& context, const AttendSelect& op)
       : group_(op.attend.queries.cols / op.attend.cache.key_dim / op.attend.cache.heads),
-        tensor_cores_(kernel_for(context, op.attend) != Kernel::plain) {
+        tensor_cores_(kernel_for(context, op.attend) != Kernel::plain &&
+                      op.attend.cache.key_dim <= kWidestScoredHead) {
     const int bound = op.attend.spans.context_bound;
     const int candidates = std::max(0, bound - op.plan.recent);
     Selecting& s = selecting_;
-    s = {.plan = op.plan, .output = op.output, .blocks = op.plan.tokens / op.plan.block};
-    if (s.blocks == 0 || candidates <= op.plan.tokens) return;  // there is nothing to choose between
+    s = {.plan = op.plan, .output = op.output, .budget = op.budget, .blocks = op.plan.tokens / op.plan.block};
+    const int least = op.budget.wanted != nullptr ? op.budget.least : op.plan.tokens;
+    if (s.blocks == 0 || candidates <= least) return;  // there is nothing to choose between
     s.stretch = std::lcm(kStripKeys, op.plan.block);
     const bool ranked = tensor_cores_ && candidates / s.stretch > s.blocks;
     strips_ = ranked ? round_up(ceil_div(bound, kStripKeys), 4) : 0;  // the widest tile has four
@@ -86,6 +88,7 @@ void carve_partials(Carver& carver, Problem& p) {
   const int64_t count = p.splits > 1 ? int64_t{p.end_row - p.first_row} * p.heads * p.splits : 0;
   carver.take(p.partial_outputs, count * p.partial_stride);
   carver.take(p.partial_normalizers, count);
+  carver.take(p.partial_entropies, p.entropies != nullptr ? count : 0);
 }
 
 int64_t partial_bytes(Schedule schedule) {

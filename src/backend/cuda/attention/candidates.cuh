@@ -13,6 +13,7 @@ struct Candidates {
   const int32_t* slots;  // of each position
   int position;
   int count;
+  int blocks;  // to choose
   int stretch;
   int whole_stretches;
   int chosen_stretches;
@@ -33,13 +34,25 @@ struct Candidates {
     }
     const Span span = p.spans[low];
     slots = span.growing_slots;
-    position = span.first_position + row - span.first_row;
+    position = p.positions != nullptr ? p.positions[row] : span.first_position + row - span.first_row;
+    blocks = s.budget.wanted != nullptr ? budget_of(p, s) : s.blocks;
     count = max(0, position + 1 - s.plan.recent);
     whole_stretches = count / stretch;
-    const bool ranked = s.best_stretches != nullptr && whole_stretches > s.blocks;
-    chosen_stretches = ranked ? s.blocks : whole_stretches;
+    const bool ranked = s.best_stretches != nullptr && whole_stretches > blocks;
+    chosen_stretches = ranked ? blocks : whole_stretches;
     best_stretches = ranked ? s.best_stretches + int64_t{unit} * s.blocks : nullptr;
     scored = chosen_stretches * stretch + count % stretch;
+  }
+
+  __device__ int budget_of(const Problem& p, const Selecting& s) const {
+    float wanted = s.budget.wanted[row];
+    if (s.budget.entropy_weight != 0) {
+      const float* entropies = p.entropies + int64_t{row} * p.heads + kv_head * p.group;
+      float sum = 0;
+      for (int member = 0; member < p.group; ++member) sum += entropies[member];
+      wanted *= 1 + s.budget.entropy_weight * (2 * sum / p.group - 1);
+    }
+    return min(max(static_cast<int>(roundf(wanted)), s.budget.least), s.blocks);
   }
 
   __device__ int slot_of_scored(int index) const {

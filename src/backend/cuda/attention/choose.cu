@@ -39,8 +39,8 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(cons
   await_inputs();
   const int64_t unit = blockIdx.x;
   const Candidates candidates(p, s, unit);
-  if (candidates.best_stretches == nullptr) return;
-  choose_best(s.stretch_scores + unit * p.strips, candidates.whole_stretches, s.blocks,
+  if (candidates.best_stretches == nullptr || candidates.blocks == 0) return;
+  choose_best(s.stretch_scores + unit * p.strips, candidates.whole_stretches, candidates.blocks,
               s.best_stretches + unit * s.blocks, s.sieve + unit * s.sieve_bound);
 }
 
@@ -63,17 +63,18 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
   int32_t* slots = s.output.slots + index * s.output.capacity;
   const int block = s.plan.block;
   const int blocks = ceil_div(candidates.scored, block);
-  int taken = s.blocks == 0 ? 0 : candidates.scored;
+  const int wanted = candidates.blocks;
+  int taken = wanted == 0 ? 0 : candidates.scored;
   int32_t* best = s.best_blocks + unit * s.blocks;
-  const bool choosing = s.blocks > 0 && blocks > s.blocks;
+  const bool choosing = wanted > 0 && blocks > wanted;
   if (choosing) {
     const float* scores = s.token_scores + unit * s.scored_bound;
     if (block > 1) {
       score_blocks(scores, candidates.scored, block, s.block_scores + unit * s.block_bound);
       scores = s.block_scores + unit * s.block_bound;
     }
-    choose_best(scores, blocks, s.blocks, best, s.sieve + unit * s.sieve_bound);
-    taken = (s.blocks - 1) * block + min(block, candidates.scored - best[s.blocks - 1] * block);
+    choose_best(scores, blocks, wanted, best, s.sieve + unit * s.sieve_bound);
+    taken = (wanted - 1) * block + min(block, candidates.scored - best[wanted - 1] * block);
   }
   const int count = taken + candidates.position + 1 - candidates.count;
 #pragma unroll 1

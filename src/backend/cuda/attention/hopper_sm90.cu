@@ -1,11 +1,10 @@
 // Attention on Hopper. A block stays on its SM and takes items in turn. Of its four warpgroups, one loads
 // tiles, one or two each multiply 64 rows by them, and the rest widen FP8.
-#include <cudaTypedefs.h>
-
 #include "backend/cuda/attention/producers.cuh"
+#include "backend/cuda/attention/schedule.h"
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/launch.cuh"
-#include "base/fail.h"
+#include "backend/cuda/tensor_map.h"
 
 namespace hysparse::cuda::attention {
 namespace {
@@ -29,7 +28,8 @@ class Consumer {
 
  private:
   static constexpr int kKeys = Rings::kKeys;
-  using State = Softmax<kKeys, Rings::kValueDim>;
+  using State =
+      Softmax<kKeys, Rings::kValueDim, Rings::kConsumers == 1 || wide_tile_serves_skipping(Rings::kValueDim)>;
 
   // The softmax of one tile overlaps the product of the tile before it with its values.
   __device__ __forceinline__ void attend(int key, int end_key, State& state) {
@@ -144,32 +144,13 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_kernel(const __grid_consta
   }
 }
 
-CUtensorMap map_of(const CacheView& cache, void* data, int dim, int box_rows) {
-  static const auto encode = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cache.heads * dim),
-                              static_cast<cuuint64_t>(cache.slots)};
-  const cuuint64_t stride = bytes_of(cache.type, cache.heads * dim);
-  const bool fp8 = cache.type == DType::fp8;
-  const cuuint32_t box[] = {64, static_cast<cuuint32_t>(box_rows)};
-  const cuuint32_t steps[] = {1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(&map, fp8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
-                                 2, data, sizes, &stride, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                 fp8 ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (status != CUDA_SUCCESS) fail(ErrorKind::device, "CUDA cannot map an attention cache: error ", status);
-  return map;
-}
-
 template <typename Rings>
 void launch_with(const Context& context, const Problem& p) {
-  constexpr int kBoxRows = Rings::Keys::Buffer::kWarpRows;
-  const CacheMaps maps{map_of(p.cache, p.cache.keys, Rings::kKeyDim, kBoxRows),
-                       map_of(p.cache, p.cache.values, Rings::kValueDim, kBoxRows)};
+  const auto map_of = [&](const void* data, int dim) {
+    return tensor_map(data, bits_of(p.cache.type) / 8, {p.cache.slots, p.cache.heads * dim},
+                      {Rings::Keys::Buffer::kWarpRows, 64});
+  };
+  const CacheMaps maps{map_of(p.cache.keys, p.cache.key_dim), map_of(p.cache.values, p.cache.value_dim)};
   const Grid grid{dim3(std::min(p.items, context.sm_count)), kThreads, Rings::kBytes};
   launch(context, hopper_kernel<Rings>, grid, p, maps);
 }
@@ -178,11 +159,12 @@ void launch_with(const Context& context, const Problem& p) {
 
 void launch_hopper(const Context& context, const Problem& problem, TileShape tile) {
   with_head_sizes(problem.cache, [&]<int kKeyDim, int kValueDim>(Size<kKeyDim>, Size<kValueDim>) {
-    constexpr TileShape kWide = wide_tile(kValueDim);
+    constexpr TileShape kWide = wide_tile(kKeyDim);
+    constexpr TileShape kNarrow = narrow_tile(kKeyDim);
     if (tile.rows == kWide.rows) {
       launch_with<Rings<kKeyDim, kValueDim, kWide.rows, kWide.keys>>(context, problem);
     } else {
-      launch_with<Rings<kKeyDim, kValueDim, kNarrowTile.rows, kNarrowTile.keys>>(context, problem);
+      launch_with<Rings<kKeyDim, kValueDim, kNarrow.rows, kNarrow.keys>>(context, problem);
     }
   });
 }

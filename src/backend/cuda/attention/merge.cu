@@ -8,6 +8,19 @@ namespace {
 constexpr int kMergeWarps = 4;
 constexpr int kBatch = 9;  // loads in flight in each lane
 
+// The splits' mean entropy, plus that of the choice between them. A whole warp calls this.
+__device__ void merge_entropies(const Problem& p, int64_t head, float normalizer) {
+  float bits = 0;
+  for (int64_t i = head * p.splits + lane_id(); i < (head + 1) * p.splits; i += 32) {
+    const float log_share = p.partial_normalizers[i] - normalizer;
+    if (p.partial_normalizers[i] != -INFINITY)
+      bits += fast_exp2(log_share) * (p.partial_entropies[i] - log_share);
+  }
+  bits = sum_over_lanes<32>(bits);
+  float& entropy = p.entropies[int64_t{p.first_row} * p.heads + head];
+  if (lane_id() == 0) entropy = bits / entropy;
+}
+
 // A warp takes four dimensions of one head for each of kDimLanes. Its other lanes take other splits.
 template <int kDimLanes>
 __global__ void merge_kernel(const Problem p) {
@@ -59,6 +72,8 @@ __global__ void merge_kernel(const Problem p) {
     store_output(p, int64_t{p.first_row} * p.heads + head, d + split_lane, total == 0 ? 0 : own / total);
   if (p.normalizers != nullptr && d + split_lane == 0)
     p.normalizers[head] = p.squared ? 0 : highest + log2f(total);
+  if (p.entropies != nullptr && blockIdx.y == 0 && threadIdx.x < 32)
+    merge_entropies(p, head, highest + log2f(total));
 }
 
 template <int kDimLanes>

@@ -34,14 +34,17 @@ __global__ void plain_kernel(const Problem p) {
 
   float maximum = kNoMaximum;
   float total = 0;
+  float moment = 0;
   for (int first = work.first_key; first < work.end_key; first += 32) {
     const int keys = min(32, work.end_key - first);
     const int64_t entry =
-        int64_t{work.slots[first + min(lane_id(), keys - 1)]} * p.cache.heads + work.kv_head;
+        int64_t{*slot_address(p, work, first + min(lane_id(), keys - 1))} * p.cache.heads + work.kv_head;
     const float score = lane_id() < keys ? score_of(p, pair.row, pair.head, entry) : -INFINITY;
     const float raised = fmaxf(maximum, p.squared ? 0 : max_over_lanes<32>(score));
     const float decay = exp2f(maximum - raised);
     const float weight = p.squared ? squared_weight(score, raised) : exp2f(score - raised);
+    moment = shift_moment(moment, total, maximum - raised) +
+             sum_over_lanes<32>(add_moment(0, weight, score - raised));
     maximum = raised;
     total = total * decay + sum_over_lanes<32>(weight);
     for (int d = lane_id(); d < round_up(dim, 32); d += 32) {
@@ -54,7 +57,9 @@ __global__ void plain_kernel(const Problem p) {
     }
   }
 
-  const float factor = close_softmax(sink_of(p, work, pair), maximum, total);
+  const float sink = sink_of(p, work, pair);
+  if (p.entropies != nullptr && lane_id() == 0) store_entropy(p, work, pair, sink, maximum, total, moment);
+  const float factor = close_softmax(sink, maximum, total);
   if (lane_id() == 0) store_normalizer(p, work, pair, maximum, total);
   for (int d = lane_id(); d < dim; d += 32) {
     const float value = sums[d] * factor;

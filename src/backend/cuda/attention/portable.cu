@@ -24,21 +24,21 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
   const Tile<kKeys, kValueDim> values{keys.base + keys.kBytes};
   await_inputs();
   const Work work = locate<kRows, kKeys>(p, blockIdx.x);
-  const Source key_source = cache_source(p, p.cache.keys, kKeyDim, work.kv_head);
-  const Source value_source = cache_source(p, p.cache.values, kValueDim, work.kv_head);
+  const Source key_rows = key_source(p, work);
+  const Source value_rows = value_source(p, work);
   const int warp_row = queries.first_warp_row();
   const bool has_rows = warp_row < work.pairs;
   Softmax<kKeys, kValueDim> softmax(p, work, warp_row);
 
-  int slot = slot_of(work, work.first_key + keys.lane_row());
+  int slot = slot_of(p, work, work.first_key + keys.lane_row());
   if (work.first_key < work.end_key) {
     queries.gather(query_source(p), query_number(p, work, queries.lane_row()));
-    keys.gather(key_source, slot);
+    keys.gather(key_rows, slot);
   }
   for (int key = work.first_key; key < work.end_key; key += kKeys) {
-    await_tile(keys, key_source);
-    values.gather(value_source, slot);
-    slot = slot_of(work, key + kKeys + keys.lane_row());
+    await_tile(keys, key_rows);
+    values.gather(value_rows, slot);
+    slot = slot_of(p, work, key + kKeys + keys.lane_row());
     if (has_rows) {
 #pragma unroll
       for (float& score : softmax.scores) score = 0;
@@ -63,8 +63,8 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
       softmax.pack();
     }
 
-    await_tile(values, value_source);
-    if (key + kKeys < work.end_key) keys.gather(key_source, slot);
+    await_tile(values, value_rows);
+    if (key + kKeys < work.end_key) keys.gather(key_rows, slot);
     if (has_rows) {
 #pragma unroll
       for (int row = 0; row < kKeys; row += 16) {
@@ -85,8 +85,8 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
 
 void launch_portable(const Context& context, const Problem& problem) {
   with_head_sizes(problem.cache, [&]<int kKeyDim, int kValueDim>(Size<kKeyDim>, Size<kValueDim>) {
-    constexpr int kSharedBytes = 2 * (kRows * kKeyDim + kKeys * (kKeyDim + kValueDim)) + 4 * kStagingBytes;
-    launch(context, portable_kernel<kKeyDim, kValueDim>, {dim3(problem.items), 128, kSharedBytes}, problem);
+    launch(context, portable_kernel<kKeyDim, kValueDim>,
+           {dim3(problem.items), 128, portable_bytes(kKeyDim, kValueDim)}, problem);
   });
 }
 

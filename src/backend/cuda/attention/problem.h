@@ -1,6 +1,7 @@
 // What the attention kernels take, and the launch of each. Scores and normalisers are in units of log2.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -11,6 +12,13 @@ namespace hysparse::cuda::attention {
 
 // For selection, attention records each head's best score in every strip of this many positions.
 constexpr int kStripKeys = 32;
+
+// A tile's sums for more columns than this would not fit in registers. Wider values take several items, each
+// of which scores the keys anew.
+constexpr int kMostValueColumns = 256;
+
+// Shared memory through which each warp turns its output into 16-byte pieces.
+constexpr int kStagingBytes = 512;
 
 // A kernel's tile. Its rows are pairs of a token and a query head, which all share one KV head.
 struct TileShape {
@@ -25,10 +33,15 @@ struct Problem {
   const void* gates = nullptr;
   const float* sinks = nullptr;
   const Span* spans = nullptr;
+  const int32_t* positions = nullptr;  // null if they follow from the spans
   CacheView cache;
   SelectionView selection;
+  const int32_t* selection_heads = nullptr;
+  FrozenReads frozen;
+  float* entropies = nullptr;
   DType type = DType::f32;  // of the queries, gates and output
   int span_count = 0;
+  int tallest_span = 0;
   int first_row = 0;
   int end_row = 0;
   int heads = 0;
@@ -40,15 +53,17 @@ struct Problem {
   bool accumulate = false;
   bool squared = false;  // as in Attend; `normalizers` are then zero, so that selection ranks plain scores
 
-  // An item of work is a KV head, a tile of rows, and one of the splits of that tile's keys.
+  // An item of work is a KV head, a tile of rows, a split of that tile's keys, and a part of the values.
   int row_tiles = 0;
   int splits = 1;
   int least_split_tiles = 1;  // a short context leaves its last splits empty
+  int value_parts = 1;
   int items = 0;
 
   // Rows below count from `first_row`.
   float* partial_outputs = nullptr;      // [row, head, split, partial_stride], if there are several splits
   float* partial_normalizers = nullptr;  // [row, head, split]
+  float* partial_entropies = nullptr;    // the same, in bits
   int partial_stride = 0;
   float* normalizers = nullptr;  // [row, head]: log2 of the softmax's denominator; optional
   float* maxima = nullptr;       // [row, KV head, strip, head of the group]: the best score; optional
@@ -59,7 +74,8 @@ struct Problem {
 struct Selecting {
   SelectionPlan plan;
   SelectionView output;
-  int blocks = 0;            // to choose
+  SelectionBudget budget;
+  int blocks = 0;            // the most to choose
   int stretch = kStripKeys;  // positions that are ranked together first: whole strips, and whole blocks
   float* stretch_scores = nullptr;    // stride Problem::strips
   int32_t* best_stretches = nullptr;  // stride `blocks`, ascending; null if every candidate is scored
@@ -75,16 +91,18 @@ struct Selecting {
 template <int kValue>
 using Size = std::integral_constant<int, kValue>;
 
-// Calls `visit` with the head sizes as constants, if tensor-core kernels are built for them.
+// Calls `visit` with an item's columns of keys and values as constants, if tensor-core kernels are built for
+// them.
 template <typename Visit>
 bool with_head_sizes(const CacheView& cache, Visit visit) {
   const auto matches = [&](auto key_dim, auto value_dim) {
     if (cache.key_dim != key_dim || cache.value_dim != value_dim) return false;
-    visit(key_dim, value_dim);
+    visit(key_dim, Size<std::min(value_dim(), kMostValueColumns)>{});
     return true;
   };
   return matches(Size<64>{}, Size<64>{}) || matches(Size<128>{}, Size<128>{}) ||
-         matches(Size<192>{}, Size<128>{}) || matches(Size<256>{}, Size<256>{});
+         matches(Size<192>{}, Size<128>{}) || matches(Size<256>{}, Size<256>{}) ||
+         matches(Size<512>{}, Size<512>{});
 }
 
 constexpr TileShape kPlainTile{1, 32};
@@ -92,15 +110,22 @@ void launch_plain(const Context& context, const Problem& problem);
 void launch_plain_scores(const Context& context, const Problem& problem, const Selecting& selecting);
 
 constexpr TileShape kPortableTile{64, 64};
+constexpr int portable_bytes(int key_dim, int value_dim) {
+  return 2 * (kPortableTile.rows * key_dim + kPortableTile.keys * (key_dim + value_dim)) + 4 * kStagingBytes;
+}
 void launch_portable(const Context& context, const Problem& problem);
 
-constexpr TileShape kNarrowTile{64, 64};
-constexpr TileShape wide_tile(int value_dim) { return {128, value_dim <= 128 ? 128 : 64}; }
+// Heads of 512 leave shared memory for only one small shape.
+constexpr TileShape narrow_tile(int key_dim) { return {64, key_dim <= 256 ? 64 : 32}; }
+constexpr TileShape wide_tile(int key_dim) {
+  return key_dim <= 256 ? TileShape{128, key_dim <= 192 ? 128 : 64} : narrow_tile(key_dim);
+}
 void launch_hopper(const Context& context, const Problem& problem, TileShape tile);
 
 void launch_merge(const Context& context, const Problem& problem);
 
 constexpr int kLargestScoredGroup = 128;
+constexpr int kWidestScoredHead = 256;
 void launch_scores(const Context& context, const Problem& problem, const Selecting& selecting);
 
 void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting);

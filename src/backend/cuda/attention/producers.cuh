@@ -2,8 +2,6 @@
 // one tile, then the values of the tile before it.
 #pragma once
 
-#include <cuda.h>
-
 #include "backend/cuda/attention/rings.cuh"
 
 namespace hysparse::cuda::attention {
@@ -39,8 +37,8 @@ class Loader {
   // Locates the next item for everyone, while there is time. Its queries can already travel as far as L2.
   __device__ __forceinline__ void announce() {
     const uint32_t use = announced_++;
-    if (blockIdx.x + use * gridDim.x >= p_.items) return;
-    const Work work = locate<Rings::kRows, kKeys>(p_, blockIdx.x + use * gridDim.x);
+    if (item_of_turn(use) >= p_.items) return;
+    const Work work = locate<Rings::kRows, kKeys>(p_, item_of_turn(use));
     // Every thread waits: a loop in a branch would cost the whole loader its uniform registers.
     rings_.works.await_room(use);
     if (threadIdx.x % 128 == 0) {
@@ -48,7 +46,7 @@ class Loader {
       rings_.works.filled(use).arrive();
     }
     const int key = work.first_key + threadIdx.x % 128 * 2;
-    if (key < work.end_key) asm volatile("prefetch.global.L2 [%0];" ::"l"(work.slots + key));
+    if (key < work.end_key) asm volatile("prefetch.global.L2 [%0];" ::"l"(slot_address(p_, work, key)));
     const int query = query_number(p_, work, Queries::lane_row());
     if (work.first_key < work.end_key && query != kNoRow && lane_id() < Queries::kWarpRows) {
       const std::byte* row = query_source(p_).base + int64_t{query} * Rings::kKeyDim * 2;
@@ -64,15 +62,17 @@ class Loader {
     const int tiles = work.tiles<kKeys>();
     const int query_step = items_ == 0 ? 0 : min(Rings::kStages - 2, tiles);
     const auto slot_in = [&](int tile) {
-      return slot_of(work, work.first_key + tile * kKeys + Rings::Keys::Buffer::lane_row());
+      return slot_of(p_, work, work.first_key + tile * kKeys + Rings::Keys::Buffer::lane_row());
     };
     int last_slot = kNoRow;
     int slot = slot_in(0);
     for (int step = 0; step <= tiles; ++step) {
       const int next_slot = slot_in(step + 1);
-      if (step < tiles) load(rings_.keys, tiles_ + step, maps_.keys, p_.cache.keys, slot, work.kv_head);
+      if (step < tiles)
+        load(rings_.keys, tiles_ + step, maps_.keys, key_source(p_, work), key_column(p_, work), slot);
       if (step > 0)
-        load(rings_.values, tiles_ + step - 1, maps_.values, p_.cache.values, last_slot, work.kv_head);
+        load(rings_.values, tiles_ + step - 1, maps_.values, value_source(p_, work), value_column(p_, work),
+             last_slot);
       if (step == query_step) load_queries(work);
       if (step == min(Rings::kStages - 1, tiles)) announce();
       last_slot = slot;
@@ -90,12 +90,11 @@ class Loader {
 
   // A warp whose slots are consecutive hands its rows to the copy engine. Any other gathers them.
   template <typename Ring>
-  __device__ __forceinline__ void load(Ring ring, uint32_t use, const CUtensorMap& map, const void* data,
-                                       int slot, int kv_head) {
+  __device__ __forceinline__ void load(Ring ring, uint32_t use, const CUtensorMap& map, const Source& source,
+                                       int column, int slot) {
     using Buffer = typename Ring::Buffer;
     constexpr int kDim = Buffer::kPanels * 64;
     const Buffer buffer = ring.buffer(use);
-    const Source source = cache_source(p_, data, kDim, kv_head);
     const Barrier arrival = source.fp8 ? ring.landed(use) : ring.filled(use);
     const int first_slot = __shfl_sync(kAllLanes, slot, 0);
     const bool run =
@@ -108,11 +107,8 @@ class Loader {
       arrival.arrive_expecting(Buffer::kWarpRows * (source.fp8 ? kDim : 2 * kDim));
 #pragma unroll
       for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-            "[%0], [%1, {%2, %3}], [%4];" ::"r"(buffer.chunk(warp_ * Buffer::kWarpRows, panel * 8)),
-            "l"(&map), "r"(kv_head * kDim + panel * 64), "r"(first_slot), "r"(arrival.address)
-            : "memory");
+        copy_box(buffer.chunk(warp_ * Buffer::kWarpRows, panel * 8), map, first_slot, column + panel * 64,
+                 arrival);
       }
     }
     __syncwarp();

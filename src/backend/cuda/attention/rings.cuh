@@ -10,6 +10,11 @@ namespace hysparse::cuda::attention {
 
 constexpr int kSharedBytes = 227 << 10;  // the most that a block may have
 
+// Items come longest first, so every other round is dealt backwards, which evens out the blocks' work.
+__device__ inline int item_of_turn(uint32_t turn) {
+  return turn * gridDim.x + (turn % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+}
+
 // Buffers are used in turn. A use is known by how many came before it.
 template <typename BufferType, int kStages>
 struct Ring {
@@ -90,7 +95,7 @@ struct Rings {
 
   template <typename Visit>
   __device__ __forceinline__ void each_work(const Problem& p, Visit visit) const {
-    for (uint32_t use = 0; blockIdx.x + use * gridDim.x < p.items; ++use) {
+    for (uint32_t use = 0; item_of_turn(use) < p.items; ++use) {
       works.await_data(use);
       visit(works.buffer(use).work());
       __syncwarp();

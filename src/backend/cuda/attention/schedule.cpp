@@ -21,14 +21,22 @@ Problem problem_of(const Attend& op, int first_row, int end_row) {
   p.spans = op.spans.data;
   p.cache = op.cache;
   p.selection = op.selection;
+  p.selection_heads = op.selection_heads;
+  p.entropies = op.entropies.as<float>();
   p.type = op.queries.type;
   p.span_count = static_cast<int>(op.spans.host.size());
+  p.tallest_span =
+      static_cast<int>(std::ranges::max_element(op.spans.host, {}, &Span::rows) - op.spans.host.begin());
   p.first_row = first_row;
   p.end_row = end_row;
   p.heads = op.queries.cols / op.cache.key_dim;
   p.group = p.heads / op.cache.heads;
   p.group_inverse = ceil_div(uint32_t{1} << 31, p.group);
-  p.window = op.selection.slots != nullptr ? 0 : op.window;
+  if (op.selection.slots == nullptr) {
+    p.window = op.window;
+    p.positions = op.spans.positions;
+    if (op.window == 0 && op.frozen.recent > 0) p.frozen = op.frozen;
+  }
   p.scale = op.scale * std::numbers::log2e_v<float>;
   p.element_gates = op.gates && op.gates.cols == op.output.cols;
   p.accumulate = op.accumulate;
@@ -57,12 +65,15 @@ int most_keys(const Attend& op, const Problem& p, int tile_rows) {
 
 // A wide tile halves the traffic of keys, but only pays if it is mostly full and there is work for every SM.
 TileShape hopper_tile(const Context& context, const Attend& op, const Problem& p) {
-  const TileShape wide = wide_tile(p.cache.value_dim);
-  const int64_t narrow_tiles = count_row_tiles(op, p, kNarrowTile.rows);
+  const TileShape wide = wide_tile(p.cache.key_dim);
+  const TileShape narrow = narrow_tile(p.cache.key_dim);
+  if ((p.entropies != nullptr || p.frozen.recent > 0) && !wide_tile_serves_skipping(p.cache.value_dim))
+    return narrow;
+  const int64_t narrow_tiles = count_row_tiles(op, p, narrow.rows);
   const int64_t wide_tiles = count_row_tiles(op, p, wide.rows);
   const int64_t key_tiles = ceil_div(most_keys(op, p, wide.rows), wide.keys);
   const bool full = 4 * wide_tiles <= 3 * narrow_tiles;
-  return full && wide_tiles * p.cache.heads * key_tiles >= 4 * context.sm_count ? wide : kNarrowTile;
+  return full && wide_tiles * p.cache.heads * key_tiles >= 4 * context.sm_count ? wide : narrow;
 }
 
 int resident_items(const Context& context, const Schedule& schedule) {
@@ -91,7 +102,7 @@ int cheapest_splits(int64_t tiles, int key_tiles, int resident, int most) {
 
 void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
   Problem& p = schedule.problem;
-  const int64_t tiles = int64_t{p.row_tiles} * p.cache.heads;
+  const int64_t tiles = int64_t{p.row_tiles} * p.cache.heads * p.value_parts;
   const int key_tiles = ceil_div(most_keys(op, p, schedule.tile.rows), schedule.tile.keys);
   const int resident = resident_items(context, schedule);
   const int64_t split_bytes = int64_t{p.end_row - p.first_row} * p.heads * (p.partial_stride + 1) * 4;
@@ -99,7 +110,14 @@ void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
       std::max<int64_t>(1, std::min<int64_t>({kMostPartialBytes / split_bytes, kMostSplits, key_tiles})));
   p.splits = cheapest_splits(tiles, key_tiles, resident, most);
 
-  // The launch cannot know how long each sequence of a batch is. So that one long context among short ones
+  // The launch cannot know how many heads are frozen, so each head must be able to occupy the GPU alone.
+  constexpr int kShortSplitTiles = 4;
+  if (p.frozen.recent > 0) {
+    const int filling = resident / (p.row_tiles * p.value_parts);
+    p.splits = std::max(p.splits, std::min({key_tiles / kShortSplitTiles, most, filling}));
+  }
+
+  // Nor can it know how long each sequence of a batch is. So that one long context among short ones
   // still spreads over the GPU, it gets many splits, and the short ones leave most of theirs empty.
   constexpr int kLongSplitTiles = 96;
   const int spread = std::min({key_tiles / kLongSplitTiles, most, resident});
@@ -113,12 +131,17 @@ void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
 }  // namespace
 
 Kernel kernel_for(const Context& context, const Attend& op) {
-  if (op.queries.type != DType::bf16 || !with_head_sizes(op.cache, [](auto, auto) {})) return Kernel::plain;
-  return context.hopper && !op.squared ? Kernel::hopper : Kernel::portable;
+  int bytes = 0;
+  const auto measure = [&](int key_dim, int value_dim) { bytes = portable_bytes(key_dim, value_dim); };
+  if (op.queries.type != DType::bf16 || !with_head_sizes(op.cache, measure)) return Kernel::plain;
+  if (context.hopper && !op.squared) return Kernel::hopper;
+  return bytes <= context.shared_bytes ? Kernel::portable : Kernel::plain;
 }
 
 Schedule schedule_rows(const Context& context, const Attend& op, int first_row, int end_row) {
   Schedule schedule{kernel_for(context, op), kPlainTile, problem_of(op, first_row, end_row)};
+  if (schedule.kernel != Kernel::plain)
+    schedule.problem.value_parts = ceil_div(op.cache.value_dim, kMostValueColumns);
   if (schedule.kernel == Kernel::portable) schedule.tile = kPortableTile;
   if (schedule.kernel == Kernel::hopper) schedule.tile = hopper_tile(context, op, schedule.problem);
   schedule.problem.row_tiles = count_row_tiles(op, schedule.problem, schedule.tile.rows);

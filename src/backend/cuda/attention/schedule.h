@@ -13,6 +13,9 @@ struct Schedule {
   Problem problem;  // with no workspace yet
 };
 
+// With more columns, a wide tile has no registers to spare for entropies and frozen heads.
+constexpr bool wide_tile_serves_skipping(int value_dim) { return value_dim <= 128; }
+
 Kernel kernel_for(const Context& context, const Attend& op);
 
 Schedule schedule_rows(const Context& context, const Attend& op, int first_row, int end_row);

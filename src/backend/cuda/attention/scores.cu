@@ -26,7 +26,7 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
   int first = blockIdx.y * kTileKeys;
   if (first >= candidates.scored) return;
   const int stride = gridDim.y * kTileKeys;
-  const Source source = cache_source(p, p.cache.keys, kDim, candidates.kv_head);
+  const Source source = cache_source(p, p.cache.keys, kDim, candidates.kv_head * kDim);
   const auto slot_from = [&](int index) {
     index += keys.lane_row();
     return index < candidates.scored ? candidates.slot_of_scored(index) : kNoRow;
@@ -90,7 +90,8 @@ void launch_scores(const Context& context, const Problem& problem, const Selecti
   const int parts = std::min(ceil_div(selecting.scored_bound, kTileKeys), wanted);
   with_head_sizes(problem.cache, [&]<int kDim>(Size<kDim>, auto) {
     const int shared_bytes = 2 * kDim * (kTileKeys + round_up(problem.group, kTileHeads));
-    launch(context, scores_kernel<kDim>, {dim3(units, parts), 128, shared_bytes}, problem, selecting);
+    if constexpr (kDim <= kWidestScoredHead)
+      launch(context, scores_kernel<kDim>, {dim3(units, parts), 128, shared_bytes}, problem, selecting);
   });
 }
 

@@ -8,10 +8,8 @@
 
 namespace hysparse::cuda::attention {
 
-// Shared memory through which each warp turns its output into 16-byte pieces.
-constexpr int kStagingBytes = 512;
-
-template <int kKeys, int kValueDim>
+// Without kSkipping, the problem has no entropies and no frozen heads.
+template <int kKeys, int kValueDim, bool kSkipping = true>
 class Softmax {
  public:
   float scores[kKeys / 2];
@@ -19,14 +17,14 @@ class Softmax {
   float output[kValueDim / 2];
 
   __device__ __forceinline__ Softmax(const Problem& p, const Work& work, int first_warp_row)
-      : row_(first_warp_row + lane_id() / 4) {
+      : row_(first_warp_row + lane_id() / 4), window_(kSkipping ? work.window : p.window) {
 #pragma unroll
     for (float& element : output) element = 0;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const Pair pair = pair_at(p, work, row_ + 8 * r);
       maximum_[r] = kNoMaximum;
-      total_[r] = 0;
+      total_[r] = moment_[r] = 0;
       last_key_[r] = pair.last_key;
       // Read now and used last, which hides their latency.
       sink_[r] = sink_of(p, work, pair);
@@ -48,9 +46,11 @@ class Softmax {
     for (int r = 0; r < 2; ++r) {
       const float raised = kSquared ? 0 : best[r] > maximum_[r] + kSlack ? best[r] : maximum_[r];
       decay_[r] = fast_exp2(maximum_[r] - raised);
+      moment_[r] = shift_moment(moment_[r], total_[r], maximum_[r] - raised);
       maximum_[r] = raised;
       total_[r] *= decay_[r];
     }
+    if (kSkipping && !kSquared && p.entropies != nullptr) return weigh_for_entropy(p);
 #pragma unroll
     for (int i = 0; i < kKeys / 2; ++i) {
       const float maximum = maximum_[i / 2 % 2];
@@ -80,6 +80,11 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       total_[r] = sum_over_lanes<4>(total_[r]);
+      if (kSkipping && p.entropies != nullptr) {
+        const float moment = sum_over_lanes<4>(moment_[r]);
+        if (pairs[r].valid && lane_id() % 4 == 0)
+          store_entropy(p, work, pairs[r], sink_[r], maximum_[r], total_[r], moment);
+      }
       factors[r] = close_softmax(sink_[r], maximum_[r], total_[r]);
       if (pairs[r].valid && lane_id() % 4 == 0) store_normalizer(p, work, pairs[r], maximum_[r], total_[r]);
       if (p.splits == 1 && p.gates != nullptr && !p.element_gates)
@@ -94,8 +99,10 @@ class Softmax {
         if (pairs[r].valid && total_[r] != 0) store_partial(partial_output(p, work, pairs[r]), r);
       return;
     }
-    const int64_t firsts[2] = {(int64_t{pairs[0].row} * p.heads + pairs[0].head) * kValueDim,
-                               (int64_t{pairs[1].row} * p.heads + pairs[1].head) * kValueDim};
+    const auto first_of = [&](const Pair& pair) {
+      return (int64_t{pair.row} * p.heads + pair.head) * p.cache.value_dim + work.first_value;
+    };
+    const int64_t firsts[2] = {first_of(pairs[0]), first_of(pairs[1])};
     if (p.element_gates)
       combine(p.gates, firsts, pairs, [](float value, float logit) { return value * gate_of(logit); });
     if (p.accumulate)
@@ -109,18 +116,32 @@ class Softmax {
   // Weights may reach 2^kSlack before the maximum is raised. Floats are as precise there as below one.
   static constexpr float kSlack = 6;
 
+  __device__ __forceinline__ void weigh_for_entropy(const Problem& p) {
+#pragma unroll
+    for (int i = 0; i < kKeys / 2; ++i) {
+      const int r = i / 2 % 2;
+      const float logarithm = fmaf(scores[i], p.scale, -maximum_[r]);
+      scores[i] = fast_exp2(logarithm);
+      total_[r] += scores[i];
+      moment_[r] = add_moment(moment_[r], scores[i], logarithm);
+    }
+  }
+
   __device__ __forceinline__ void mask(const Problem& p, int first_key) {
-    const bool whole = first_key + kKeys - 1 <= last_key_[0] && first_key >= first_visible(p, last_key_[1]);
+    const bool whole =
+        first_key + kKeys - 1 <= last_key_[0] && first_key >= window_start(window_, last_key_[1]);
     if (__all_sync(kAllLanes, whole)) return;
     const int key = first_key + lane_id() % 4 * 2;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int low = first_visible(p, last_key_[r]) - key;
+      const int kept = p.frozen.first - key;
+      const int low = window_start(window_, last_key_[r]) - key;
       const int high = last_key_[r] - key;
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         const int column = i / 2 * 8 + i % 2;
-        if (column < low || column > high) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+        if ((column < low && (!kSkipping || column >= kept)) || column > high)
+          scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
       }
     }
   }
@@ -136,7 +157,7 @@ class Softmax {
     }
     if (p.maxima != nullptr) {
 #pragma unroll
-      for (int strip = 0; strip < kStrips; strip += 2) {
+      for (int strip = 0; strip + 1 < kStrips; strip += 2) {
         // Each of a row's four lanes ends up with one of two rows and two strips.
         const float score = fold<2>(fold<1>(strips[0][strip], strips[1][strip]),
                                     fold<1>(strips[0][strip + 1], strips[1][strip + 1]));
@@ -203,10 +224,12 @@ class Softmax {
   }
 
   int row_;
+  int window_;
   int last_key_[2];
   int maxima_offset_;
   float maximum_[2];
-  float total_[2];  // of this lane's columns
+  float total_[2];   // of this lane's columns
+  float moment_[2];  // likewise
   float decay_[2];
   float sink_[2];
   __nv_bfloat16 gate_[2];

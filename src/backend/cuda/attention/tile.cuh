@@ -14,10 +14,27 @@ struct Source {
 
 constexpr int kNoRow = -1;  // gathers as zeros, since a slot out of use may hold NaN
 
-__device__ inline Source cache_source(const Problem& p, const void* data, int dim, int kv_head) {
+// A cache's entries from one column on.
+__device__ inline Source cache_source(const Problem& p, const void* data, int dim, int column) {
   const bool fp8 = p.cache.type == DType::fp8;
-  const uint32_t bytes = fp8 ? dim : dim * 2;
-  return {static_cast<const std::byte*>(data) + kv_head * bytes, p.cache.heads * bytes, fp8};
+  const uint32_t bytes = fp8 ? 1 : 2;
+  return {static_cast<const std::byte*>(data) + column * bytes, p.cache.heads * dim * bytes, fp8};
+}
+
+__device__ inline int key_column(const Problem& p, const Work& work) {
+  return work.kv_head * p.cache.key_dim;
+}
+
+__device__ inline int value_column(const Problem& p, const Work& work) {
+  return work.kv_head * p.cache.value_dim + work.first_value;
+}
+
+__device__ inline Source key_source(const Problem& p, const Work& work) {
+  return cache_source(p, p.cache.keys, p.cache.key_dim, key_column(p, work));
+}
+
+__device__ inline Source value_source(const Problem& p, const Work& work) {
+  return cache_source(p, p.cache.values, p.cache.value_dim, value_column(p, work));
 }
 
 __device__ inline Source query_source(const Problem& p) {
@@ -29,8 +46,8 @@ __device__ inline int query_number(const Problem& p, const Work& work, int index
   return pair.valid ? pair.row * p.heads + pair.head : kNoRow;
 }
 
-__device__ inline int slot_of(const Work& work, int key) {
-  return key < work.end_key ? work.slots[key] : kNoRow;
+__device__ inline int slot_of(const Problem& p, const Work& work, int key) {
+  return key < work.end_key ? *slot_address(p, work, key) : kNoRow;
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -6,16 +6,20 @@
 
 namespace hysparse::cuda::attention {
 
-// Keys are numbered by position, or by their place in a selection.
-struct Work {
+// Keys are numbered by position, or by their place in a selection. A frozen head's leave out the positions
+// between its first ones and the tile's recent ones.
+struct alignas(16) Work {
   const int32_t* slots;  // of each key
   int first_key;
   int end_key;
+  int gap;     // the positions left out
+  int window;  // if not 0, a row sees only this many last keys, and a frozen head's first
   int kv_head;
   int split;
-  int row;         // pairs of a token and a head count from this row...
-  int last_key;    // ...which sees no later key than this
-  int first_pair;  // within that row
+  int first_value;  // of the columns that it sums
+  int row;          // pairs of a token and a head count from this row...
+  int last_key;     // ...which sees no later key than this
+  int first_pair;   // within that row
   int pairs;
 
   template <int kKeys>
@@ -37,8 +41,9 @@ __device__ inline Pair pair_at(const Problem& p, const Work& work, int index) {
   const unsigned pair = work.first_pair + min(index, work.pairs - 1);
   const int token = uint64_t{pair} * p.group_inverse >> 31;
   const int member = pair - token * p.group;
-  return {index < work.pairs, work.row + token, member, work.kv_head * p.group + member,
-          work.last_key + token};
+  const int row = work.row + token;
+  const int last_key = p.positions != nullptr ? p.positions[row] - work.gap : work.last_key + token;
+  return {index < work.pairs, row, member, work.kv_head * p.group + member, last_key};
 }
 
 // Where the pair stands among the problem's own rows and heads.
@@ -46,8 +51,12 @@ __device__ inline int64_t local_index(const Problem& p, const Pair& pair) {
   return int64_t{pair.row - p.first_row} * p.heads + pair.head;
 }
 
-__device__ inline int first_visible(const Problem& p, int last_key) {
-  return p.window == 0 ? 0 : max(0, last_key + 1 - p.window);
+__device__ inline int window_start(int window, int last_key) {
+  return window == 0 ? 0 : max(0, last_key + 1 - window);
+}
+
+__device__ inline const int32_t* slot_address(const Problem& p, const Work& work, int key) {
+  return work.slots + (key < p.frozen.first ? key : key + work.gap);
 }
 
 // Each token has a selection of its own, so it shares no tile with another.
@@ -57,11 +66,34 @@ __device__ void locate_selected(const Problem& p, unsigned tile, Work& work) {
   work.row = p.first_row + tile / token_tiles;
   work.first_pair = tile % token_tiles * kRows;
   work.pairs = min(kRows, p.group - work.first_pair);
-  const int64_t index = int64_t{work.row} * p.cache.heads + work.kv_head;
+  const int64_t index = int64_t{work.row} * p.cache.heads +
+                        (p.selection_heads != nullptr ? p.selection_heads[work.kv_head] : work.kv_head);
   work.slots = p.selection.slots + index * p.selection.capacity;
   work.end_key = p.selection.counts[index];
   work.first_key = 0;
   work.last_key = work.end_key - 1;
+}
+
+// Items are dealt out in turn, which is even only if the long ones come first: those of later rows, and of
+// heads that are not frozen. Returns the item's tile.
+__device__ inline int choose_head(const Problem& p, unsigned item, Work& work) {
+  unsigned count = p.cache.heads;
+  uint64_t heads = 0;
+  if (p.frozen.recent > 0) {
+    const uint64_t all = ~uint64_t{0} >> (64 - count);
+    heads = all & ~p.spans[p.tallest_span].frozen_heads[p.frozen.layer];
+    if (const unsigned long_items = __popcll(heads) * p.row_tiles; item >= long_items) {
+      item -= long_items;
+      heads ^= all;
+    }
+    count = __popcll(heads);
+  }
+  work.kv_head = item % count;
+  if (heads != 0) {
+    for (int skipped = 0; skipped < work.kv_head; ++skipped) heads &= heads - 1;
+    work.kv_head = __ffsll(heads) - 1;
+  }
+  return p.row_tiles - 1 - item / count;
 }
 
 // Each lane counts the tiles of one span.
@@ -87,7 +119,17 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
     work.last_key = owners(span.first_position + row - span.first_row) + tokens;
     work.first_pair = skipped - tokens * p.group;
     work.pairs = min(kRows, owners(pairs) - static_cast<int>(skipped));
-    work.first_key = first_visible(p, pair_at(p, work, 0).last_key);
+    const int position = pair_at(p, work, 0).last_key;
+    work.first_key = window_start(p.window, position);
+    if (p.frozen.recent > 0) {
+      const auto* frozen =
+          reinterpret_cast<const uint64_t*>(owners(reinterpret_cast<uint64_t>(span.frozen_heads)));
+      if ((frozen[p.frozen.layer] >> work.kv_head & 1) != 0) {
+        work.window = p.frozen.recent;
+        work.gap = max(0, window_start(work.window, position) - p.frozen.first);
+        work.last_key -= work.gap;
+      }
+    }
     work.end_key = pair_at(p, work, kRows - 1).last_key + 1;
     return;
   }
@@ -97,14 +139,17 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
 template <int kRows, int kKeys>
 __device__ Work locate(const Problem& p, unsigned item) {
   Work work;
+  work.gap = 0;
+  work.window = p.window;
+  work.first_value = item % p.value_parts * kMostValueColumns;
+  item /= p.value_parts;
   work.split = item % p.splits;
   item /= p.splits;
-  work.kv_head = item / p.row_tiles;
-  const int tile = p.row_tiles - 1 - item % p.row_tiles;  // later rows have more keys, so they go first
   if (p.selection.slots != nullptr) {
-    locate_selected<kRows>(p, tile, work);
+    work.kv_head = item / p.row_tiles;  // one head at a time, so that L2 holds more of what is selected
+    locate_selected<kRows>(p, item % p.row_tiles, work);
   } else {
-    locate_in_spans<kRows>(p, tile, work);
+    locate_in_spans<kRows>(p, choose_head(p, item, work), work);
   }
   if (p.splits > 1) {
     const int keys = max(ceil_div(work.tiles<kKeys>(), p.splits), p.least_split_tiles) * kKeys;
