@@ -150,18 +150,21 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
   const std::string attention = prefix + "self_attn.";
   const std::string mlp = prefix + "mlp.";
   const std::string dense = mlp + (plan.ffn.routed() ? "shared_expert." : "");
-  LayerWeights layer{.attention = load.sublayer(prefix + "attn", prefix + "input_layernorm.weight"),
-                     .query = load.projection(attention + "q"),
-                     .output = load.projection(attention + "o"),
-                     .ffn = load.sublayer(prefix + "mlp", prefix + "post_attention_layernorm.weight"),
-                     .dense = {load.matrix(dense + "gate_proj.weight", gate_up, dense + "up_proj.weight"),
-                               load.matrix(dense + "down_proj.weight", down)},
-                     .experts = {load.matrix(mlp + "experts.gate_up_proj", WeightUse::gate_up),
-                                 load.matrix(mlp + "experts.down_proj")},
-                     .router = load.matrix(mlp + "gate.weight"),
-                     .router_bias = load.vector(mlp + "gate.e_score_correction_bias"),
-                     .input = load_layer_input(load, prefix + "layer_input."),
-                     .convolution = load.vector(prefix + "convolution")};
+  LayerWeights layer{
+      .attention = load.sublayer(prefix + "attn", prefix + "input_layernorm.weight"),
+      .query = load.projection(attention + "q"),
+      .output = load.projection(attention + "o"),
+      .ffn = load.sublayer(prefix + "mlp", prefix + "post_attention_layernorm.weight"),
+      .dense = {plan.ffn.gated() ? load.matrix(dense + "gate_proj.weight", gate_up, dense + "up_proj.weight")
+                                 : load.matrix(dense + "up_proj.weight"),
+                load.matrix(dense + "down_proj.weight", down)},
+      .experts = {load.matrix(mlp + "experts.gate_up_proj",
+                              plan.ffn.gated() ? WeightUse::gate_up : WeightUse::product),
+                  load.matrix(mlp + "experts.down_proj")},
+      .router = load.matrix(mlp + "gate.weight"),
+      .router_bias = load.vector(mlp + "gate.e_score_correction_bias"),
+      .input = load_layer_input(load, prefix + "layer_input."),
+      .convolution = load.vector(prefix + "convolution")};
   for (size_t read = 0; read < plan.reads.size(); ++read) {
     const std::string name = attention + (read == 0 ? "" : "window_");
     layer.reads.push_back({load.vector(name + "sinks"), load.projection(name + "gate")});

@@ -35,7 +35,8 @@ double query_row_multiplies(const Plan& plan, const LayerPlan& layer) {
   const FfnPlan& ffn = layer.ffn;
   double width = layer.heads * (cache.key.dim + cache.value.dim);
   for (const ReadPlan& read : layer.reads) width += gate_width(plan, layer, read);
-  width += 3.0 * (ffn.dense_width + ffn.routing.chosen * ffn.expert_width) + ffn.routing.experts;
+  width += (ffn.gated() ? 3.0 : 2.0) * (ffn.dense_width + ffn.routing.chosen * ffn.expert_width) +
+           ffn.routing.experts;
   width += 3.0 * plan.layer_inputs.width;
   return width * plan.hidden;
 }

@@ -54,7 +54,7 @@ void add_attention(const Table& attention, const Plan& plan, const LayerPlan& la
 void add_ffn(const Table& mlp, int hidden, const FfnPlan& ffn) {
   if (ffn.dense_width > 0) {
     const Table dense = mlp.under(ffn.routed() ? "shared_expert." : "");
-    dense.projection("gate", {ffn.dense_width, hidden});
+    if (ffn.gated()) dense.projection("gate", {ffn.dense_width, hidden});
     dense.projection("up", {ffn.dense_width, hidden});
     dense.projection("down", {hidden, ffn.dense_width});
   }
@@ -63,7 +63,8 @@ void add_ffn(const Table& mlp, int hidden, const FfnPlan& ffn) {
   mlp.add("gate.weight", TensorRole::control, {experts, hidden});
   mlp.add("gate.e_score_correction_bias", TensorRole::vector, {1, experts});
   mlp.tensors.back().optional = true;
-  mlp.add("experts.gate_up_proj", TensorRole::experts, {2 * ffn.expert_width, hidden, experts});
+  mlp.add("experts.gate_up_proj", TensorRole::experts,
+          {(ffn.gated() ? 2 : 1) * ffn.expert_width, hidden, experts});
   mlp.add("experts.down_proj", TensorRole::experts, {hidden, ffn.expert_width, experts});
 }
 

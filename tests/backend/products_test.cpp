@@ -74,9 +74,10 @@ Floats run_ffn(Rig& rig, const FfnCase& shape, MatrixFormat format) {
     const auto fitted = [&](int cols) {
       return MatrixFormat{format.type, format.quantized() && cols % format.group != 0 ? cols : format.group};
     };
-    return GatedWeights{
-        rig.weight({2 * width, shape.hidden, count}, fitted(shape.hidden), WeightUse::gate_up),
-        rig.weight({shape.hidden, width, count}, fitted(width))};
+    const bool gated = shape.activation != Activation::relu_squared;
+    return GatedWeights{rig.weight({gated ? 2 * width : width, shape.hidden, count}, fitted(shape.hidden),
+                                   gated ? WeightUse::gate_up : WeightUse::product),
+                        rig.weight({shape.hidden, width, count}, fitted(width))};
   };
   FeedForward op{.input = rig.input(shape.rows, shape.hidden),
                  .activation = shape.activation,
@@ -169,6 +170,38 @@ TEST_P(GpuProducts, LargeLinear) {
   }
 }
 
+// Enough work for Hopper's pairs of blocks, at each height of batch. Every row is one of a few, so that the
+// reference computes only those.
+TEST_P(GpuProducts, ManyRowsOfBf16) {
+  constexpr int kDistinct = 7;
+  constexpr int kHidden = 328;
+  for (const auto& [rows, width] : {std::pair{1030, 2110}, {1500, 2810}, {2300, 2810}, {2700, 1402}}) {
+    SCOPED_TRACE(concat(rows, "x", width));
+    expect_agreement(12, [&](Rig& rig) {
+      const auto repeated = [&](const Floats& few) {
+        Floats many = join(std::vector(ceil_div(rows, kDistinct), few));
+        many.resize(few.size() / kDistinct * rows);
+        return many;
+      };
+      const bool whole = rig->traits().device != Device::reference;
+      const Rows few = rig.input(kDistinct, kHidden);
+      const Rows input = whole ? rig.rows(repeated(rig.get(few)), kHidden, rig.activation_type()) : few;
+      const FeedForward op{.input = input,
+                           .dense = {rig.weight({2 * width, kHidden}, {DType::bf16}, WeightUse::gate_up),
+                                     rig.weight({kHidden, width}, {DType::bf16})},
+                           .output = rig.output(input.rows, kHidden)};
+      const std::array products{Product{rig.weight({2 * width, kHidden}, {DType::bf16}),
+                                        rig.put(rig.normal(2 * width)), rig.output(input.rows, 2 * width)}};
+      rig->feed_forward(op);
+      rig->linear({input, products});
+      const auto all = [&](const Rows& output) {
+        return whole ? rig.get(output) : repeated(rig.get(output));
+      };
+      return join({all(op.output), all(products[0].output)});
+    });
+  }
+}
+
 TEST_P(GpuProducts, QuantizedActivationsStayWithinTheirRounding) {
   BackendOptions options = GetParam().options;
   options.quantize_activations = true;
@@ -185,7 +218,9 @@ TEST_P(GpuProducts, FeedForward) {
                               {12, 96, 200, 0, 0, 0},
                               {500, 288, 96, 4, 2, 160},
                               {300, 96, 0, 170, 3, 32},
-                              {20, 1056, 24, 3, 1, 12}}) {
+                              {20, 1056, 24, 3, 1, 12},
+                              {20, 1056, 25, 3, 1, 32, Activation::relu_squared},
+                              {500, 288, 96, 4, 2, 160, Activation::relu_squared}}) {
     for (const MatrixFormat format : packed_formats(shape.hidden)) {
       SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", name_of(format.type)));
       expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });

@@ -102,6 +102,13 @@ void CpuBackend::feed_forward(const FeedForward& op) {
   const Rows hidden{dense_hidden, DType::f32, rows, static_cast<int>(dense_width)};
   sparse_.linear({op.input, std::array{Product{op.dense.gate_up, nullptr, hidden}}}, op.activation);
   products_.run(jobs_);
+  if (op.activation == Activation::relu_squared) {
+    // Only gated weights apply their activation themselves.
+    const int64_t row_size = dense_width + op.chosen * expert_width;
+    pool_.for_rows(rows, row_size, [&](int64_t row, int) {
+      for (float& value : std::span(dense_hidden + row * row_size, row_size)) value *= std::max(value, 0.0F);
+    });
+  }
   sparse_.linear({hidden, std::array{Product{op.dense.down, nullptr, op.output}}});
   products_.run(second_half);
   if (!op.experts) return;

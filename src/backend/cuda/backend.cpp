@@ -46,7 +46,8 @@ class CudaBackend final : public Backend, public Streamed {
     const Buffer target = allocate(kCopyBytes);
     fill_random(context_, source.get(), type, kCopyBytes, 1, 1);
     const Rows factors{source.get(), type, 2 * kSide, kSide};
-    const double copying = best_seconds([&] { copy(target.get(), source.get(), kCopyBytes); });
+    const double copying =
+        best_seconds([&] { copy_by_kernel(context_, target.get(), source.get(), kCopyBytes); });
     const double multiplying = best_seconds([&] {
       products_.blas().multiply(context_, {factors.slice(0, kSide)}, {factors.slice(kSide, kSide)},
                                 {target.get(), type, kSide, kSide});

@@ -19,6 +19,9 @@ void angles(Context& context, const Angles& op);
 void rotate_store(Context& context, const RotateStore& op);
 void sample(Context& context, const Sample& op);
 
+// A multiple of 4096 bytes.
+void copy_by_kernel(Context& context, void* target, const void* source, int64_t bytes);
+
 // From bf16 to FP8, with a scale for each row. The columns come in eights.
 void quantize_rows(Context& context, const Rows& input, const Rows& output, float* scales);
 

@@ -13,6 +13,11 @@ __global__ void scale_elements(ScaleColumns op) {
         load<kSize>(op.input.data, op.input.type, index) * load<kSize>(op.weight, index % op.input.cols));
 }
 
+__global__ void copy_words(const uint4* source, uint4* target) {
+  await_inputs();
+  target[thread_id()] = source[thread_id()];
+}
+
 __global__ void quantize_row(Rows input, void* output, float* scales) {
   constexpr float kLargestFp8 = 448;
   await_inputs();
@@ -34,6 +39,11 @@ void scale_columns(Context& context, const ScaleColumns& op) {
   const bool wide = op.input.cols % 8 == 0;
   launch(context, wide ? scale_elements<8> : scale_elements<1>,
          grid_for(int64_t{op.input.rows} * op.input.cols / (wide ? 8 : 1)), op);
+}
+
+void copy_by_kernel(Context& context, void* target, const void* source, int64_t bytes) {
+  launch(context, copy_words, grid_for(bytes / 16), static_cast<const uint4*>(source),
+         static_cast<uint4*>(target));
 }
 
 void quantize_rows(Context& context, const Rows& input, const Rows& output, float* scales) {

@@ -60,9 +60,10 @@ std::vector<bool> skipped_neurons(const FeedForward& op, const Vector& input) {
 Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vector& input, int expert,
                  const std::vector<bool>& skipped = {}) {
   const Vector gate_up = multiply(weights.gate_up, input, expert);
-  Vector hidden(gate_up.size() / 2);
-  for (size_t i = 0; i < hidden.size(); ++i)
-    hidden[i] = activate(activation, gate_up[i]) * gate_up[hidden.size() + i];
+  // Without a gate, the one projection plays both parts: relu(x)² is relu(x) · x.
+  Vector hidden(weights.down->shape().cols);
+  const size_t up = gate_up.size() - hidden.size();
+  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(activation, gate_up[i]) * gate_up[up + i];
   for (size_t i = 0; i < skipped.size(); ++i) hidden[i] = skipped[i] ? 0 : hidden[i];
   return multiply(weights.down, hidden, expert);
 }

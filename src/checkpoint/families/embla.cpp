@@ -50,8 +50,7 @@ FfnPlan embla_ffn(const Json& config, int layer) {
   const bool routed = per_layer(config, "mlp_layer_types")[layer].choice({"dense", "sparse"}) == 1;
   FfnPlan ffn = routed ? routed_ffn(config, config["num_experts"]) : dense_ffn(config);
   if (routed) ffn.dense_width = config["shared_expert_intermediate_size"].size();
-  ffn.activation =
-      Activation::relu_squared;  // relu(x)² is relu(x) · x: a gated FFN whose two matrices are equal
+  ffn.activation = Activation::relu_squared;
   return ffn;
 }
 
@@ -100,19 +99,6 @@ TensorSource locate_memory(const std::string& name) {
   return {name.ends_with("convolution") ? "engram.conv_weight" : "engram_res_query"};
 }
 
-TensorSource each_matrix_twice(const std::string& name, MatrixShape shape) {
-  return {.name = name,
-          .stored_shape = {shape.rows / 2, shape.cols, shape.count},
-          .rearrange = [shape](const Matrix& once) {
-            const MatrixShape single{once.shape.rows, shape.cols};
-            std::vector<Matrix> parts;
-            for (int64_t part = 0; part < int64_t{2} * shape.count; ++part) {
-              parts.push_back(rows_of(once, part / 2 * single.rows, single));
-            }
-            return stack_rows(parts, shape);
-          }};
-}
-
 std::string embla_name(const std::string& name) {
   static constexpr std::pair<std::string_view, std::string_view> kNames[]{
       {"attn_query", "attn_res_query"},
@@ -123,10 +109,8 @@ std::string embla_name(const std::string& name) {
       {"self_attn.v_proj", "attn.c_v"},
       {"self_attn.o_proj", "attn.c_proj"},
       {"self_attn.", "attn."},
-      {"mlp.gate_proj", "mlp.c_fc"},
       {"mlp.up_proj", "mlp.c_fc"},
       {"mlp.down_proj", "mlp.c_proj"},
-      {"mlp.shared_expert.gate_proj", "mlp.shared_fc"},
       {"mlp.shared_expert.up_proj", "mlp.shared_fc"},
       {"mlp.shared_expert.down_proj", "mlp.shared_proj"},
       {"mlp.gate.weight", "mlp.router.weight"},
@@ -180,7 +164,6 @@ TensorSource locate_embla(const Json& config, const TensorSpec& tensor) {
   const int layer = planned > memory ? planned - 1 : planned;
   const std::string name =
       concat("transformer.h.", layer, ".", embla_name(tensor.name.substr(layer_prefix(planned).size())));
-  if (name.ends_with("experts_fc")) return each_matrix_twice(name, tensor.shape);
   // The denominator of ReLU² attention starts at √head_dim.
   if (name.ends_with("sinks"))
     return {.offset = std::log(static_cast<float>(read_attention(config).key_dim)) / 2};

@@ -29,7 +29,7 @@ struct Multiplication {
   Rows input;
   Rows output;  // its rows are the ones computed; a gated weight gives half as many columns as it has rows
   const float* bias = nullptr;
-  Activation activation = Activation::silu;
+  Activation activation = Activation::silu;  // of a gated weight; relu_squared applies to any
   Grouping grouping;
 };
 
@@ -53,6 +53,9 @@ void multiply_tiled(Context& context, const Multiplication& product);
 struct TiledProduct;
 void multiply_tiled(Context& context, const Multiplication& product,
                     const std::function<void(Context&, const TiledProduct&, int item_bound)>& launch_items);
+
+// Many rows on Hopper, with packed bf16 weights whose rows come in fours, and no experts.
+void multiply_dense(Context& context, const Multiplication& product);
 
 // Any rows, with plain weights, in f32.
 void multiply_plain(Context& context, const Multiplication& product);

@@ -13,6 +13,8 @@ __device__ inline float gated(Activation activation, float gate, float up) {
   return up * gate * gate_of(gate * (slope + (gelu ? 0.0713548163F : 0) * gate * gate));
 }
 
+__device__ inline float relu_squared(float value) { return value * fmaxf(value, 0); }
+
 // Finishes the sums of the weight's rows `first`, which is even, and `first + 1`.
 __device__ inline void store_pair(const Multiplication& product, int64_t row, int first, float2 sums) {
   const Rows& output = product.output;
@@ -24,6 +26,7 @@ __device__ inline void store_pair(const Multiplication& product, int64_t row, in
   if (product.weight.gated) {
     put(first / 2, gated(product.activation, sums.x, sums.y));
   } else {
+    if (product.activation == Activation::relu_squared) sums = {relu_squared(sums.x), relu_squared(sums.y)};
     put(first, sums.x);
     put(first + 1, sums.y);
   }

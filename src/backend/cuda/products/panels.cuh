@@ -82,6 +82,11 @@ __device__ __forceinline__ void store_strip(const Multiplication& product, const
                                                    gated(product.activation, values.at[2], values.at[3]));
                    if (wanted) *static_cast<uint32_t*>(at) = pair;
                  });
+  } else if (product.activation == Activation::relu_squared) {
+    for_each_row(static_cast<__nv_bfloat16*>(output.data), [](void* at, Floats<4> values, bool wanted) {
+      for (float& value : values.at) value = relu_squared(value);
+      if (wanted) store(at, DType::bf16, 0, values);
+    });
   } else if (output.type == DType::bf16) {
     for_each_row(static_cast<__nv_bfloat16*>(output.data),
                  [](void* at, const Floats<4>& values, bool wanted) {

@@ -13,6 +13,14 @@ bool suits_thin(const Multiplication& product) {
   return product.weight.packed && product.grouping.batches == nullptr && product.output.rows <= kThinRows;
 }
 
+bool suits_dense(const Context& context, const Multiplication& product) {
+  constexpr int64_t kOutputsForEachSm = 128 * 256;
+  const WeightView& weight = product.weight;
+  return context.hopper && weight.type == DType::bf16 && product.grouping.batches == nullptr &&
+         weight.rows % 4 == 0 && product.output.rows >= 1024 &&
+         int64_t{product.output.rows} * weight.rows >= kOutputsForEachSm * context.sm_count;
+}
+
 bool aligned(const Rows& rows) {
   return reinterpret_cast<uintptr_t>(rows.data) % 256 == 0 && rows.cols % 16 == 0;
 }
@@ -34,7 +42,8 @@ int width_of(const GatedWeights& weights) { return weights ? weights.down->shape
 // Unpacking the weights must cost little beside the product, and their copy must be of modest size.
 bool Products::suits_blas(const Multiplication& product) const {
   const WeightView& weight = product.weight;
-  return product.grouping.batches == nullptr && !weight.gated && product.bias == nullptr &&
+  return product.grouping.batches == nullptr && !weight.gated &&
+         product.activation != Activation::relu_squared && product.bias == nullptr &&
          product.output.rows >= 1024 && weight.rows >= 1024 && weight.cols >= 1024 &&
          int64_t{weight.rows} * weight.cols <= int64_t{1} << 27 && aligned(product.input) &&
          aligned(product.output);
@@ -65,6 +74,8 @@ void Products::multiply(const Multiplication& product) {
     multiply_plain(context_, product);
   } else if (suits_thin(product)) {
     multiply_thin(context_, {&product, 1});
+  } else if (suits_dense(context_, product)) {
+    multiply_dense(context_, product);
   } else if (suits_blas(product)) {
     multiply_by_blas(product);
   } else {
@@ -119,7 +130,7 @@ void Products::feed_forward(const FeedForward& op) {
     }
     if (sparse_view_of(weights.down) != nullptr)
       return sparse_.linear({hidden, std::array{Product{weights.down, nullptr, output}}});
-    multiply({view_of(weights.down), hidden, output, nullptr, op.activation, groupings.down});
+    multiply({view_of(weights.down), hidden, output, nullptr, {}, groupings.down});
   };
   if (op.dense) run(op.dense, dense_hidden.in(memory), op.output, {});
   if (op.experts) {

@@ -127,6 +127,7 @@ void multiply_tiled(Context& context, const Multiplication& product,
     sums.data = context.workspace(bytes_of(DType::f32, int64_t{tiled.splits} * sums.rows * sums.cols));
     tiled.product.bias = nullptr;
     tiled.product.weight.gated = false;
+    tiled.product.activation = {};
   }
   launch_items(context, tiled, items * tiled.splits);
   if (!direct) {

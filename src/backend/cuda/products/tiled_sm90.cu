@@ -42,30 +42,11 @@ struct Ring {
   }
 };
 
-// True in one lane of a warp.
-__device__ bool is_elected() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected != 0;
-}
-
-__device__ void arrive_expecting(Barrier barrier, int bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier.address), "r"(bytes)
-               : "memory");
-}
-
 __device__ void copy_bulk(uint32_t target, const void* source, int bytes, Barrier barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
       "l"(source), "r"(bytes), "r"(barrier.address)
       : "memory");
-}
-
-// Stops the compiler from moving work on the sums past this point, either way.
-template <int kSums>
-__device__ __forceinline__ void pin(float (&sums)[2][kSums]) {
-#pragma unroll
-  for (int i = 0; i < 2 * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
 }
 
 // The same value, which the compiler now knows to be equal in all lanes.
@@ -122,8 +103,8 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
     }
     if (has_group_scales<kType>(weight)) scales.copy(stage + scale_target, weight, block);
     ring.filled().arrive_after_copies();
-    if (is_elected()) {
-      arrive_expecting(ring.filled(), kWarpTiles * block_bytes(kType));
+    if (attention::elected()) {
+      ring.filled().arrive_with_bytes(kWarpTiles * block_bytes(kType));
 #pragma unroll
       for (int i = 0; i < kWarpTiles; ++i) {
         const int64_t tile = min(first_tile + warp_tile + i, last_tile);

@@ -15,12 +15,12 @@ namespace hysparse::cuda {
   HYSPARSE_FIRST_24                                                                                   \
   ", %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, " \
   "%43, %44, %45, %46, %47"
-#define HYSPARSE_FIRST_72                                                                             \
-  HYSPARSE_FIRST_48                                                                                   \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66, " \
-  "%67, %68, %69, %70, %71"
+#define HYSPARSE_FIRST_64 \
+  HYSPARSE_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define HYSPARSE_FIRST_72 HYSPARSE_FIRST_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define HYSPARSE_FIRST_88 \
   HYSPARSE_FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
+#define HYSPARSE_FIRST_96 HYSPARSE_FIRST_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
 #define HYSPARSE_WGMMA(rows, names, operands, ...)                                                  \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names "}, " operands \
                ", 1, 1, 1, 0;"                                                                      \
@@ -36,6 +36,12 @@ __device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint3
   } else if constexpr (kSums == 48) {
     HYSPARSE_WGMMA(96, HYSPARSE_FIRST_48, "{%48, %49, %50, %51}, %52", HYSPARSE_SUMS_24(0),
                    HYSPARSE_SUMS_24(24));
+  } else if constexpr (kSums == 64) {
+    HYSPARSE_WGMMA(128, HYSPARSE_FIRST_64, "{%64, %65, %66, %67}, %68", HYSPARSE_SUMS_24(0),
+                   HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_8(48), HYSPARSE_SUMS_8(56));
+  } else if constexpr (kSums == 96) {
+    HYSPARSE_WGMMA(192, HYSPARSE_FIRST_96, "{%96, %97, %98, %99}, %100", HYSPARSE_SUMS_24(0),
+                   HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_24(48), HYSPARSE_SUMS_24(72));
   } else if constexpr (kSums == 72) {
     HYSPARSE_WGMMA(144, HYSPARSE_FIRST_72, "{%72, %73, %74, %75}, %76", HYSPARSE_SUMS_24(0),
                    HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_24(48));
@@ -46,13 +52,22 @@ __device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint3
   }
 }
 
+// Stops the compiler from moving work on the sums past this point, either way.
+template <int kSums>
+__device__ __forceinline__ void pin(float (&sums)[2][kSums]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kSums; ++i) asm volatile("" : "+f"(sums[i / kSums][i % kSums])::"memory");
+}
+
 #undef HYSPARSE_SUMS_4
 #undef HYSPARSE_SUMS_8
 #undef HYSPARSE_SUMS_24
 #undef HYSPARSE_FIRST_24
 #undef HYSPARSE_FIRST_48
+#undef HYSPARSE_FIRST_64
 #undef HYSPARSE_FIRST_72
 #undef HYSPARSE_FIRST_88
+#undef HYSPARSE_FIRST_96
 #undef HYSPARSE_WGMMA
 
 }  // namespace hysparse::cuda
