@@ -39,46 +39,58 @@ HWY_INLINE Floats load_block(const std::byte* block, int at) {
   }
 }
 
-// Fetches the listed neurons' rows ahead of their use. Where most rows have no neighbour in the list, it
-// takes a line of four rows in turn, which measured quicker than one row after another.
+// Fetches the listed neurons' rows ahead of their use, four lines at a step. Where the list has many gaps,
+// those are of four rows, which measured quicker than one row after another.
 class NeuronFetcher {
  public:
   // `at_once` rows are used side by side.
   HWY_INLINE NeuronFetcher(const NeuronRows& rows, std::span<const int32_t> neurons, int at_once)
-      : data_(rows.data),
-        stride_(rows.stride),
-        lines_(ceil_div(stride_, kLine) + (stride_ % kLine != 0 ? 1 : 0)),
-        neurons_(neurons.data()),
-        count_(std::ssize(neurons)) {
-    int64_t gaps = 0;
-    for (int64_t index = 1; index < count_; ++index)
-      gaps += neurons_[index] != neurons_[index - 1] + 1 ? 1 : 0;
-    ways_ = 8 * gaps > count_ ? 4 : 1;
-    advance((at_once + ways_ - 1) * stride_ + kPrefetchBytes);
+      : data_(rows.data), stride_(rows.stride), neurons_(neurons) {
+    size_t gaps = 0;
+    for (size_t index = 1; index < neurons.size(); ++index)
+      gaps += neurons[index] != neurons[index - 1] + 1 ? 1 : 0;
+    ways_ = 8 * gaps > neurons.size() ? kLines : 1;
+    step_ = kLine * kLines / ways_;
+    steps_ = ceil_div(stride_, step_);
+    at_ = stride_;
+    if (!neurons.empty()) advance((at_once + ways_ - 1) * stride_ + kPrefetchBytes);
   }
 
   // Call it with the bytes that are about to be used.
   HWY_INLINE void advance(int64_t bytes) {
-    for (owed_ += bytes * lines_; owed_ > 0 && first_ < count_; owed_ -= ways_ * stride_) {
-      const std::byte* line = data_ + std::min(line_ * kLine, stride_ - 1);
-      for (int64_t index = first_; index < std::min(count_, first_ + ways_); ++index)
-        hwy::Prefetch(line + neurons_[index] * stride_);
-      if (++line_ == lines_) line_ = 0, first_ += ways_;
+    for (owed_ += bytes * steps_; owed_ > 0; owed_ -= ways_ * stride_, at_ += step_) {
+      if (at_ >= stride_) open_next();
+#pragma GCC unroll 4
+      for (const std::byte* start : starts_) hwy::Prefetch(start + at_);
     }
   }
 
  private:
   static constexpr int64_t kLine = 64;
+  static constexpr int kLines = 4;
+
+  // Past the end of the list, its last row stands in.
+  HWY_INLINE void open_next() {
+#pragma GCC unroll 4
+    for (int line = 0; line < kLines; ++line) {
+      const size_t index = std::min(next_ + (ways_ > 1 ? line : 0), neurons_.size() - 1);
+      starts_[line] = data_ + neurons_[index] * stride_ + (ways_ > 1 ? 0 : line * kLine);
+      if (ways_ > 1) hwy::Prefetch(starts_[line] + stride_ - 1);  // an unaligned row touches one line more
+    }
+    next_ += ways_;
+    at_ = 0;
+  }
 
   const std::byte* data_;
   int64_t stride_;
-  int64_t lines_;  // that a row may touch
-  const int32_t* neurons_;
-  int64_t count_;
-  int64_t ways_ = 1;
-  int64_t first_ = 0;
-  int64_t line_ = 0;
-  int64_t owed_ = 0;  // bytes, times `lines_`
+  std::span<const int32_t> neurons_;
+  int ways_;
+  int64_t step_;
+  int64_t steps_;  // in a row
+  int64_t at_;
+  size_t next_ = 0;
+  int64_t owed_ = 0;  // bytes, times `steps_`
+  const std::byte* starts_[kLines] = {};
 };
 
 // Of one neuron's row of the gate or the up projection. A bf16 scale is the top half of the word that it
