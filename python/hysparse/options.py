@@ -41,6 +41,7 @@ class EngineOptions:
     kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
     prefill: Literal["demand", "exit", "all"] = setting("demand", "Rows that prefill computes; same answer for each.")
     reuse: Literal["off", "prefix", "full"] = setting("full", "What a prompt may take from earlier ones.")
+    speculation: Literal["on", "off"] = setting("on", "Guess a token ahead, if the model can; same answer for each.")
     quantize: WeightFormat = setting("none", "Quantise the weights on loading.")
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
     group_size: int = setting(128, "Columns that share an INT4 scale.")

@@ -43,6 +43,8 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
   if (!options.cache_dir.empty() && reuse_ != Reuse::off && bytes_per_token() > 0) {
     disk_.emplace(options.cache_dir, options.cache_dir_bytes, identity, bytes_per_token(), reach_);
   }
+  if (plan.drafter)
+    speculator_.emplace(backend, plan, model_, limits_.sequences, chunk_rows_, options.token_count);
   if (!policy.skips() && options.trace.empty()) return;
   model_.follow(policy, options.trace);
   shared_.skipping = model_.skipping();
@@ -219,10 +221,12 @@ bool Batch::run() {
     segments.push_back(claimants[i]->segment(granted[i]));
     owners.push_back(claimants[i]);
   }
+  if (speculator_) speculator_->extend(owners, segments);
   reserve_storage();
   const auto started = std::chrono::steady_clock::now();
   auto results = model_.run(segments, storage_);
   budget_.observe(std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
+  if (speculator_) speculator_->observe(results);
 
   for (size_t i = 0; i < owners.size(); ++i) {
     Sequence& sequence = *owners[i];
@@ -241,6 +245,7 @@ bool Batch::run() {
       sequence.publish();
     }
   }
+  if (speculator_) speculator_->guess(running_);
   return true;
 }
 

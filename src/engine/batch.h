@@ -9,6 +9,7 @@
 #include "engine/import.h"
 #include "engine/memory.h"
 #include "engine/sequence.h"
+#include "engine/speculator.h"
 #include "engine/supervisor.h"
 #include "model/model.h"
 
@@ -56,6 +57,7 @@ class Batch {
   StepBudget budget_;
   Shared shared_;
   std::optional<Supervisor> supervisor_;
+  std::optional<Speculator> speculator_;
   std::list<std::unique_ptr<Job>> waiting_;
   std::list<Import> importing_;
   std::list<Sequence> running_;  // oldest first

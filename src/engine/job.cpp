@@ -94,6 +94,22 @@ void Job::add_draws(Segment& segment) const {
   }
 }
 
+bool Job::can_use_guess() {
+  return !request_.masked && usage_.completion_tokens + kMostDecodeRows <= request_.max_tokens && !ending();
+}
+
+void Job::add_draw_after(Token guess, Segment& segment) const {
+  Sampler ahead = sampler_;
+  ahead.record(guess);
+  segment.draws.emplace_back(ahead.draw()).top_count = request_.top_logprobs;
+  segment.earlier_edits = std::exchange(segment.edits, ahead.edits());
+}
+
+void Job::note_guess(bool right) {
+  ++usage_.drafted_tokens;
+  usage_.accepted_tokens += right ? 1 : 0;
+}
+
 void Job::accept(int32_t position, std::vector<ScoredToken> results) {
   if (std::any_of(results.begin(), results.end(),
                   [](const ScoredToken& token) { return std::isnan(token.logprob); })) {

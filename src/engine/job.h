@@ -46,6 +46,12 @@ class Job {
 
   void note_reuse(int64_t cached_tokens);
   void add_draws(Segment& segment) const;
+  const Sampler& sampler() const { return sampler_; }
+  // Whether its next step may draw two tokens. The second one's mask could not be known in time.
+  bool can_use_guess();
+  // Adds the draw that would follow if the segment's last one gave `guess`.
+  void add_draw_after(Token guess, Segment& segment) const;
+  void note_guess(bool right);
   // Takes the results of a segment that ends at `position`, and tells the owner.
   void accept(int32_t position, std::vector<ScoredToken> results);
   void report_end(int64_t cache_bytes);

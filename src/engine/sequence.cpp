@@ -36,7 +36,11 @@ void Sequence::begin_pass() {
 
 bool Sequence::make_room() {
   if (table_.host().empty()) table_.append(shared_.backend, cache_.extents.slots());
-  if (cache_.extents.size() >= job_->length()) return true;
+  return reserve_slots(job_->length());
+}
+
+bool Sequence::reserve_slots(int32_t end) {
+  if (cache_.extents.size() >= end) return true;
   const std::optional<Extents> page = shared_.contexts.take_growing(1);
   if (!page) return false;
   table_.append(shared_.backend, page->slots());
@@ -73,19 +77,45 @@ Segment Sequence::segment(int32_t rows) {
   for (int32_t position = position_; position < segment.end(); ++position) {
     segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
   }
-  if (window_ > 0) {
-    const auto pages =
-        shared_.contexts.take_window(ceil_div(std::max(0, segment.end() - ring_.end()), kPageSlots));
-    if (!pages) fail(ErrorKind::out_of_memory, "out of memory: no page is free for the window caches");
-    ring_.extents.append(*pages);
-    segment.window_start = ring_.start;
-    segment.window_slots = ring_.between(ring_.start, segment.end()).extents.slots();
-  }
+  if (!reserve_window(segment, segment.end()))
+    fail(ErrorKind::out_of_memory, "out of memory: no page is free for the window caches");
   job_->add_draws(segment);
   return segment;
 }
 
+bool Sequence::reserve_window(Segment& segment, int32_t end) {
+  if (window_ == 0) return true;
+  const auto pages = shared_.contexts.take_window(ceil_div(std::max(0, end - ring_.end()), kPageSlots));
+  if (!pages) return false;
+  ring_.extents.append(*pages);
+  segment.window_start = ring_.start;
+  segment.window_slots = ring_.between(ring_.start, end).extents.slots();
+  return true;
+}
+
+// The guess's entries go to slots that only this sequence holds. If it is wrong they never count as known,
+// and the next step overwrites them.
+bool Sequence::add_guess(Token guess, Segment& segment) {
+  const int32_t end = position_ + kMostDecodeRows;
+  if (!reserve_slots(end)) return false;
+  segment.growing_slots = table_.device();
+  if (!reserve_window(segment, end)) return false;
+  guessed_rows_ = {segment.tokens.front(), guess};
+  segment.tokens = guessed_rows_;
+  segment.store_slots.push_back(table_.host()[position_ + 1]);
+  job_->add_draw_after(guess, segment);
+  return true;
+}
+
 void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
+  if (position_ + rows <= job_->length()) return move_on(rows, std::move(results));
+  const bool right = results.front().id == guessed_rows_.back();
+  job_->note_guess(right);
+  move_on(1, {std::move(results.front())});
+  if (right && !job_->ending()) move_on(1, {std::move(results.back())});
+}
+
+void Sequence::move_on(int32_t rows, std::vector<ScoredToken> results) {
   std::fill_n(cache_.known.begin() + position_, rows, true);
   position_ += rows;
   if (window_ > 0) ring_ = ring_.between(std::max(ring_.start, position_ - window_ + 1), ring_.end());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include "cache/context_cache.h"
 #include "cache/storage.h"
 #include "engine/job.h"
+#include "model/drafter.h"
 #include "model/skipping.h"
 #include "scheduler/step_budget.h"
 
@@ -19,6 +21,11 @@ struct Shared {
   Prefill schedule;
   ContextCache& contexts;
   const Skipping* skipping = nullptr;
+};
+
+struct Guessing {
+  DraftWindow window;
+  std::optional<Token> guess;  // at the next token
 };
 
 // A running job: its cache, and the passes that remain before its next token.
@@ -37,7 +44,10 @@ class Sequence {
   // The rows that could run now, if any.
   std::optional<Claim> claim();
   Segment segment(int32_t rows);
+  // Adds a row to its segment of one. False if memory is full.
+  bool add_guess(Token guess, Segment& segment);
   void advance(int32_t rows, std::vector<ScoredToken> results);
+  Guessing& guessing() { return guessing_; }
 
   // The longest prefix whose entries are all there.
   std::span<const Token> computed() const;
@@ -48,6 +58,9 @@ class Sequence {
 
  private:
   void begin_pass();
+  bool reserve_slots(int32_t end);
+  bool reserve_window(Segment& segment, int32_t end);
+  void move_on(int32_t rows, std::vector<ScoredToken> results);
   Phase phase();
 
   const Shared& shared_;
@@ -58,6 +71,8 @@ class Sequence {
   SlotTable table_;
   Ring ring_;
   std::deque<Demand> passes_;
+  Guessing guessing_;
+  std::array<Token, kMostDecodeRows> guessed_rows_{};
   int32_t position_ = 0;   // of the next row
   bool decoding_ = false;  // all windows are complete at `position_`
 };

@@ -11,12 +11,11 @@ void Forward::run(int token_count) {
   backend_.embed({weights_.embedding, step_.tokens, plan_.embedding_scale,
                   work_.streams(rows, plan_.streams * plan_.hidden)});
   finish_embedding();
+  if (weights_.boundary != nullptr) add_boundary();
   find_angles();
   for (int layer = 0; layer < plan_.layer_count() && step_.rows[layer].input > 0; ++layer) {
-    const bool feeds_bridge =
-        std::any_of(plan_.caches.begin(), plan_.caches.end(),
-                    [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
-    begin_sublayer(weights_.layers[layer].attention, step_.rows[layer].input, feeds_bridge);
+    const int inputs = step_.rows[layer].input;
+    begin_sublayer(weights_.layers[layer].attention, inputs, unit_of(layer, inputs));
     store_bridged(layer);
     update_block_ = plan_.layers[layer].block;
     if (plan_.layers[layer].recalls_ngrams) {
@@ -34,6 +33,16 @@ void Forward::run(int token_count) {
   if (step_.output_rows > 0) draw_tokens(token_count);
 }
 
+// A drafter finds the model's state in `normed`, and treats its projection as an update.
+void Forward::add_boundary() {
+  const int rows = step_.total_rows();
+  backend_.linear({work_.normed(rows, plan_.hidden),
+                   std::array{Product{weights_.boundary, nullptr, work_.update(rows, plan_.hidden)}}});
+  static constexpr SublayerWeights kPlain;
+  unfinished_ = &kPlain;
+  unfinished_rows_ = rows;
+}
+
 void Forward::find_angles() {
   for (int rotation = 0; rotation < std::ssize(plan_.rotations); ++rotation) {
     backend_.angles({step_.positions, weights_.frequencies[rotation], plan_.rotations[rotation].amplitude,
@@ -47,7 +56,7 @@ void Forward::let_policy_finish(int layer) {
   if (outcome.moved_rows) find_angles();
 }
 
-void Forward::begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit) {
+void Forward::begin_sublayer(const SublayerWeights& weights, int rows, const Rows& unit) {
   if (plan_.residual_blocks) return mix_blocks(weights.block_query, work_.normed(rows, plan_.hidden), true);
   const MixNorm whole{.streams = work_.streams(rows, plan_.streams * plan_.hidden),
                       .stream_count = plan_.streams,
@@ -57,7 +66,7 @@ void Forward::begin_sublayer(const SublayerWeights& weights, int rows, bool keep
                       .norm_weight = weights.input_norm,
                       .epsilon = plan_.norm_epsilon,
                       .output = work_.normed(rows, plan_.hidden),
-                      .unit = keep_unit ? work_.unit(rows, plan_.hidden) : Rows()};
+                      .unit = unit};
   // Either all rows have an update or none has, unless some have left.
   const int updated = std::min(rows, std::exchange(unfinished_rows_, 0));
   if (updated > 0) {
@@ -102,8 +111,7 @@ void Forward::store_bridged(int layer) {
     if (plan_.residual_blocks) {
       mix_blocks(weights_.caches[cache].bridge_query, input, false);
     } else {
-      backend_.scale_columns(
-          {work_.unit(input.rows, plan_.hidden), weights_.caches[cache].bridge_norm, input});
+      backend_.scale_columns({unit_of(layer, input.rows), weights_.caches[cache].bridge_norm, input});
     }
     backend_.linear({input, products});
     backend_.rotate_store(store);
@@ -225,6 +233,14 @@ void Forward::draw_tokens(int token_count) {
     backend_.sample({logits, plan_.logit_cap, token_count, step_.draws + first,
                      work_.results + int64_t{first} * step_.result_stride, step_.result_stride});
   }
+}
+
+// Where a layer's input goes before its norm's weight, if a bridge or a drafter reads it.
+Rows Forward::unit_of(int layer, int rows) const {
+  if (plan_.drafter && layer == plan_.drafter_source) return work_.boundary(rows, plan_.hidden);
+  const bool feeds_bridge = std::ranges::any_of(
+      plan_.caches, [&](const CachePlan& cache) { return cache.bridged() && cache.source == layer; });
+  return feeds_bridge ? work_.unit(rows, plan_.hidden) : Rows();
 }
 
 Rows Forward::queries(int layer, size_t read) const {

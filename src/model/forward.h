@@ -25,8 +25,9 @@ class Forward {
   void run(int token_count);
 
  private:
+  void add_boundary();
   void find_angles();
-  void begin_sublayer(const SublayerWeights& weights, int rows, bool keep_unit = false);
+  void begin_sublayer(const SublayerWeights& weights, int rows, const Rows& unit = {});
   void store_bridged(int layer);
   void project(int layer);
   void attend(int layer);
@@ -43,6 +44,7 @@ class Forward {
   // Adds a cache's two products to `products`, and returns the operation that then stores them.
   RotateStore prepare_store(int cache, std::vector<Product>& products) const;
   int rows_that_read_selection(int layer) const;
+  Rows unit_of(int layer, int rows) const;
   Rows queries(int layer, size_t read) const;
   Rows gates(int layer, size_t read) const;
   Rows angles(int rotation, int rows) const;

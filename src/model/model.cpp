@@ -7,11 +7,12 @@
 namespace hysparse {
 namespace {
 
-// Of all that the operations' arguments depend on when every row is a sequence's output.
+// Of all that the operations' arguments depend on when every row is an output.
 uint64_t decode_key(const Step& step, Phase phase, const CacheStorage& storage) {
   uint64_t key = random_bits(storage.version(), reinterpret_cast<uintptr_t>(step.tokens));
   for (const int value : {step.output_rows, step.context_bound, step.result_stride, static_cast<int>(phase)})
     key = random_bits(key, value);
+  for (const Span& span : step.host_spans) key = random_bits(key, span.rows);
   return key;
 }
 
@@ -55,8 +56,8 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
             skipping ? &*skipping : nullptr)
         .run(token_count_);
   };
-  if (step.total_rows() == std::ssize(segments) && step.output_rows == step.total_rows() &&
-      (!skipping || skipping->repeatable())) {
+  if (step.total_rows() <= (skipping ? 1 : kMostDecodeRows) * std::ssize(segments) &&
+      step.output_rows == step.total_rows() && (!skipping || skipping->repeatable())) {
     backend_.run_repeatable(decode_key(step, phase, storage), forward);
   } else {
     forward();

@@ -28,6 +28,9 @@ class Model {
   void follow(const Policy& policy, const std::string& trace_path);
   const Skipping* skipping() const { return skipping_ ? &*skipping_ : nullptr; }
 
+  const ModelWeights& weights() const { return weights_; }
+  const Workspace& workspace() const { return workspace_; }
+
   // Runs one step to its end, and returns a token for each draw of each segment.
   std::vector<std::vector<ScoredToken>> run(std::span<const Segment> segments, const CacheStorage& storage);
 

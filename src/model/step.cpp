@@ -118,8 +118,8 @@ void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
     fixed_bytes +=
         (5 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
     varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
-                     segment.edits.size() * sizeof(LogitEdit) + plan_.layers.size() * sizeof(uint64_t) +
-                     4 * kAlignment;
+                     (segment.edits.size() + segment.earlier_edits.size()) * sizeof(LogitEdit) +
+                     plan_.layers.size() * sizeof(uint64_t) + 5 * kAlignment;
   }
   next_ = round_up(fixed_bytes, kAlignment);
   host_.resize(next_ + varying_bytes);
@@ -155,8 +155,12 @@ Step StepBuilder::build(std::span<const Segment> segments) {
         std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
     if (segment.draws.empty()) continue;
     draws.insert(draws.end(), segment.draws.begin(), segment.draws.end());
-    draws.back().edit_count = static_cast<int32_t>(segment.edits.size());
-    draws.back().edits = stage(segment.edits);
+    const auto edit = [&](Draw& draw, const std::vector<LogitEdit>& edits) {
+      draw.edit_count = static_cast<int32_t>(edits.size());
+      draw.edits = stage(edits);
+    };
+    edit(draws.back(), segment.edits);
+    if (!segment.earlier_edits.empty()) edit(draws[draws.size() - 2], segment.earlier_edits);
     draws.back().mask = stage(segment.mask);
     step.result_stride = std::max(step.result_stride, 1 + draws.back().top_count);
   }

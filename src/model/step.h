@@ -12,6 +12,9 @@
 
 namespace hysparse {
 
+// Of one sequence in a step: its last token, and a guess at the next.
+constexpr int kMostDecodeRows = 2;
+
 // Consecutive rows of one sequence's pass.
 struct Segment {
   const Demand* demand = nullptr;
@@ -25,6 +28,7 @@ struct Segment {
   std::vector<Draw> draws;            // for each output row; the last one takes the edits and the mask
   std::vector<LogitEdit> edits;
   std::vector<uint32_t> mask;
+  std::vector<LogitEdit> earlier_edits;  // of the draw before the last
   Phase phase = Phase::exact;
   SkipRecord* record = nullptr;      // unless the phase is exact
   std::vector<float> tokens_wanted;  // for each row, if it selects a share of its context
@@ -72,7 +76,7 @@ struct Step {
 // Describes the rows again: row i is the one that stood at order[i], and only the first `survivors` attend.
 void rearrange(Backend& backend, Step& step, std::span<const int32_t> order, int survivors);
 
-// Lays steps out and uploads each in one piece. Steps of equally many single rows get the same addresses.
+// Lays steps out and uploads each in one piece. Steps of equal shape get the same addresses.
 class StepBuilder {
  public:
   StepBuilder(Backend& backend, const Plan& plan) : backend_(backend), plan_(plan) {}

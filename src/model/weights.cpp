@@ -172,6 +172,19 @@ LayerWeights load_layer(Loader& load, const std::string& prefix, const LayerPlan
   return layer;
 }
 
+ModelWeights load_drafter(Loader& load, const Plan& plan, const ModelWeights& model) {
+  ModelWeights weights{.embedding = model.embedding,
+                       .layers = {load_layer(load, "mtp.layer.", plan.layers.front(), 0)},
+                       .caches = {{.key = load.projection("mtp.layer.self_attn.k"),
+                                   .value = load.projection("mtp.layer.self_attn.v")}},
+                       .head_input = {.input_norm = load.vector("mtp.norm.weight")},
+                       .head = model.head,
+                       .boundary = load.matrix("mtp.proj.weight")};
+  for (const Rotation& rotation : plan.rotations)
+    weights.frequencies.push_back(load.put(rotation.frequencies));
+  return weights;
+}
+
 }  // namespace
 
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
@@ -204,6 +217,8 @@ ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* 
   weights.head_input.block_query = load.vector("model.output_query");
   weights.head_input.input_norm = load.vector("model.norm.weight");
   weights.head = plan.tied_embeddings ? weights.embedding : load.matrix("lm_head.weight");
+  if (plan.drafter)
+    weights.drafter = std::make_shared<ModelWeights>(load_drafter(load, *plan.drafter, weights));
   return weights;
 }
 

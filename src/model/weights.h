@@ -74,6 +74,8 @@ struct ModelWeights {
   std::vector<const double*> frequencies;  // of each rotation
   SublayerWeights head_input;
   const Weight* head = nullptr;
+  std::shared_ptr<const ModelWeights> drafter;  // it owns nothing
+  const Weight* boundary = nullptr;             // in a drafter: projects the model's state
 
   int64_t bytes = 0;
   std::vector<std::shared_ptr<const void>> owned;

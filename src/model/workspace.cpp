@@ -52,6 +52,7 @@ Workspace::Workspace(Backend& backend, const Plan& plan, int chunk_rows) {
   normed = rows_of(plan.hidden, type);
   unit = rows_of(widths.bridged, type);
   bridged = rows_of(widths.bridged, type);
+  boundary = rows_of(plan.drafter ? plan.hidden : 0, type);
   update = rows_of(plan.hidden, type);
   for (int read = 0; read < kMaxReads; ++read) {
     queries[read] = rows_of(widths.queries[read], type);

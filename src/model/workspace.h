@@ -24,6 +24,7 @@ class Workspace {
 
   Activations streams, shares, normed, unit, bridged, update;
   std::array<Activations, kMaxReads> queries, gates;
+  Activations boundary;  // `unit` of the layer that a drafter reads, which must outlast the step
   Activations keys, values, attended;
   Activations embedded;  // the embeddings, or the n-grams' rows, as the input of a product
   Activations looked_up, input_gates, input_parts;

@@ -94,6 +94,13 @@ void add_layer(const Table& table, const Plan& plan, const LayerPlan& layer) {
     add_layer_input(table.under("layer_input."), plan.hidden, plan.layer_inputs.width);
 }
 
+void add_drafter(const Table& table, const Plan& plan) {
+  table.add("proj.weight", TensorRole::dense, {plan.hidden, plan.hidden});
+  add_layer(table.under("layer."), plan, plan.layers.front());
+  add_cache(table.under("layer.self_attn."), plan, plan.caches.front());
+  table.norm("norm", plan.hidden);
+}
+
 }  // namespace
 
 std::string layer_prefix(int layer) { return "model.layers." + std::to_string(layer) + "."; }
@@ -118,6 +125,7 @@ std::vector<TensorSpec> tensors_of(const Plan& plan) {
   root.input(plan, "model.norm", "model.output_query");
   if (!plan.tied_embeddings)
     root.add("lm_head.weight", TensorRole::embedding, {plan.vocab_size, plan.hidden});
+  if (plan.drafter) add_drafter(root.under("mtp."), *plan.drafter);
   return tensors;
 }
 

@@ -85,6 +85,18 @@ void add_bridges(const Json& bridges, Plan& plan) {
   }
 }
 
+void add_drafter(const Json& config, Plan& plan) {
+  // Its windows take their whole size at once. A shorter one can only change guesses.
+  constexpr int kLongestWindow = 4096;
+  plan.drafter_source = static_cast<int>(config["mtp_boundary"].integer(0, plan.layer_count() - 1));
+  Plan drafter = start_plan(config);
+  Attention attention = window_attention(config, drafter);
+  attention.window = std::min(attention.window, kLongestWindow);
+  const FfnPlan ffn{.dense_width = config["mtp_intermediate_size"].size()};
+  add_sinks_and_gates(config, add_layer(drafter, attention, ffn));
+  plan.drafter = std::make_shared<Plan>(std::move(drafter));
+}
+
 }  // namespace
 
 Plan translate_hysparse(const Json& config) {
@@ -113,6 +125,7 @@ Plan translate_hysparse(const Json& config) {
     }
   }
   add_bridges(config["kv_bridge"], plan);
+  if (config["mtp_boundary"]) add_drafter(config, plan);
   return plan;
 }
 

@@ -1,0 +1,81 @@
+"""Acceptance and decode rate with and without speculation, for a model with a multi-token-prediction layer.
+
+Prompts are evenly spaced stretches of a text that the model was not trained on.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+from pathlib import Path
+
+import hysparse
+
+
+def decode(engine, prompts, batch, tokens, temperature):
+    """The replies, their usage, and tokens a second."""
+    outputs, seconds = [], 0
+    for first in range(0, len(prompts), batch):
+        streams = [
+            engine.stream(
+                prompt,
+                max_tokens=tokens,
+                ignore_eos=True,
+                sampling=hysparse.Sampling(temperature=temperature, seed=seed),
+            )
+            for seed, prompt in enumerate(prompts[first : first + batch], first)
+        ]
+        outputs += [stream.result() for stream in streams]
+        seconds += max(output.usage.decode_seconds for output in outputs[first:])
+    replies = [[token.id for token in output.tokens] for output in outputs]
+    return replies, [output.usage for output in outputs], len(prompts) * (tokens - 1) / seconds
+
+
+def compare(engines, prompts, batch, temperature, arguments):
+    runs = [
+        [decode(engine, prompts, batch, arguments.tokens, temperature) for engine in engines]
+        for _ in range(arguments.repeats)
+    ]
+    (plain, _, _), (guessed, usages, _) = runs[-1]
+    off, on = (statistics.median(rate for _, _, rate in each) for each in zip(*runs, strict=True))
+    drafted = sum(usage.drafted_tokens for usage in usages)
+    return {
+        "batch": batch,
+        "temperature": temperature,
+        "acceptance": round(sum(usage.accepted_tokens for usage in usages) / drafted, 3) if drafted else None,
+        "off_per_s": round(off, 1),
+        "on_per_s": round(on, 1),
+        "speedup": round(on / off, 2),
+        "same_replies": f"{sum(a == b for a, b in zip(plain, guessed, strict=True))}/{len(prompts)}",
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--context", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--batch", type=int, nargs="+", default=[1])
+    parser.add_argument("--temperature", type=float, nargs="+", default=[0, 0.8])
+    parser.add_argument("--dtype", default="auto")
+    arguments = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        engines = [
+            stack.enter_context(hysparse.Engine(arguments.model, dtype=arguments.dtype, speculation=each))
+            for each in ("off", "on")
+        ]
+        print(engines[0].info.device_name)
+        ids = engines[0].tokenizer.encode(arguments.text.read_text(encoding="utf-8"))
+        for batch in arguments.batch:
+            count = max(batch, arguments.prompts)
+            starts = [(len(ids) - arguments.context) * index // count for index in range(count)]
+            prompts = [ids[start : start + arguments.context] for start in starts]
+            for temperature in arguments.temperature:
+                print(json.dumps(compare(engines, prompts, batch, temperature, arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+#include "model/drafter.h"
+
+#include <algorithm>
+
+#include "base/integers.h"
+
+namespace hysparse {
+
+Drafter::Drafter(Backend& backend, const Plan& plan, const Model& model, int windows, int at_once,
+                 int token_count)
+    : backend_(backend),
+      plan_(*plan.drafter),
+      boundary_(model.workspace().boundary),
+      window_(longest_window(plan_)),
+      ring_pages_(ceil_div(window_ + kMostDecodeRows - 1, kPageSlots)),
+      model_(backend, plan_, *model.weights().drafter, kMostDecodeRows * at_once, token_count),
+      pages_(windows * ring_pages_),
+      storage_(backend, plan_, backend.traits().cache_type, 0, int64_t{windows} * ring_pages_ * kPageSlots) {}
+
+// Rows of wrong guesses run too, so that steps keep their shape and can be replayed.
+std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
+  std::vector<Demand> demands;
+  demands.reserve(inputs.size());
+  std::vector<Segment> segments;
+  for (const DraftInput& input : inputs) {
+    const int32_t first = input.window->position;
+    const Goal goal{first, first, first, first + static_cast<int32_t>(input.drawn.size())};
+    segments.push_back(segment_of(input, demands.emplace_back(demand_of(plan_, Prefill::all, goal))));
+  }
+  storage_.reserve(0, pages_.touched_slots());
+  gather_boundary(inputs);
+  const auto results = model_.run(segments, storage_);
+
+  std::vector<Token> guesses;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    guesses.push_back(results[i][inputs[i].kept - 1].id);
+    inputs[i].window->position += inputs[i].kept;
+  }
+  return guesses;
+}
+
+// Neighbours take one copy.
+void Drafter::gather_boundary(std::span<const DraftInput> inputs) {
+  const auto row = [&](const Activations& memory, int index) { return memory(0, plan_.hidden).row(index); };
+  int gathered = 0;
+  for (auto input = inputs.begin(); input != inputs.end();) {
+    const int first = input->first_row;
+    int rows = 0;
+    for (; input != inputs.end() && input->first_row == first + rows; ++input)
+      rows += static_cast<int>(input->drawn.size());
+    backend_.copy(row(model_.workspace().normed, gathered), row(boundary_, first),
+                  bytes_of(boundary_.type, int64_t{rows} * plan_.hidden));
+    gathered += rows;
+  }
+}
+
+Segment Drafter::segment_of(const DraftInput& input, const Demand& demand) {
+  DraftWindow& window = *input.window;
+  if (window.ring.empty()) {
+    window.pages = pages_.take(ring_pages_);
+    window.ring = window.pages.slots();
+  }
+  Segment segment{.demand = &demand,
+                  .first_position = window.position,
+                  .tokens = input.drawn,
+                  .store_slots = std::vector(input.drawn.size(), kNoSlot),
+                  .window_start = std::max(0, window.position - window_ + 1),
+                  .draws = std::vector(input.drawn.size(), input.draw)};
+  for (int32_t position = segment.window_start; position < segment.end(); ++position)
+    segment.window_slots.push_back(window.ring[position % window.ring.size()]);
+  (input.kept == std::ssize(input.drawn) ? segment.edits : segment.earlier_edits) = input.edits;
+  return segment;
+}
+
+}  // namespace hysparse
