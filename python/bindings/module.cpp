@@ -11,6 +11,7 @@
 #include <array>
 
 #include "attention.h"
+#include "calibration.h"
 #include "hysparse/cost.h"
 #include "hysparse/engine.h"
 #include "hysparse/models.h"
@@ -329,5 +330,6 @@ NB_MODULE(_native, module) {
   hysparse::bind_pages(module);
   hysparse::bind_attention(module);
   hysparse::bind_cost(module);
+  hysparse::bind_calibration(module);
   hysparse::bind_checkpoints(module);
 }

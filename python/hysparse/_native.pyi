@@ -272,3 +272,39 @@ def prune_checkpoint(
     measuring: Callable[[int, int], None],
     writing: Callable[[int, int], None],
 ) -> None: ...
+
+SHORTEST_PASSAGE: int
+
+class Passage:
+    def __init__(self, tokens: list[int], hard: bool, /) -> None: ...
+
+class CalibrationOptions:
+    fitting: list[Passage]
+    trying: list[Passage]
+    checking: list[Passage]
+    max_loss: float
+    reply_tokens: int
+    model_name: str
+    start: str
+    output: str
+
+class Trial:
+    method: str
+    setting: str
+    held_out: bool
+    perplexity: float
+    loss: float
+    retrieval: float
+    first_token_seconds: float
+    token_seconds: float
+    speedup: float
+    chosen: bool
+
+class CalibrationData:
+    dataset: str
+    sample_count: int
+
+def calibrate(
+    engine: EngineOptions, options: CalibrationOptions, progress: Callable[[Trial, int, int], None], /
+) -> list[Trial]: ...
+def calibration_data(policy: str, /) -> CalibrationData: ...

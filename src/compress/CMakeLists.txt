@@ -1,1 +1,1 @@
-hysparse_layer(compress USES hysparse_engine)
+hysparse_layer(compress FOLDERS calibration USES hysparse_engine)

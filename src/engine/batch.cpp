@@ -45,10 +45,14 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
   }
   if (plan.drafter)
     speculator_.emplace(backend, plan, model_, limits_.sequences, chunk_rows_, options.token_count);
-  if (!policy.skips() && options.trace.empty()) return;
-  model_.follow(policy, options.trace);
+  follow(policy, options.trace);
+}
+
+void Batch::follow(const Policy& policy, const std::string& trace_path) {
+  supervisor_.reset();
+  model_.follow(policy, trace_path);
   shared_.skipping = model_.skipping();
-  supervisor_.emplace(plan, shared_.skipping->policy);
+  if (shared_.skipping != nullptr) supervisor_.emplace(shared_.plan, shared_.skipping->policy);
 }
 
 void Batch::add(std::unique_ptr<Job> job) {

@@ -28,6 +28,10 @@ class Batch {
   int32_t sequence_limit() const { return limits_.sequences; }
   EngineStats stats() const;
 
+  // Only while no job is here. Later jobs need other salts, unless the policy gives their prompts equal
+  // entries.
+  void follow(const Policy& policy, const std::string& trace_path);
+
   void add(std::unique_ptr<Job> job);
   // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
   bool step();

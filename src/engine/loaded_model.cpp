@@ -63,7 +63,8 @@ BackendOptions backend_options(const EngineOptions& options) {
   return {options.dtype, options.threads, options.portable_kernels, options.quantize_activations};
 }
 
-LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given)
+LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given,
+                         const Policy* given_policy)
     : options(std::move(wanted)), backend(std::move(given)) {
   validate(options);
   description = describe_model(options.model, options.rope_scaling);
@@ -78,7 +79,7 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
     options.token_count = plan.vocab_size;
   const auto checkpoint =
       options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
-  policy = policy_for(options, plan, checkpoint.get());
+  policy = given_policy != nullptr ? *given_policy : policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
     fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");
   if (!backend) backend = open_backend(options.device, backend_options(options));

@@ -15,8 +15,9 @@ std::string fingerprint_text(const Checkpoint& checkpoint);
 
 // Checked options, the back end that they name, and the model's weights in it.
 struct LoadedModel {
-  // With no `given` back end, it opens one.
-  LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given = nullptr);
+  // With no `given` back end, it opens one. With no `given_policy`, it reads the one that the options name.
+  LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given = nullptr,
+              const Policy* given_policy = nullptr);
 
   EngineOptions options;
   ModelDescription description;

@@ -8,9 +8,9 @@ namespace hysparse {
 namespace {
 
 // Of all that the operations' arguments depend on when every row is an output.
-uint64_t decode_key(const Step& step, Phase phase, const CacheStorage& storage) {
+uint64_t decode_key(const Step& step, int policy, const CacheStorage& storage) {
   uint64_t key = random_bits(storage.version(), reinterpret_cast<uintptr_t>(step.tokens));
-  for (const int value : {step.output_rows, step.context_bound, step.result_stride, static_cast<int>(phase)})
+  for (const int value : {step.output_rows, step.context_bound, step.result_stride, policy})
     key = random_bits(key, value);
   for (const Span& span : step.host_spans) key = random_bits(key, span.rows);
   return key;
@@ -19,7 +19,10 @@ uint64_t decode_key(const Step& step, Phase phase, const CacheStorage& storage) 
 }  // namespace
 
 void Model::follow(const Policy& policy, const std::string& trace_path) {
-  skipping_.emplace(backend_, plan_, policy, workspace_, chunk_rows_, trace_path);
+  ++policies_;
+  skipping_.reset();
+  if (policy.skips() || !trace_path.empty())
+    skipping_.emplace(backend_, plan_, policy, workspace_, chunk_rows_, trace_path);
 }
 
 std::vector<std::vector<ScoredToken>> Model::run(std::span<const Segment> segments,
@@ -58,7 +61,7 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   };
   if (step.total_rows() <= (skipping ? 1 : kMostDecodeRows) * std::ssize(segments) &&
       step.output_rows == step.total_rows() && (!skipping || skipping->repeatable())) {
-    backend_.run_repeatable(decode_key(step, phase, storage), forward);
+    backend_.run_repeatable(decode_key(step, skipping ? policies_ : 0, storage), forward);
   } else {
     forward();
   }

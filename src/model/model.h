@@ -47,6 +47,7 @@ class Model {
   int chunk_rows_;
   int token_count_;
   std::optional<Skipping> skipping_;
+  int policies_ = 0;  // followed so far; a recorded step serves only one
 };
 
 }  // namespace hysparse

@@ -7,6 +7,7 @@ import sys
 import typer
 
 from hysparse.cli.bench import bench
+from hysparse.cli.calibrate import calibrate
 from hysparse.cli.cost import cost
 from hysparse.cli.eval import eval
 from hysparse.cli.models import models
@@ -19,7 +20,7 @@ from hysparse.cli.train import convert, train
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
-for command in (run, serve, cost, bench, eval, quantize, prune, train, convert, models):
+for command in (run, serve, cost, bench, eval, calibrate, quantize, prune, train, convert, models):
     app.command()(with_settings(command))
 
 

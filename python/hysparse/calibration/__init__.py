@@ -1,0 +1,1 @@
+"""The text side of calibration: choosing passages, and reporting trials."""
