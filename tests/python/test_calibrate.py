@@ -64,10 +64,11 @@ def test_calibration_finds_what_is_free_and_reports_every_method(calibrated):
     _, policy, done = calibrated
     report = policy.with_suffix(".report.md").read_text()
     assert rises(report, "fixed depth") == rises(report, "fixed depth, in decode too") == [0.0] * 5
-    for method in ("dynamic depth", "settled heads", "local heads", "window", "adaptive selection"):
+    for method in ("dynamic depth", "settled heads", "local heads", "adaptive selection"):
         assert rises(report, method), method
     for method in ("top neurons", "top groups of 16", "predicted neurons"):
         assert any(rises(report, method)), method
+    assert not rises(report, "window"), "512 tokens are all there are"
     assert done.stdout.strip() in report
     assert "[1/" in done.stderr
     assert (policy.parent / "a.png").stat().st_size > 1000

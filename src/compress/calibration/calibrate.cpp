@@ -80,7 +80,7 @@ class Search {
     return trials.emplace_back(trial);
   }
 
-  // The settings of each part that saved time.
+  // The settings of each part that saved time. A gain in quality is taken for noise.
   std::array<std::vector<Combination>, 3> climb(const std::vector<Ladder>& ladders) {
     std::array<std::vector<Combination>, 3> parts;
     measure("full compute", {}, false);
@@ -88,10 +88,10 @@ class Search {
       const int end = done_ + static_cast<int>(ladder.rungs.size());
       for (const Candidate& rung : ladder.rungs) {
         const Trial& trial = measure(ladder.method, rung, false);
-        if (trial.speedup > 1) {
+        if (trial.speedup >= kLeastSpeedup) {
           parts.at(static_cast<size_t>(ladder.part))
               .push_back({{ladder.method + ": " + rung.setting, rung.policy},
-                          trial.loss,
+                          std::max(0.0, trial.loss),
                           std::max(0.0, baseline_.retrieval - trial.retrieval),
                           1 - 1 / trial.speedup});
         }
@@ -195,7 +195,8 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
     if (predicts)
       write_predictors(seen, plan, checkpoint, *open_backend(settings.device, backend_options(settings)),
                        draft_predictor.path);
-    ladders = ladders_for(plan, seen, predicts ? draft_predictor.path : "", start ? &*start : nullptr);
+    ladders = ladders_for(plan, seen, context_of(*std::ranges::max_element(options.trying, {}, context_of)),
+                          predicts ? draft_predictor.path : "", start ? &*start : nullptr);
     if (!seen.prompt_means.empty()) range = fit_range(seen);
   }
   Search search(settings, options, progress);

@@ -14,7 +14,8 @@ std::string percent(double share) { return concat(std::lround(100 * share), "%")
 
 class LadderMaker {
  public:
-  LadderMaker(const Plan& plan, const Observation& seen) : plan_(plan), seen_(seen) {}
+  LadderMaker(const Plan& plan, const Observation& seen, int context)
+      : plan_(plan), seen_(seen), context_(context) {}
 
   std::vector<Ladder> ladders;
 
@@ -145,16 +146,26 @@ class LadderMaker {
             .min_confidence = static_cast<float>(simulate_exits(seen_, depth).confidence / 2)};
   }
 
+  // It would pass every trial, and its cost in longer contexts would be unknown.
+  bool reads_all_keys(const Policy& policy) const {
+    if (const auto& selection = policy.selection) {
+      const int tokens = selection->share > 0 ? selection->min_tokens : selection->max_tokens;
+      return selection->anchors.empty() || tokens + selection->recent_tokens >= context_;
+    }
+    const auto& heads = policy.heads;
+    return heads && (heads->first_tokens + heads->recent_tokens >= context_ ||
+                     std::ranges::none_of(plan_.caches, [&](const CachePlan& cache) {
+                       return cache.grows() && heads->most_frozen_of(cache.heads) > 0;
+                     }));
+  }
+
   // A setting that the model does not allow, or that skips nothing in it, is left out.
   template <typename Setting, typename Make>
   void add(const char* method, Part part, const std::vector<Setting>& settings, Make make) {
     Ladder ladder{method, part};
     for (const Setting& setting : settings) {
       Candidate candidate = make(setting);
-      if (candidate.policy.selection && candidate.policy.selection->anchors.empty()) continue;
-      if (const auto& heads = candidate.policy.heads;
-          heads && heads->frozen.empty() && heads->entropy_threshold == 0)
-        continue;
+      if (reads_all_keys(candidate.policy)) continue;
       try {
         candidate.policy = fit_policy(candidate.policy, plan_, method);
       } catch (const Error&) {
@@ -167,13 +178,14 @@ class LadderMaker {
 
   const Plan& plan_;
   const Observation& seen_;
+  int context_;
 };
 
 }  // namespace
 
-std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, const std::string& predictor,
-                                const PolicyFile* start) {
-  LadderMaker maker(plan, seen);
+std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, int context,
+                                const std::string& predictor, const PolicyFile* start) {
+  LadderMaker maker(plan, seen, context);
   if (start == nullptr || start->policy.selection) maker.add_selections();
   if (start == nullptr || start->policy.heads) maker.add_heads();
   if (start == nullptr || start->policy.depth) maker.add_depths();

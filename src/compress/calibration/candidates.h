@@ -25,9 +25,9 @@ struct Ladder {
 };
 
 // Those of all methods that the plan allows, or of the methods that `start` uses. Ladders whose weights lie
-// alike are neighbours. `predictor` is a path, or empty.
-std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, const std::string& predictor,
-                                const PolicyFile* start);
+// alike are neighbours. `context` is the longest that they will be tried on. `predictor` is a path, or empty.
+std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, int context,
+                                const std::string& predictor, const PolicyFile* start);
 
 // Adds the methods of `part` to a policy.
 Policy combined(Policy policy, const Policy& part);
