@@ -15,6 +15,7 @@ def cusparse(outputs: int, inputs: int, row_counts: list[int]) -> Iterator[Resul
     import torch
     from triton.testing import do_bench_cudagraph
 
+    torch.sparse.check_sparse_tensor_invariants.disable()
     for zeros in ZEROS:
         for dtype in (torch.bfloat16, torch.float32):
             weights = torch.randn(outputs, inputs, device="cuda") * (

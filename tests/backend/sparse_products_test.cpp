@@ -97,6 +97,30 @@ TEST_P(SparseWeights, EveryWeightIsInItsPlace) {
   }
 }
 
+// A product that multiplied by the zeros would give NaN.
+TEST_P(SparseWeights, ZerosAreSkipped) {
+  constexpr int kCols = 64;
+  constexpr int kPrunedColumn = 4;
+  Rig rig(backend(), backend().traits());
+  for (const SparseKind& kind : kSparseKinds) {
+    if (kind.zeros < 0.5) continue;
+    const MatrixFormat format = sparse_format(kind.values, kind.sparsity, kCols, kind.zeros);
+    Floats energies(kCols, 1);
+    std::fill_n(energies.begin() + kPrunedColumn, cells_of(format, kCols).side, 0);
+    const auto weight = rig->prepare(prune_matrix(random_matrix({32, kCols}, {}, 1, 1), format, energies),
+                                     WeightUse::product);
+    for (const int rows : {1, 8}) {
+      Floats inputs = rig.normal(int64_t{rows} * kCols);
+      inputs[kPrunedColumn] = NAN;
+      const Rows output = rig.output(rows, 32);
+      rig->linear({rig.rows(inputs, kCols, rig.activation_type()),
+                   std::array{Product{weight.get(), nullptr, output}}});
+      EXPECT_TRUE(std::ranges::all_of(rig.get(output), [](float value) { return std::isfinite(value); }))
+          << name_of(kind) << ", " << rows << " rows";
+    }
+  }
+}
+
 Floats sparse_ffn(Rig& rig, int rows, int hidden, int width, const SparseKind& kind, bool routed) {
   const auto gate_up = sparse_weight(rig, {2 * width, hidden}, kind, WeightUse::gate_up);
   const auto down = sparse_weight(rig, {hidden, width}, kind);
@@ -129,8 +153,11 @@ TEST_P(SparseWeights, FeedForward) {
 
 // Long enough for every ring to wrap, and with more items than the GPU has multiprocessors.
 TEST_P(LargeSparseWeights, AgreeWithTheirZerosInPlace) {
-  for (const auto& [rows, shape] :
-       {std::pair{1, MatrixShape{64, 16448}}, {9, {36, 8256}}, {300, {260, 448}}, {24000, {4, 192}}}) {
+  for (const auto& [rows, shape] : {std::pair{1, MatrixShape{64, 16448}},
+                                    {7, {36, 8256}},
+                                    {1, {8704, 64}},
+                                    {300, {260, 448}},
+                                    {24000, {4, 192}}}) {
     for (const SparseKind& kind : kSparseKinds) {
       SCOPED_TRACE(concat(rows, "x", shape.rows, "x", shape.cols, " ", name_of(kind)));
       expect_agreement(3, [&](Rig& rig) { return sparse_linear(rig, rows, shape, kind); });

@@ -32,23 +32,23 @@ __device__ __forceinline__ void gather_windows(const GatheringTask& task, SlotSu
   KeptChunk<kSparsity, kType> upcoming[kAhead];
 #pragma unroll
   for (int i = 0; i < kAhead; ++i)
-    upcoming[i].load(task.layout, task.panel, min(warp_id() + i * kGatheringWarps, chunks - 1));
+    upcoming[i].load(task.layout, task.panel, min(warp_id() + i * warp_count(), chunks - 1));
   await_inputs();
   float sums[kRows] = {};
-  for (int first = warp_id(); first < chunks; first += kAhead * kGatheringWarps) {
+  for (int first = warp_id(); first < chunks; first += kAhead * warp_count()) {
     float inputs[kAhead][kRows];
 #pragma unroll
     for (int i = 0; i < kAhead * kRows; ++i) {
-      const int col = min(first + i / kRows * kGatheringWarps, chunks - 1) * kSparseChunk + lane_id();
+      const int col = min(first + i / kRows * warp_count(), chunks - 1) * kSparseChunk + lane_id();
       inputs[i / kRows][i % kRows] =
           element_at(task.input.data, task.input.type, task.origin(i % kRows) + col);
     }
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      const int chunk = first + i * kGatheringWarps;
+      const int chunk = first + i * warp_count();
       if (chunk >= chunks) break;
       const KeptChunk<kSparsity, kType> present = upcoming[i];
-      if (const int next = chunk + kAhead * kGatheringWarps; next < chunks)
+      if (const int next = chunk + kAhead * warp_count(); next < chunks)
         upcoming[i].load(task.layout, task.panel, next);
       float parts[kRows] = {};
 #pragma unroll
@@ -69,23 +69,23 @@ __device__ __forceinline__ void gather_windows(const GatheringTask& task, SlotSu
 template <DType kType, int kRows>
 __device__ __forceinline__ void gather_blocks(const GatheringTask& task, SlotSums<kRows>& results) {
   constexpr int kAhead = 2;
-  constexpr int kStripLanes = kGatheringWarps / kSparseStrips * 32;
-  const int strip = threadIdx.x / kStripLanes;
+  const int strip_lanes = blockDim.x / kSparseStrips;
+  const int strip = threadIdx.x / strip_lanes;
   const int blocks = task.layout.blocks();
   const std::byte* source = KeptBlock<kType>::strip_at(task.layout, task.panel, strip);
   KeptBlock<kType> upcoming[kAhead];
 #pragma unroll
   for (int i = 0; i < kAhead; ++i)
-    upcoming[i].load(task.layout, source, min(threadIdx.x % kStripLanes + i * kStripLanes, blocks - 1));
+    upcoming[i].load(task.layout, source, min(threadIdx.x % strip_lanes + i * strip_lanes, blocks - 1));
   await_inputs();
   Floats<4> sums[kRows] = {};
-  for (int first = threadIdx.x % kStripLanes; first < blocks; first += kAhead * kStripLanes) {
+  for (int first = threadIdx.x % strip_lanes; first < blocks; first += kAhead * strip_lanes) {
 #pragma unroll
     for (int i = 0; i < kAhead; ++i) {
-      const int block = first + i * kStripLanes;
+      const int block = first + i * strip_lanes;
       if (block >= blocks) break;
       const KeptBlock<kType> present = upcoming[i];
-      if (const int next = block + kAhead * kStripLanes; next < blocks)
+      if (const int next = block + kAhead * strip_lanes; next < blocks)
         upcoming[i].load(task.layout, source, next);
       const Floats<4> scales = present.scales(task.layout, task.panel, strip);
 #pragma unroll
@@ -136,9 +136,9 @@ __global__ void __launch_bounds__(32 * kGatheringWarps, kRows == 1 ? 2 : 1)
   const int pair = threadIdx.x % kPairs;
   if (row >= kRows || first_row + row > task.last_row) return;
   float2 sums{0, 0};
-  for (const auto& part : results) {
-    sums.x += part[row][layout.gated ? pair : 2 * pair];
-    sums.y += part[row][layout.gated ? kPairs + pair : 2 * pair + 1];
+  for (int warp = 0; warp < warp_count(); ++warp) {
+    sums.x += results[warp][row][layout.gated ? pair : 2 * pair];
+    sums.y += results[warp][row][layout.gated ? kPairs + pair : 2 * pair + 1];
   }
   store_pair(product, first_row + row, panel * kSparseSlots + 2 * pair, sums);
 }
@@ -148,11 +148,13 @@ __global__ void __launch_bounds__(32 * kGatheringWarps, kRows == 1 ? 2 : 1)
 void multiply_gathering(Context& context, const SparseMultiplication& sparse) {
   const int rows = sparse.product.output.rows;
   const dim3 blocks(sparse.weight.layout.count() * ceil_div(rows, kGatheringRows));
+  // Smaller blocks, if that lets more of them start at once.
+  const int warps = blocks.x > (rows == 1 ? 2 : 1) * context.sm_count ? kSparseStrips : kGatheringWarps;
   with_sparse_format(sparse.weight.layout.format, [&](auto pattern, auto type) {
     launch(context,
            rows == 1 ? multiply_sparse_panel<pattern(), type(), 1>
                      : multiply_sparse_panel<pattern(), type(), kGatheringRows>,
-           {blocks, 32 * kGatheringWarps}, sparse);
+           {blocks, 32 * warps}, sparse);
   });
 }
 

@@ -5,7 +5,10 @@
 namespace hysparse::cuda {
 namespace {
 
-constexpr int kMostGatheredRows = 16;
+// Gathering's time goes by the rows and the weights kept. Past this it loses to putting the zeros back.
+bool suits_gathering(const SparsePanels& layout, int rows) {
+  return int64_t{rows} * layout.format.kept <= int64_t{4} * layout.shape.cols && rows <= 32;
+}
 
 }  // namespace
 
@@ -24,13 +27,13 @@ void SparseProducts::linear(const Linear& op, Activation activation) {
     if (weight == nullptr || rows == 0) continue;
     SparseMultiplication sparse{
         *weight, {dense_shape_of(weight->layout), op.input, part.output, part.bias, activation}};
-    if (weight->in_units && rows <= kThinRows) {
+    if (weight->in_units && rows <= kThinUnitRows) {
       if (!thin.empty() && thin.back().weight.layout.format.type != weight->layout.format.type)
         multiply_units_thin(context_, std::exchange(thin, {}));
       thin.push_back(sparse);
     } else if (weight->in_units) {
       multiply_units_tiled(context_, sparse);
-    } else if (rows <= kMostGatheredRows || op.input.type != DType::bf16) {
+    } else if (suits_gathering(weight->layout, rows) || op.input.type != DType::bf16) {
       multiply_gathering(context_, sparse);
     } else {
       sparse.product.weight.data = static_cast<std::byte*>(expanded_.reserve(dense_bytes_of(weight->layout)));

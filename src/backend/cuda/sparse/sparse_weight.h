@@ -37,7 +37,10 @@ int64_t dense_bytes_of(const SparsePanels& layout);
 std::unique_ptr<Weight> prepare_sparse_weight(Context& context, DType activations, const Matrix& matrix,
                                               WeightUse use);
 
-// Weights in units, at the speed of memory for up to kThinRows rows. They have one type, and share launches.
+constexpr int kThinUnitRows = 8;
+
+// Weights in units, at the speed of memory for up to kThinUnitRows rows. They have one type, and share
+// launches.
 void multiply_units_thin(Context& context, std::span<const SparseMultiplication> products);
 
 // Weights in units, with any rows.

@@ -34,9 +34,9 @@ struct UnitStrand {
   int rows;
 };
 
-template <DType kType, int kOctets>
+template <DType kType>
 __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte* ring, int stage_bytes,
-                                             float (&sums)[kOctets][4]) {
+                                             float (&sums)[4]) {
   constexpr int kTurn = units_in_stage(kType);
   constexpr int kInputs = kTurn * unit_bytes(kType);
   constexpr int kRowBytes = unit_row_bytes(kType);
@@ -68,6 +68,7 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
 #pragma unroll 1
   for (int stage = 0; stage < kUnitStages; ++stage) fetch_inputs(stage * kTurn, stage * stage_bytes);
 
+  const uint32_t own_inputs = base + kInputs + min(lane % 8, strand.rows - 1) * kRowBytes + lane / 8 * 16;
 #pragma unroll 1
   for (int unit = 0, offset = 0; unit < strand.units; unit += kTurn) {
     await_copies<kUnitStages - 1>();
@@ -77,13 +78,7 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
       if (unit + part >= strand.units) break;
       UnitOperands<kType> operands;
       operands.load(ring + offset + part * unit_bytes(kType));
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const uint32_t row = base + offset + kInputs +
-                             min(8 * octet + lane % 8, strand.rows - 1) * kRowBytes + lane / 8 * 16 +
-                             part * 2 * kUnitCols;
-        operands.multiply_add(sums[octet], UnitInputs(row));
-      }
+      operands.multiply_add(sums, UnitInputs(own_inputs + offset + part * 2 * kUnitCols));
     }
     __syncwarp();
     fetch_weights(unit + kUnitStages * kTurn, offset);
@@ -92,8 +87,8 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
   }
 }
 
-template <DType kType, int kOctets>
-__global__ void __launch_bounds__(32 * kUnitWarps, kOctets == 1 ? 2 : 1)
+template <DType kType>
+__global__ void __launch_bounds__(32 * kUnitWarps, 2)
     multiply_unit_tile(const __grid_constant__ UnitJobs jobs) {
   extern __shared__ __align__(16) std::byte rings[];
   int which = 0;
@@ -108,20 +103,20 @@ __global__ void __launch_bounds__(32 * kUnitWarps, kOctets == 1 ? 2 : 1)
                           weight.units() * (warp_id() + 1) / warp_count() - first_unit, product.output.rows};
   const int ring_bytes = kUnitStages * jobs.stage_bytes;
   std::byte* ring = rings + warp_id() * ring_bytes;
-  float sums[kOctets][4] = {};
+  float sums[4] = {};
   stream_units<kType>(strand, ring, jobs.stage_bytes, sums);
-#pragma unroll
-  for (int i = 0; i < 2 * kOctets; ++i) {
-    reinterpret_cast<float2*>(ring)[(i / 2 * 8 + lane_id() % 4 * 2 + i % 2) * 8 + lane_id() / 4] = {
-        sums[i / 2][i % 2], sums[i / 2][i % 2 + 2]};
-  }
+  float2* pairs = reinterpret_cast<float2*>(ring) + lane_id() % 4 * 16 + lane_id() / 4;
+  pairs[0] = {sums[0], sums[2]};
+  pairs[8] = {sums[1], sums[3]};
   __syncthreads();
   for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x)
     store_pair(product, i / 8, first_row_of(tile, i % 8 * 4), sum_strands(rings, ring_bytes, i));
 }
 
-template <DType kType, int kOctets>
-void launch_unit_jobs(Context& context, std::span<const SparseMultiplication> list, int rows) {
+template <DType kType>
+void launch_unit_jobs(Context& context, std::span<const SparseMultiplication> list) {
+  int rows = 0;
+  for (const SparseMultiplication& job : list) rows = std::max(rows, job.product.output.rows);
   UnitJobs jobs{.stage_bytes = unit_stage_bytes(kType, rows)};
   int blocks = 0;
   for (size_t i = 0; i < list.size(); ++i) {
@@ -131,19 +126,11 @@ void launch_unit_jobs(Context& context, std::span<const SparseMultiplication> li
   }
   // As many warps as lets every block start at once, or else short blocks.
   const int ring_bytes = kUnitStages * jobs.stage_bytes;
-  const int fitting =
-      std::min(context.shared_bytes / (ring_bytes + 512), (kOctets == 1 ? 2 : 1) * kUnitWarps);
+  const int fitting = std::min(context.shared_bytes / (ring_bytes + 512), 2 * kUnitWarps);
   const int resident = fitting / ceil_div(blocks, context.sm_count);
   const int warps =
       std::min({resident > 0 ? resident : 4, kUnitWarps, fitting, ceil_div(list[0].weight.units(), 2)});
-  launch(context, multiply_unit_tile<kType, kOctets>, {dim3(blocks), 32 * warps, warps * ring_bytes}, jobs);
-}
-
-template <DType kType>
-void launch_unit_jobs(Context& context, std::span<const SparseMultiplication> list) {
-  int rows = 0;
-  for (const SparseMultiplication& job : list) rows = std::max(rows, job.product.output.rows);
-  (rows <= 8 ? launch_unit_jobs<kType, 1> : launch_unit_jobs<kType, 2>)(context, list, rows);
+  launch(context, multiply_unit_tile<kType>, {dim3(blocks), 32 * warps, warps * ring_bytes}, jobs);
 }
 
 }  // namespace
