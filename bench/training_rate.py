@@ -1,6 +1,7 @@
 """Rate and peak memory of training a HySparse2 of 100M parameters on a GPU, beside a Llama of the same size."""
 
 import argparse
+import gc
 import time
 
 import torch
@@ -27,8 +28,13 @@ MODELS = {
 }
 
 
-def measure(model, optimizers, length, steps):
+def measure(make, length, steps):
+    with torch.device("cuda"):
+        model = make()
+    optimizers = Optimizers(model, Optimizer(), model.device)
+    optimizers.set_rates(0, 100)
     ids = torch.randint(SHAPE["vocab_size"], (1, length), device="cuda")
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     times = []
     for _ in range(steps + 1):
@@ -39,24 +45,19 @@ def measure(model, optimizers, length, steps):
         optimizers.step()
         assert loss.isfinite().item()
         times.append(time.perf_counter() - start)
-    return length * steps / sum(times[1:]), torch.cuda.max_memory_allocated()
+    return model.num_parameters(), length * steps / sum(times[1:]), torch.cuda.max_memory_allocated()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lengths", type=int, nargs="+", default=[8192, 16384, 32768, 65536])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[32768, 65536, 16384])
     parser.add_argument("--steps", type=int, default=2)
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name(), "PyTorch", torch.__version__)
-    for name, make in MODELS.items():
-        with torch.device("cuda"):
-            model = make()
-        optimizers = Optimizers(model, Optimizer(), model.device)
-        optimizers.set_rates(0, 100)
-        for length in arguments.lengths:
-            rate, peak = measure(model, optimizers, length, arguments.steps)
-            size = model.num_parameters() / 1e6
-            print(f"{name}, {size:.0f}M, {length} tokens: {rate:,.0f} tokens/s, {peak / 1e9:.1f} GB", flush=True)
+    for length in arguments.lengths:
+        for name, make in MODELS.items():
+            size, rate, peak = measure(make, length, arguments.steps)
+            print(f"{name}, {size / 1e6:.0f}M, {length} tokens: {rate:,.0f} tokens/s, {peak / 1e9:.1f} GB", flush=True)
 
 
 if __name__ == "__main__":

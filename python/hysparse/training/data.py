@@ -3,6 +3,7 @@
 import glob
 import runpy
 import sys
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,9 @@ class Batches(torch.utils.data.Dataset):
             if data.files and (stage.length, *data.files) not in self.rows:
                 documents = read_documents(find_files(data.files))
                 self.rows[(stage.length, *data.files)] = pack(documents, tokenizer, stage.length)
+
+    def checksums(self) -> list[int]:
+        return [zlib.crc32(rows.tobytes()) for rows in self.rows.values()]
 
     def _data(self, stage: Stage) -> Data:
         data = stage.data or self.recipe.data

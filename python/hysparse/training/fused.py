@@ -5,6 +5,7 @@ that sum, and the kernels' backward passes are exact when given the sum and the 
 Tensors are [batch, heads, rows, dim], and the queries are the keys' last rows.
 """
 
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ from torch.nn import functional
 aten = torch.ops.aten
 _CAUSAL_FROM_LAST_ROW = 2
 _WIDEST_FLASH_HEAD = 256
+_KEYS_FOR_EACH_GATHERED = 8  # with fewer, masking all the keys is faster than gathering the selected ones
+_WORTH_COMPILING = 4096  # keys
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def rows_at_once(like: Tensor, elements_per_row: int) -> int:
@@ -100,6 +104,15 @@ def _flash_fits(query: Tensor, selection: Tensor | None) -> bool:
     return query.is_cuda and query.itemsize == 2 and query.shape[-1] <= _WIDEST_FLASH_HEAD and selection is None
 
 
+def triton_fits(query: Tensor, key: Tensor) -> bool:
+    sizes_fit = query.shape[-1] in (64, 128, 256) and query.shape[1] <= 64 * key.shape[1]
+    return _HAS_TRITON and query.is_cuda and query.itemsize == 2 and sizes_fit and key.shape[2] >= _WORTH_COMPILING
+
+
+def _gathering_pays(query: Tensor, key: Tensor, selection: Tensor) -> bool:
+    return triton_fits(query, key) and key.shape[2] >= _KEYS_FOR_EACH_GATHERED * selection.shape[-1]
+
+
 def _flash_window(window: int) -> dict[str, int]:
     return {"window_size_left": window - 1, "window_size_right": 0}
 
@@ -108,7 +121,7 @@ def _by_row(*tensors: Tensor) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
-def _by_group(key: Tensor, *tensors: Tensor) -> list[Tensor]:
+def by_group(key: Tensor, *tensors: Tensor) -> list[Tensor]:
     return [tensor.reshape(len(key) * key.shape[1], -1, *tensor.shape[2:]) for tensor in tensors]
 
 
@@ -121,13 +134,24 @@ def _forward(
             *_by_row(query, key, value), None, None, *lengths, 0.0, True, False, scale=scale, **_flash_window(window)
         )
         return output.transpose(1, 2), sums
-    q, k, v = _by_group(key, query, key, value)
-    parts = [
-        _masked_forward(q[:, :, piece.rows], k[:, :, piece.keys], v[:, :, piece.keys], piece.mask, scale)
-        for piece in _pieces(q, k, window, None if selection is None else _by_group(key, selection)[0])
-    ]
-    output, sums = (torch.cat(each, 2) for each in zip(*parts, strict=True))
+    q, k, v = by_group(key, query, key, value)
+    selection = None if selection is None else by_group(key, selection)[0]
+    if selection is not None and _gathering_pays(q, k, selection):
+        from hysparse.training import triton_kernels
+
+        output, sums = triton_kernels.sparse_forward(q, k, v, selection, scale)
+    else:
+        parts = [
+            _masked_forward(q[:, :, piece.rows], k[:, :, piece.keys], v[:, :, piece.keys], piece.mask, scale)
+            for piece in _pieces(q, k, window, selection)
+        ]
+        output, sums = (torch.cat(each, 2) for each in zip(*parts, strict=True))
     return output.reshape(query.shape), sums.reshape(query.shape[:3])
+
+
+def log_sums(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    """[batch, heads, rows]: the log-sum-exp of causal attention."""
+    return _forward(_unit_stride(query), _unit_stride(key), _unit_stride(key), None, 0, scale)[1]
 
 
 def _backward(
@@ -144,15 +168,29 @@ def _backward(
                 **_flash_window(window),
             )
         )
-    g, q, k, v, o, s = _by_group(key, gradient, *saved)
-    for_query, for_key, for_value = torch.empty_like(q), *(torch.zeros_like(x, dtype=sums.dtype) for x in (k, v))
-    for piece in _pieces(q, k, window, None if selection is None else _by_group(key, selection)[0]):
+    grouped = by_group(key, gradient, *saved)
+    selection = None if selection is None else by_group(key, selection)[0]
+    if selection is not None and _gathering_pays(grouped[1], grouped[2], selection):
+        from hysparse.training import triton_kernels
+
+        results = triton_kernels.sparse_backward(grouped, selection, scale)
+    else:
+        results = _backward_in_pieces(grouped, selection, window, scale)
+    return [result.reshape(tensor.shape) for result, tensor in zip(results, (query, key, value), strict=True)]
+
+
+def _backward_in_pieces(tensors: list[Tensor], selection: Tensor | None, window: int, scale: float) -> list[Tensor]:
+    gradient, query, key, value, output, sums = tensors
+    results = [torch.empty_like(query), *(torch.zeros_like(each, dtype=sums.dtype) for each in (key, value))]
+    for piece in _pieces(query, key, window, selection):
         rows, keys = (slice(None), slice(None), piece.rows), (slice(None), slice(None), piece.keys)
-        parts = _masked_backward(g[rows], q[rows], k[keys], v[keys], o[rows], s[rows], piece.mask, scale)
-        for_query[rows] = parts[0]
-        for_key[keys] += parts[1]
-        for_value[keys] += parts[2]
-    return [for_query.reshape(query.shape), for_key.reshape(key.shape), for_value.reshape(value.shape)]
+        parts = _masked_backward(
+            gradient[rows], query[rows], key[keys], value[keys], output[rows], sums[rows], piece.mask, scale
+        )
+        results[0][rows] = parts[0]
+        results[1][keys] += parts[1]
+        results[2][keys] += parts[2]
+    return results
 
 
 class _Attention(torch.autograd.Function):

@@ -32,12 +32,21 @@ def make_config(base: dict[str, Any], changes: dict[str, Any]) -> HySparseConfig
         raise Error(f"the model's config is wrong: {error.__cause__}") from None
 
 
-def load_weights(folder: Path, dtype: torch.dtype = torch.float32, **options: Any) -> PreTrainedModel:
+def load_weights(
+    folder: Path, dtype: torch.dtype = torch.float32, *, may_grow: bool = False, **options: Any
+) -> PreTrainedModel:
+    """Transformers would fill a missing tensor with random numbers, which is right only if the model `may_grow`."""
+    options |= {"use_safetensors": True, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, use_safetensors=True, **options)
+        model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, trust_remote_code=False, **options)
     except Exception as error:  # the errors of Transformers and of safetensors share no base
         reason = str(error).strip().partition("\n")[0]
         raise Error(f"cannot load {folder}: {reason}", "checkpoint") from error
+    for name, stored, wanted in sorted(found["mismatched_keys"]):
+        raise Error(f"{name} in {folder} is {list(stored)}, but the config needs {list(wanted)}", "checkpoint")
+    if found["missing_keys"] and not may_grow:
+        raise Error(f"{folder} lacks the tensor {min(found['missing_keys'])}", "checkpoint")
+    return model
 
 
 def load_student(folder: Path, changes: dict[str, Any]) -> HySparseForCausalLM:
@@ -45,4 +54,4 @@ def load_student(folder: Path, changes: dict[str, Any]) -> HySparseForCausalLM:
     settings = read_settings(folder / "config.json")
     if settings.get("model_type") != HySparseConfig.model_type or "quantization_config" in settings:
         raise Error(f"{folder} is not an unquantised HySparse checkpoint; see `hysparse convert`", "checkpoint")
-    return load_weights(folder, config=make_config(settings, changes))
+    return load_weights(folder, may_grow=bool(changes), config=make_config(settings, changes))

@@ -61,7 +61,7 @@ class Optimizers:
     def __init__(self, model: nn.Module, settings: Optimizer, device: torch.device) -> None:
         self.settings = settings
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        matrices, others = [], []
+        matrices, others = list[Tensor](), list[Tensor]()
         for name, weight in self.weights.items():
             for_muon = weight.ndim > 1 and not any(part in name for part in _NOT_FOR_MUON)
             (matrices if for_muon else others).append(weight)

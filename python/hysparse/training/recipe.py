@@ -125,7 +125,7 @@ class _Loader(yaml.SafeLoader):
     """Reads 1e-3 as a number, as YAML 1.2 does."""
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
 def read_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
@@ -192,8 +192,8 @@ def _convert(value: Any, kind: Any, name: str) -> Any:
         if value not in arguments:
             raise Error(f"{name} must be one of {', '.join(arguments)}")
         return value
-    plain = dict if dataclasses.is_dataclass(kind) else origin or kind
-    if type(value) is not plain and not (plain is float and type(value) is int):
+    plain: Any = dict if dataclasses.is_dataclass(kind) else origin or kind
+    if type(value) not in ((float, int) if plain is float else (plain,)):
         raise Error(f"{name} must be {_KINDS.get(plain, 'a mapping')}")
     if plain is list:
         return [_convert(item, arguments[0], f"{name}.{index}") for index, item in enumerate(value)]
@@ -205,6 +205,6 @@ def _fill(kind: Any, values: dict[str, Any], prefix: str) -> Any:
     for key in values.keys() - fields.keys():
         raise Error(f"{prefix}{key} is not a setting; there are {', '.join(fields)}")
     for key, each in fields.items():
-        if key not in values and each.default is each.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap]
+        if key not in values and each.default is each.default_factory is dataclasses.MISSING:
             raise Error(f"the recipe lacks {prefix}{key}")
     return kind(**{key: _convert(value, fields[key].type, prefix + key) for key, value in values.items()})

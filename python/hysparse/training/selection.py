@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hysparse.training.fused import rows_at_once
+from hysparse.training.fused import by_group, log_sums, rows_at_once, triton_fits
 
 
-def _token_scores(query: Tensor, key: Tensor, scale: float) -> Tensor:
+def _token_scores(query: Tensor, key: Tensor, sums: Tensor | None, scale: float) -> Tensor:
     """[batch, KV heads, rows, keys]: the highest log-probability among the KV head's query heads."""
     batch, groups, keys, dim = key.shape
     rows = query.shape[2]
+    if sums is not None:
+        from hysparse.training import triton_kernels
+
+        return triton_kernels.token_scores(by_group(key, query, key, sums), scale).view(batch, groups, rows, keys)
     query, key = query.reshape(batch * groups, -1, dim), key.flatten(0, 1).mT
     if query.is_cuda and query.itemsize == 2:
         scores = torch.bmm(query, key, torch.float32).mul_(scale)
@@ -36,7 +40,8 @@ def select(query: Tensor, key: Tensor, scale: float, top_k: int, block: int, rec
     past = length - rows
     chosen = torch.full((batch, groups, rows, top_k + recent), -1, dtype=torch.int32, device=key.device)
     tokens = torch.arange(max(length, block, recent), device=key.device)
-    step = rows_at_once(query, batch * query.shape[1] * length)
+    sums = log_sums(query, key, scale) if triton_fits(query, key) else None
+    step = rows_at_once(query, batch * length * (query.shape[1] if sums is None else groups))
     for start in range(0, rows, step):
         stop = min(start + step, rows)
         keys = past + stop
@@ -45,8 +50,10 @@ def select(query: Tensor, key: Tensor, scale: float, top_k: int, block: int, rec
             picks = tokens[: max(keys - recent, 0)]
         else:
             with torch.autocast(key.device.type, enabled=False):
-                scores = _token_scores(query[:, :, start:stop], key[:, :, :keys], scale)
-            scores.masked_fill_(tokens[:keys] > last_candidate, -torch.inf)
+                own_sums = None if sums is None else sums[:, :, start:stop]
+                scores = _token_scores(query[:, :, start:stop], key[:, :, :keys], own_sums, scale)
+            edge = max(past + start - recent, 0)
+            scores[..., edge:].masked_fill_(tokens[edge:keys] > last_candidate, -torch.inf)
             if block > 1:
                 scores = (
                     functional.pad(scores, (0, -keys % block), value=-torch.inf).unflatten(-1, (-1, block)).amax(-1)

@@ -49,7 +49,7 @@ class ImportancePredictor(Mask):
 
 
 class ChannelMask(Mask):
-    """A learned factor for each neuron. The smallest are cut, ever more of them, but keep their gradients."""
+    """A learned factor for each neuron. Ever more of the smallest are cut, and the penalty then keeps them small."""
 
     def __init__(self, ffn: Dense, settings: Channels, progress: Tensor) -> None:
         super().__init__(progress)
@@ -61,7 +61,7 @@ class ChannelMask(Mask):
         kept = _narrowed(width, self.settings)
         cut = _by_size(self.factors).argsort() >= kept + ((width - kept) * self.unsettled() ** 3).round()
         self.penalty = self.settings.l1 * self.factors.abs().mean()
-        return (self.factors - self.factors.detach() * cut).to(inputs.dtype)
+        return self.factors.masked_fill(cut, 0).to(inputs.dtype)
 
 
 def _by_size(factors: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def add_masks(layers: nn.ModuleList, settings: Skipping, progress: Tensor) -> li
             ffn.mask = ImportancePredictor(ffn, settings.predictor, progress)
         elif settings.channels:
             ffn.mask = ChannelMask(ffn, settings.channels, progress)
-    return [ffn.mask for ffn in ffns]
+    return [module for module in layers.modules() if isinstance(module, Mask)]
 
 
 def take_penalty(masks: list[Mask]) -> Tensor:

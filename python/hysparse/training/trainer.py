@@ -142,9 +142,15 @@ class Trainer:
     def state(self) -> dict[str, Any]:
         """Every process must ask together."""
         progress = {"steps_done": self.steps_done, "global_rope_theta": self.model.config.global_rope_theta}
-        return progress | {"model": self._tensors(), "optimizers": self._optimizers.state()}
+        return progress | {
+            "data": self._batches.checksums(),
+            "model": self._tensors(),
+            "optimizers": self._optimizers.state(),
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
+        if state["data"] != self._batches.checksums():
+            raise Error("the data has changed since the run began: put it back, or choose another output")
         own = self.model.state_dict()
         self.model.load_state_dict({name: processes.placed(saved, own[name]) for name, saved in state["model"].items()})
         self._optimizers.restore(state["optimizers"])

@@ -29,7 +29,9 @@ class Problem:
         torch.manual_seed(seed)
         batch, self.groups, self.length = pick.randint(1, 2), pick.randint(1, 2), pick.randint(1, 150)
         heads, self.rows = self.groups * pick.randint(1, 3), pick.choice([self.length, pick.randint(1, self.length)])
-        key_dim, value_dim = pick.choice([(64, 64), (24, 16), (13, 20)])
+        key_dim, value_dim = [(64, 64), (24, 16), (13, 20), (192, 128), (64, 64), (128, 128), (256, 256), (64, 64)][
+            seed
+        ]
         sizes = (heads, self.rows, key_dim), (self.groups, self.length, key_dim), (self.groups, self.length, value_dim)
         tensors = [*(torch.randn(batch, *size).to(dtype) for size in sizes), torch.randn(heads).to(dtype)]
         self.exact = [x.double().clone().requires_grad_() for x in tensors]
@@ -45,9 +47,12 @@ class Problem:
             assert (got.cpu() - want).abs().max() <= tolerance * max(want.abs().max(), 1)
 
 
-@pytest.fixture(params=[(seed, *each) for seed in range(8) for each in SETTINGS], ids=str)
+@pytest.fixture(params=[(seed, *each) for seed in range(8) for each in SETTINGS], ids="seed{0[0]}-{0[1]}-{0[2]}".format)
 def case(request, monkeypatch):
     seed, device, dtype, tolerance = request.param
+    if seed >= 4:  # Triton's kernels, where there is a GPU
+        monkeypatch.setattr(fused, "_WORTH_COMPILING", 0)
+        monkeypatch.setattr(fused, "_KEYS_FOR_EACH_GATHERED", 0)
     if seed % 2:
         for module in (fused, selection):
             monkeypatch.setattr(module, "rows_at_once", lambda *_: 48)
@@ -83,7 +88,7 @@ def test_selecting(case):
 def test_sparse(case):
     problem, tolerance = case
     keys = torch.rand(problem.distance.shape).masked_fill(problem.distance < 0, -1)
-    values, chosen = keys.topk(min(9, problem.length))
+    values, chosen = keys.topk(min(problem.pick.choice([9, 70]), problem.length))
     allowed = torch.zeros_like(keys, dtype=torch.bool).scatter(-1, chosen, values >= 0)
     chosen = chosen.where(values >= 0, -1).to(problem.given[0].device)
     output = sparse_attention(*problem.given[:3], chosen, sinks=problem.given[3])

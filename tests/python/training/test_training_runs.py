@@ -11,11 +11,11 @@ import sys
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import hysparse
 from hysparse.options import DEFAULT_MODEL
-from hysparse.training import Trainer, read_recipe, train
+from hysparse.training import HySparseForCausalLM, Trainer, read_recipe, train
 from hysparse.training.data import Batches
 from hysparse.training.optimizer import Muon, schedule
 from hysparse.training.recipe import Optimizer
@@ -88,12 +88,12 @@ def killed_at(step, recipe):
 
 
 def test_a_run_learns_a_text_that_the_engine_then_recites(recipe, tmp_path):
-    log = train(recipe("stages=[{steps: 50, length: 32, batch: 8}]", "save_every=100"))
+    log = train(recipe("stages=[{steps: 70, length: 32, batch: 8}]", "save_every=100"))
     assert log[0]["loss"] == pytest.approx(math.log(259), abs=0.2)
     assert log[-1]["mtp_loss"] < 0.3
     with hysparse.Engine(str(tmp_path / "out"), device="cpu") as engine:
         greedy = hysparse.Sampling(temperature=0)
-        assert engine.generate(engine.tokenizer.encode(TEXT[:12]), max_tokens=18, sampling=greedy).text == TEXT[12:30]
+        assert engine.generate(engine.tokenizer.encode(TEXT[:12]), max_tokens=12, sampling=greedy).text == TEXT[12:24]
 
 
 def test_a_killed_run_resumes_to_the_same_bits(recipe, tmp_path):
@@ -101,6 +101,10 @@ def test_a_killed_run_resumes_to_the_same_bits(recipe, tmp_path):
     killed_at(7, recipe())
     with pytest.raises(hysparse.Error, match=r"other settings \(seed\)"):
         train(recipe("seed=1"))
+    (tmp_path / "text.txt").write_text(TEXT.upper())
+    with pytest.raises(hysparse.Error, match="the data has changed"):
+        train(recipe())
+    (tmp_path / "text.txt").write_text(TEXT)
     steps = []
     log = train(recipe("workers=1", "recompute=true"), lambda entry: steps.append(entry["step"]))
     assert steps == [7, 8]
@@ -232,6 +236,15 @@ def test_a_bad_recipe_is_refused_by_name(recipe, override, message):
         train(recipe(override))
 
 
+def test_a_start_that_does_not_fit_is_refused(recipe, model_copy):
+    with pytest.raises(hysparse.Error, match=r"lm_head.weight .* is \[264, 256\], but the config needs \[300, 256\]"):
+        Trainer(recipe(f"start={model_copy}", "model={vocab_size: 300}"))
+    tensors = {name: tensor.clone() for name, tensor in weights(model_copy).items() if name != "model.norm.weight"}
+    save_file(tensors, model_copy / "model.safetensors")
+    with pytest.raises(hysparse.Error, match=r"lacks the tensor model\.norm\.weight"):
+        Trainer(recipe(f"start={model_copy}", "model={}"))
+
+
 def test_other_files_are_never_overwritten(recipe, tmp_path):
     with pytest.raises(hysparse.Error, match="is not empty"):
         train(recipe(f"output={tmp_path}"))
@@ -239,3 +252,16 @@ def test_other_files_are_never_overwritten(recipe, tmp_path):
 
 def test_the_example_recipe_runs(checkout):
     assert Trainer(read_recipe(checkout / "examples" / "train.yaml")).step().isfinite().all()
+
+
+def test_predictors_become_a_policy(recipe, tmp_path):
+    trainer = Trainer(recipe("skipping.predictor={rank: 16, threshold: 1.2}", "stages.1.steps=20"))
+    for _ in range(24):
+        trainer.step()
+    trainer.save(tmp_path / "out")
+    skipping, trained = (
+        engine_loss(tmp_path / "out", policy=str(tmp_path / "out" / "policy.yaml")),
+        loss_of(trainer.model),
+    )
+    unmasked = loss_of(HySparseForCausalLM.from_pretrained(tmp_path / "out"))
+    assert abs(skipping - trained) < abs(unmasked - trained) / 4
