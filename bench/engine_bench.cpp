@@ -2,7 +2,8 @@
 //
 //   engine_bench MODEL [SETTING=VALUE]... SCENARIO...
 //
-// Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk.
+// Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk,
+// rope (JSON).
 // A MODEL that is not a folder gets random weights. Scenarios, with N tokens:
 //   prefill:N    time to the first token
 //   decode:N:B   B different contexts decode together; shared:N:B is the same with one context read B times
@@ -17,60 +18,20 @@
 #include <string>
 #include <vector>
 
-#include "base/integers.h"
+#include "engine_driver.h"
 #include "hysparse/cost.h"
-#include "hysparse/engine.h"
 
 namespace hysparse {
 namespace {
 
 using namespace std::chrono_literals;
 
-double now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-template <typename Enum>
-Enum choose(const std::string& value, const std::vector<std::string>& names) {
-  const auto found = std::find(names.begin(), names.end(), value);
-  if (found == names.end()) throw std::invalid_argument("unknown value " + value);
-  return static_cast<Enum>(found - names.begin());
-}
-
-void set(EngineOptions& options, const std::string& key, const std::string& value) {
-  const std::vector<std::string> formats{"none", "fp8", "int8", "int4"};
-  if (key == "device")
-    options.device = choose<Device>(value, {"auto", "cpu", "cuda", "reference"});
-  else if (key == "dtype")
-    options.dtype = choose<Precision>(value, {"auto", "f32", "bf16"});
-  else if (key == "prefill")
-    options.prefill = choose<Prefill>(value, {"demand", "exit", "all"});
-  else if (key == "kv")
-    options.kv_dtype = choose<CachePrecision>(value, {"auto", "fp8"});
-  else if (key == "dense")
-    options.quantize.dense = choose<Quantization>(value, formats);
-  else if (key == "experts")
-    options.quantize.experts = choose<Quantization>(value, formats);
-  else if (key == "group")
-    options.quantize.group_size = std::stoi(value);
-  else if (key == "activations")
-    options.quantize_activations = value == "1";
-  else if (key == "portable")
-    options.portable_kernels = value == "1";
-  else if (key == "threads")
-    options.threads = std::stoi(value);
-  else if (key == "chunk")
-    options.chunk_size = std::stoi(value);
-  else
-    throw std::invalid_argument("unknown setting " + key);
-}
-
-class Bench {
+class Bench : EngineDriver {
  public:
-  explicit Bench(const EngineOptions& options) : options_(options), engine_(options) {
+  explicit Bench(const EngineOptions& options) : EngineDriver(options), options_(options) {
     // Loads kernels and sizes scratch memory.
-    first_token(fresh(std::min<int64_t>(engine_.info().max_context - 8,
-                                        engine_.info().device == Device::cuda ? 20000 : 600)));
+    first_token(fresh(std::min<int64_t>(engine().info().max_context - 8,
+                                        engine().info().device == Device::cuda ? 20000 : 600)));
   }
 
   std::map<std::string, double> run(const std::string& name, int64_t length, int count) {
@@ -82,39 +43,10 @@ class Bench {
   }
 
  private:
-  std::vector<Token> fresh(int64_t length) {
-    std::vector<Token> tokens(length);
-    for (Token& token : tokens)
-      token = static_cast<Token>(random_bits(1, ++drawn_) % engine_.info().vocab_size);
-    return tokens;
-  }
-
   // A context that is already cached: the one that `prefill` read, if it has this length.
   const std::vector<Token>& cached(int64_t length) {
     if (std::ssize(latest_) != length) prefill(length);
     return latest_;
-  }
-
-  double first_token(const std::vector<Token>& prompt) {
-    const double started = now();
-    Generation generation = engine_.submit({.prompt = prompt, .max_tokens = 1});
-    while (generation.next().tokens.empty()) {
-    }
-    return now() - started;
-  }
-
-  // Sampled, since greedy sequences of a random model repeat one token and so take the same experts.
-  Generation start_decoding(const std::vector<Token>& prompt) {
-    return engine_.submit({.prompt = prompt,
-                           .max_tokens = 1 << 20,
-                           .sampling = {.temperature = 1, .seed = ++drawn_},
-                           .ignore_eos = true});
-  }
-
-  static void await_tokens(Generation& generation, int64_t count) {
-    for (Update update; update.usage.completion_tokens < count; update = generation.next()) {
-      if (update.finish_reason) throw std::runtime_error("the context is full");
-    }
   }
 
   std::map<std::string, double> prefill(int64_t length) {
@@ -127,25 +59,12 @@ class Bench {
   }
 
   std::map<std::string, double> decode(int64_t length, int count, bool shared) {
-    constexpr int64_t kWarmUp = 8;
-    constexpr int64_t kSteps = 64;
     std::vector<std::vector<Token>> prompts{cached(length)};
     while (std::ssize(prompts) < count) {
       prompts.push_back(shared ? prompts.front() : fresh(length));
       if (!shared) first_token(prompts.back());
     }
-    std::vector<Generation> generations;
-    for (const auto& prompt : prompts) generations.push_back(start_decoding(prompt));
-    for (Generation& generation : generations) await_tokens(generation, kWarmUp);
-    // Once all are decoding, every step gives each of them one token.
-    const Usage before = generations.back().next().usage;
-    Usage after = before;
-    while (after.completion_tokens < before.completion_tokens + kSteps)
-      after = generations.back().next().usage;
-    const auto running = static_cast<double>(engine_.stats().running);
-    stop(generations);
-    const double step = (after.decode_seconds - before.decode_seconds) /
-                        static_cast<double>(after.completion_tokens - before.completion_tokens);
+    const auto [step, running] = decode_together(prompts, 64);
     const Cost cost = estimate_cost(options_, length).model;
     std::map<std::string, double> figures{
         {"step_ms", step * 1e3}, {"tokens_per_s", running / step}, {"running", running}};
@@ -173,7 +92,7 @@ class Bench {
     for (Generation& generation : generations) await_tokens(generation, 4);
     const std::vector<Token> prompt = fresh(length);
     double last = generations.front().next().usage.decode_seconds;
-    Generation arrival = engine_.submit({.prompt = prompt, .max_tokens = 1});
+    Generation arrival = engine().submit({.prompt = prompt, .max_tokens = 1});
     double longest_gap = 0;
     Update news;
     // It goes on past the arrival's end, which costs the others time as well.
@@ -189,14 +108,7 @@ class Bench {
             {"alone_s", prefill_seconds_}};
   }
 
-  static void stop(std::vector<Generation>& generations) {
-    for (Generation& generation : generations) generation.cancel();
-    for (Generation& generation : generations) generation.wait();
-  }
-
   EngineOptions options_;
-  Engine engine_;
-  uint64_t drawn_ = 0;
   std::vector<Token> latest_;
   double prefill_seconds_ = 0;
 };

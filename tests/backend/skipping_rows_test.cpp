@@ -1,8 +1,7 @@
-// What skipping policies ask of rows and FFNs.
+// What skipping policies ask of rows and experts.
 #include <algorithm>
 #include <numeric>
 
-#include "base/fail.h"
 #include "support/rig.h"
 
 namespace hysparse::test {
@@ -11,12 +10,12 @@ namespace {
 HYSPARSE_OPERATION_SUITE(SkippingRows);
 
 TEST_P(SkippingRows, MeasureUpdate) {
-  for (const int cols : {7, 1000}) {
+  for (const int cols : {7, 64, 1000, 5120}) {
     expect_agreement(1, [&](Rig& rig) {
       const Rows progress = rig.output(5, 2, DType::f32);
       const MeasureUpdate op{.sums = rig.input(5, cols, 2, DType::f32),
                              .update = rig.input(5, cols),
-                             .update_norm = cols == 7 ? rig.put(rig.normal(cols)) : nullptr,
+                             .update_norm = cols < 100 ? rig.put(rig.normal(cols)) : nullptr,
                              .epsilon = 1e-6F,
                              .entropies = rig.input(5, 3, 1, DType::f32),
                              .output = progress.as<Progress>()};
@@ -41,7 +40,7 @@ TEST_P(SkippingRows, PermuteRows) {
 }
 
 TEST_P(SkippingRows, FewerExperts) {
-  for (const int rows : {1, 37}) {
+  for (const int rows : {1, 3, 37}) {
     expect_agreement(12, [&](Rig& rig) {
       const RoutingPlan plan{8, 4, RouterScore::softmax, rows == 1};
       const Rows input = rig.rows(rig.get(rig.input(rows, 128, 1, DType::bf16)), 128, rig.activation_type());
@@ -64,53 +63,20 @@ TEST_P(SkippingRows, FewerExperts) {
   }
 }
 
-struct NeuronCase {
-  int rows, hidden, width, group;
-  float threshold;
-  int most;
-  int rank = 0;
-};
+HYSPARSE_GPU_SUITE(SkippingRowsOnGpu);
 
-// The outputs, and how many groups each row left out.
-std::pair<Floats, std::vector<int32_t>> run_neuron_skipping(Rig& rig, const NeuronCase& test,
-                                                            MatrixFormat format) {
-  const auto fitted = [&](int cols) {
-    return MatrixFormat{format.type, format.quantized() && cols % format.group != 0 ? cols : format.group};
-  };
-  const bool single = test.group == 1;
-  FeedForward op{.input = rig.input(test.rows, test.hidden),
-                 .dense = {rig.weight({2 * test.width, test.hidden}, fitted(test.hidden),
-                                      single ? WeightUse::gate_up_by_neuron : WeightUse::gate_up_by_group),
-                           rig.weight({test.hidden, test.width}, fitted(test.width),
-                                      single ? WeightUse::down_by_neuron : WeightUse::down_by_group)},
-                 .output = rig.output(test.rows, test.hidden)};
-  int32_t* skipped = rig.put(std::vector<int32_t>(test.rows));
-  if (test.most > 0) op.skipping = {test.group, test.threshold, test.most, nullptr, nullptr, skipped};
-  if (test.rank > 0) {
-    op.skipping.predictor_first = rig.weight({test.rank, test.hidden}, {DType::bf16});
-    op.skipping.predictor_second = rig.weight({test.width, test.rank}, {DType::bf16});
-  }
-  rig->feed_forward(op);
-  return {rig.get(op.output), rig.get(skipped, test.rows)};
-}
-
-TEST_P(SkippingRows, FewerNeurons) {
-  for (const NeuronCase test : {NeuronCase{1, 128, 256, 1, 0.3F, 200},
-                                {3, 128, 256, 1, kAnyScore, 100},
-                                {20, 45, 27, 1, 0.5F, 8},
-                                {1, 128, 256, 1, 0.4F, 128, 32},
-                                {1, 128, 256, 16, kAnyScore, 9},
-                                {2, 64, 128, 16, 0.9F, 6, 32},
-                                {1, 128, 128, 1, 0, 0},
-                                {70, 64, 128, 1, 0, 0},
-                                {70, 64, 128, 16, 0, 0}}) {
-    for (const MatrixFormat format : formats_for(test.hidden)) {
-      SCOPED_TRACE(concat(test.rows, "x", test.width, " by ", test.group, ", rank ", test.rank, ", ",
-                          name_of(format.type), "/", format.group));
-      const auto [actual, expected] = both([&](Rig& rig) { return run_neuron_skipping(rig, test, format); });
-      expect_close(actual.first, expected.first, tolerance(12));
-      for (int row = 0; row < test.rows; ++row) EXPECT_NEAR(actual.second[row], expected.second[row], 1);
-    }
+TEST_P(SkippingRowsOnGpu, PermutesMoreThanTheCacheHolds) {
+  for (const int cols : {1101, 1100}) {
+    Rig rig(backend(), backend().traits());
+    std::vector<int32_t> order(4000);
+    std::iota(order.begin(), order.end(), 0);
+    std::shuffle(order.begin() + 64, order.end(), rig.random());
+    std::vector<int32_t> words(order.size() * cols);
+    std::iota(words.begin(), words.end(), 0);
+    const Rows rows{rig.put(words), DType::f32, static_cast<int>(order.size()), cols};
+    rig->permute_rows({rows, rig.put(order)});
+    for (int32_t& word : words) word = order[word / cols] * cols + word % cols;
+    EXPECT_TRUE(rig.get(rows.as<int32_t>(), std::ssize(words)) == words);
   }
 }
 

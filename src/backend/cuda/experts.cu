@@ -77,10 +77,17 @@ __global__ void choose_for_row(Route op, const float* all_logits) {
   __syncwarp();
   float total = 0;
   for (int i = lane_id(); i < plan.chosen; i += 32) total += scores[chosen[i]];
-  const float factor = plan.scale / (plan.normalize ? sum_over_lanes<32>(total) : 1);
+  total = sum_over_lanes<32>(total);
+  float factor = plan.scale / (plan.normalize ? total : 1);
+  int kept = plan.chosen;
+  if (op.kept_mass < 1) {
+    float mass = scores[chosen[0]];
+    for (kept = 1; kept < plan.chosen && mass < op.kept_mass * total; ++kept) mass += scores[chosen[kept]];
+    factor *= total / mass;
+  }
   for (int i = lane_id(); i < plan.chosen; i += 32) {
-    op.experts[row * plan.chosen + i] = chosen[i];
-    op.weights[row * plan.chosen + i] = scores[chosen[i]] * factor;
+    op.experts[row * plan.chosen + i] = i < kept ? static_cast<int32_t>(chosen[i]) : kNoExpert;
+    op.weights[row * plan.chosen + i] = i < kept ? scores[chosen[i]] * factor : 0;
   }
 }
 
@@ -91,8 +98,8 @@ __global__ void count_choices(const int32_t* chosen, int choices, int experts, i
   await_inputs();
   for (int i = threadIdx.x; i < experts; i += blockDim.x) local_counts[i] = 0;
   __syncthreads();
-  const bool active = thread_id() < choices;
-  const int expert = active ? chosen[thread_id()] : 0;
+  const int expert = thread_id() < choices ? chosen[thread_id()] : kNoExpert;
+  const bool active = expert != kNoExpert;
   const int place = active ? atomicAdd(&local_counts[expert], 1) : 0;
   __syncthreads();
   for (int i = threadIdx.x; i < experts; i += blockDim.x) {
@@ -128,6 +135,10 @@ __global__ void place_choices(FeedForward op, const int32_t* first_rows, int32_t
   await_inputs();
   const int64_t choice = thread_id();
   if (choice >= int64_t{op.input.rows} * op.chosen) return;
+  if (op.chosen_experts[choice] == kNoExpert) {
+    places[choice] = kNoExpert;
+    return;
+  }
   places[choice] += first_rows[op.chosen_experts[choice]];
   input_rows[places[choice]] = choice / op.chosen;
 }
@@ -146,8 +157,9 @@ __global__ void add_results(FeedForward op, const int32_t* places, const void* r
 #pragma unroll 5
   for (int i = 0; i < op.chosen; ++i) {
     const int64_t choice = row * op.chosen + i;
+    const int64_t place = places[choice];
     add_scaled(sums, op.chosen_weights[choice],
-               load<kSize>(results, type, int64_t{places[choice]} * output.cols + col));
+               place != kNoExpert ? load<kSize>(results, type, place * output.cols + col) : Floats<kSize>{});
   }
   store(output.data, type, row * output.cols + col, sums);
 }

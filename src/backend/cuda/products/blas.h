@@ -18,6 +18,7 @@ class Blas {
   struct Operand {
     Rows values;
     const float* scales = nullptr;
+    bool transposed = false;  // a weight that is [in, out]
   };
 
   // output = input * weight transposed

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "backend/cuda/experts.h"
+#include "backend/cuda/neurons/feed_forward.h"
+#include "backend/cuda/neurons/weight.h"
 #include "backend/cuda/rows.h"
 
 namespace hysparse::cuda {
@@ -108,16 +110,18 @@ void Products::route(const Route& op) {
 
 void Products::feed_forward(const FeedForward& op) {
   if (op.input.rows == 0) return;
+  const bool by_neuron = neurons_of(op.dense.down) != nullptr;
+  if (by_neuron) feed_forward_by_neuron(context_, *this, op);
   const DType type = op.input.type;
   const int choices = op.experts ? op.input.rows * op.chosen : 0;
   Layout layout;
-  const Planned dense_hidden(layout, type, op.input.rows, width_of(op.dense));
+  const Planned dense_hidden(layout, type, op.input.rows, by_neuron ? 0 : width_of(op.dense));
   const Planned expert_hidden(layout, type, choices, width_of(op.experts));
   const Planned expert_output(layout, type, choices, op.output.cols);
   const ExpertSorter sorter(layout, op, batch_rows(context_));
   void* memory = context_.scratch(layout.bytes());
 
-  if (op.experts && !has_sparse_part(op.dense) && suits_thin_experts(context_, op)) {
+  if (op.experts && !by_neuron && !has_sparse_part(op.dense) && suits_thin_experts(context_, op)) {
     feed_forward_thin(context_, op, dense_hidden.in(memory), expert_hidden.in(memory));
     return;
   }
@@ -132,7 +136,7 @@ void Products::feed_forward(const FeedForward& op) {
       return sparse_.linear({hidden, std::array{Product{weights.down, nullptr, output}}});
     multiply({view_of(weights.down), hidden, output, nullptr, {}, groupings.down});
   };
-  if (op.dense) run(op.dense, dense_hidden.in(memory), op.output, {});
+  if (op.dense && !by_neuron) run(op.dense, dense_hidden.in(memory), op.output, {});
   if (op.experts) {
     run(op.experts, expert_hidden.in(memory), expert_output.in(memory), sorter.sort(context_, memory));
     sorter.combine(context_, memory, expert_output.in(memory));

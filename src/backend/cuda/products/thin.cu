@@ -54,7 +54,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
   strand.rows = job.strand_rows();
   if (job.experts != nullptr) {
     await_inputs();
-    strand.tile += job.experts[first_row] * weight.tiles;
+    const int expert = job.experts[first_row];
+    if (expert == kNoExpert) return;
+    strand.tile += expert * weight.tiles;
     strand.input = row_of(job.product.input, first_row / job.chosen);
   }
   run_strand<kOctets>(weight, strand, rings + warp_id() * jobs.ring_bytes);
@@ -90,7 +92,9 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) add_downs(const __grid_cons
   float factor = 1;
   if (routed) {
     // The choice is two kernels old. It is complete, since the kernel between has awaited it.
-    strand.tile += __ldcg(downs.chosen_experts + input_row) * weight.tiles;
+    const int expert = __ldcg(downs.chosen_experts + input_row);
+    if (expert == kNoExpert) strand.end_block = 0;
+    strand.tile += max(expert, 0) * weight.tiles;
     factor = __ldcg(downs.chosen_weights + input_row);
   }
   run_strand<1>(weight, strand, rings + warp_id() * downs.ring_bytes, factor);

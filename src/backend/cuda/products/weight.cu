@@ -1,4 +1,5 @@
 // Making weights: uploading and packing them, or generating them in place.
+#include "backend/cuda/neurons/weight.h"
 #include "backend/cuda/products/blocks.cuh"
 
 namespace hysparse::cuda {
@@ -137,6 +138,9 @@ const WeightView& view_of(const Weight* weight) { return static_cast<const Devic
 // Both makers wait for their kernels, since products fetch weights without awaiting earlier kernels.
 std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, const Matrix& matrix,
                                        WeightUse use) {
+  if (is_for_skipping(use))
+    return arrange_by_neuron(context, activations,
+                             *prepare_weight(context, DType::f32, matrix, WeightUse::product), use);
   std::unique_ptr<DeviceWeight> packed;
   if (packs(activations, matrix.shape))
     packed = std::make_unique<DeviceWeight>(matrix.shape, matrix.format, use, true);
@@ -160,6 +164,11 @@ std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, cons
 std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, MatrixShape shape,
                                            MatrixFormat format, WeightUse use, float deviation,
                                            uint64_t seed) {
+  if (is_for_skipping(use)) {
+    const auto plain =
+        make_random_weight(context, DType::f32, shape, format, WeightUse::product, deviation, seed);
+    return arrange_by_neuron(context, activations, *plain, use);
+  }
   auto weight = std::make_unique<DeviceWeight>(shape, format, use, packs(activations, shape));
   const WeightView& view = weight->view;
   const float stored = fill_random(context, view.data, view.type, weight->data_bytes, seed, deviation);
