@@ -38,13 +38,16 @@ $(BIN)/pip:
 demo: all
 	$(BIN)/python examples/demo.py
 
-# The sanitized tree is compiled at low priority, in the time for which the other checks leave a core idle.
+# The other checks often leave a core idle, so the sanitized tree is built and tested beside them.
 test:
 	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
 	@mkdir -p build-sanitized
-	@nice -n 19 $(MAKE) build-sanitized > build-sanitized/build.log 2>&1 & \
-	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; status=$$?; wait; exit $$status
-	@$(MAKE) --no-print-directory test-sanitized
+	@{ nice -n 19 $(MAKE) build-sanitized && $(MAKE) test-sanitized JOBS=$$((($(JOBS) + 1) / 2)); } \
+	   > build-sanitized/make.log 2>&1 & \
+	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; others=$$?; \
+	 wait $$!; sanitized=$$?; \
+	 cat build-sanitized/make.log; \
+	 [ $$others = 0 ] && [ $$sanitized = 0 ]
 
 tools:
 	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)

@@ -25,6 +25,7 @@
 #include "backend/cpu/kernels/integer_product-inl.h"
 #include "backend/cpu/kernels/neurons-inl.h"
 #include "backend/cpu/kernels/sparse_product-inl.h"
+#include "backend/cpu/kernels/neuron_tiles-inl.h"
 #include "backend/cpu/kernels/integer_neurons-inl.h"
 #include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"

@@ -12,8 +12,8 @@ namespace hysparse::cpu {
 namespace {
 
 constexpr int kNeuronBlockRows = 256;
-constexpr int kMostStoredRows = 16;
-constexpr int kMostStoredUses = 4;  // of a neuron, on average; with more, widening it once is quicker
+constexpr int kMostStoredRows = 16;  // that are multiplied straight from the stored weights
+constexpr int kMostStoredUses = 4;   // of a neuron, on average; with more, widening it once is quicker
 constexpr int kPartsPerThread = 2;
 constexpr int kCachedFloats = 64 * 1024;  // half of a small second-level cache
 

@@ -197,5 +197,17 @@ inline void store_tile(const float* tile, int64_t stride, int rows, int width, c
   }
 }
 
+inline int count_below(const int32_t* values, int size, int32_t bar) {
+  int count = 0;
+  for (int at = 0; at < size; ++at) count += values[at] < bar ? 1 : 0;
+  return count;
+}
+
+inline uint64_t mask_not_below(const int32_t* values, int size, int32_t bar) {
+  uint64_t mask = 0;
+  for (uint64_t at = 0; at < static_cast<uint64_t>(size); ++at) mask |= uint64_t{values[at] >= bar} << at;
+  return mask;
+}
+
 }  // namespace hysparse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
