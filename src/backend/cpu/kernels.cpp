@@ -8,7 +8,11 @@
 #include <utility>
 
 // Every further target is another compilation of this file. Scalable vectors cannot be kept in arrays.
+#ifdef __SANITIZE_ADDRESS__
+#define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#else
 #define HWY_DISABLED_TARGETS (~(HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
+#endif
 #define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"
 #include <hwy/foreach_target.h>
 // Only after foreach_target.h.
