@@ -113,15 +113,19 @@ class Loader {
     return object.get();
   }
 
-  // One tensor of each role stands for the others' stored type, so that little is read.
+  // One tensor of each role stands for the others' stored type and sparsity, so that little is read.
   int64_t expected_bytes(const WeightFormats& formats) const {
-    std::map<TensorRole, DType> stored;
+    std::map<TensorRole, Matrix> examples;
     int64_t bytes = 0;
     for (const auto& [name, tensor] : tensors_) {
       if (left_out(name)) continue;
-      const auto [type, is_first] = stored.try_emplace(tensor.role, DType::bf16);
-      if (is_first && checkpoint_ != nullptr) type->second = checkpoint_->read(tensor).format.type;
-      bytes += matrix_bytes(tensor.shape, format_for(tensor, formats, {type->second}));
+      const auto [found, is_first] = examples.try_emplace(tensor.role, Matrix{tensor.shape, {DType::bf16}});
+      Matrix& example = found->second;
+      if (is_first && checkpoint_ != nullptr) example.format = checkpoint_->read(tensor).format;
+      const auto kept =
+          static_cast<int>(int64_t{example.format.kept} * tensor.shape.cols / example.shape.cols);
+      const MatrixFormat stored{example.format.type, 0, example.format.sparsity, kept};
+      bytes += matrix_bytes(tensor.shape, format_for(tensor, formats, stored));
     }
     return bytes;
   }
