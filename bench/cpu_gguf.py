@@ -1,10 +1,14 @@
-"""Writes a Llama-style checkpoint with SmolLM2's tokenizer as an F16 GGUF file, for llama.cpp."""
+"""Writes a Llama-style checkpoint with SmolLM2's tokenizer as GGUF files, for llama.cpp."""
 
 import json
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
+from cpu_measure import in_fresh_process
 from safetensors import deserialize
 
 
@@ -35,7 +39,7 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, tokenizer: dict) -> None:
     writer.add_token_merges([merge if isinstance(merge, str) else " ".join(merge) for merge in merges])
 
 
-def write_gguf(folder: Path, target: Path) -> None:
+def _write_f16(folder: Path, target: Path) -> None:
     config = json.loads((folder / "config.json").read_bytes())
     writer = gguf.GGUFWriter(target, "llama")
     _describe_model(writer, config)
@@ -56,3 +60,15 @@ def write_gguf(folder: Path, target: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def gguf_files(folder: Path, formats: Iterable[str], tools: Path) -> Iterator[tuple[str, Path]]:
+    """Each format and a temporary file in it. `tools` is the folder of llama-quantize."""
+    with tempfile.TemporaryDirectory() as scratch:
+        original = Path(scratch, "F16.gguf")
+        in_fresh_process(_write_f16, folder, original)
+        for name in formats:
+            file = original.with_stem(name)
+            if file != original:
+                subprocess.run([tools / "llama-quantize", original, file, name], capture_output=True, check=True)
+            yield name, file

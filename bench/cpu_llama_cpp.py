@@ -12,12 +12,11 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from cpu_gguf import write_gguf
+from cpu_gguf import gguf_files
 from cpu_measure import MB, in_fresh_process, run_engine, verdict
 
 from hysparse import Engine, EngineOptions
@@ -111,19 +110,10 @@ def main() -> int:
     common = EngineOptions(model=str(folder), device="cpu", dtype="bf16", reuse="off", threads=arguments.threads)
     results = []
     print(f"{'':<44}{'hysparse':>10}{'llama.cpp':>10}")
-    with tempfile.TemporaryDirectory() as scratch:
-        original = Path(scratch, "F16.gguf")
-        in_fresh_process(write_gguf, folder, original)
-        for name in arguments.formats:
-            pair = Pair(
-                name, dataclasses.replace(common, **FORMATS[name]), arguments.llama_bin, original.with_stem(name)
-            )
-            if pair.gguf != original:
-                subprocess.run(
-                    [pair.tools / "llama-quantize", original, pair.gguf, name], capture_output=True, check=True
-                )
-            for part in arguments.parts:
-                results += PARTS[part](pair)
+    for name, gguf in gguf_files(folder, arguments.formats, arguments.llama_bin):
+        pair = Pair(name, dataclasses.replace(common, **FORMATS[name]), arguments.llama_bin, gguf)
+        for part in arguments.parts:
+            results += PARTS[part](pair)
     return 0 if all(results) else 1
 
 

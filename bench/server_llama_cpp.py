@@ -5,16 +5,14 @@ python bench/server_llama_cpp.py --llama-bin DIR [--formats F16 Q8_0 Q4_0]
 
 import argparse
 import json
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from cpu_gguf import write_gguf
+from cpu_gguf import gguf_files
 from cpu_llama_cpp import FORMATS, MODEL
-from cpu_measure import in_fresh_process, verdict
+from cpu_measure import verdict
 from server_clients import HYSPARSE_SERVE, Server, serving
 
 from hysparse import EngineOptions
@@ -72,19 +70,13 @@ def main() -> int:
     common = {"model": folder, "device": "cpu", "dtype": "bf16", "threads": arguments.threads, "max_context": CONTEXT}
     results = []
     print(f"{'':<44}{'hysparse':>10}{'llama.cpp':>10}")
-    with tempfile.TemporaryDirectory() as scratch:
-        original = Path(scratch, "F16.gguf")
-        in_fresh_process(write_gguf, folder, original)
-        for name in arguments.formats:
-            gguf = original.with_stem(name)
-            if gguf != original:
-                subprocess.run([tools / "llama-quantize", original, gguf, name], capture_output=True, check=True)
-            template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
-            theirs = [tools / "llama-server", "-m", gguf, "-t", arguments.threads, "-np", CLIENTS]
-            theirs += ["-c", CLIENTS * CONTEXT, "--jinja", "--chat-template", template]
-            ours = HYSPARSE_SERVE + flags(common | FORMATS[name])
-            rates = compare(ours, list(map(str, theirs)), arguments.rounds, arguments.requests)
-            results.append(verdict(f"{name}, {CLIENTS} clients", rates, "tokens/s", low=1.0))
+    for name, gguf in gguf_files(folder, arguments.formats, tools):
+        template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
+        theirs = [tools / "llama-server", "-m", gguf, "-t", arguments.threads, "-np", CLIENTS]
+        theirs += ["-c", CLIENTS * CONTEXT, "--jinja", "--chat-template", template]
+        ours = HYSPARSE_SERVE + flags(common | FORMATS[name])
+        rates = compare(ours, list(map(str, theirs)), arguments.rounds, arguments.requests)
+        results.append(verdict(f"{name}, {CLIENTS} clients", rates, "tokens/s", low=1.0))
     return 0 if all(results) else 1
 
 

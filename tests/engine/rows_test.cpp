@@ -4,6 +4,7 @@
 #include "backend/reference/reference.h"
 #include "engine/harness.h"
 #include "engine/loop.h"
+#include "hysparse/pages.h"
 #include "support/trace.h"
 
 namespace hysparse::test {
@@ -78,6 +79,20 @@ TEST_F(RowsAfterReuse, AreOnlyThoseThatChanged) {
   prompt[100] = (prompt[100] + 1) % kSmallVocabulary;
   // The token and the 10 after it, the tail of 6, and before each the 5 that layer 1's window needs.
   EXPECT_EQ(rows_for(prompt), std::pair(size_t{11 + 6 + 2 * 5}, size_t{6}));
+}
+
+TEST_F(RowsAfterReuse, AreOnlyTheTailWhenPagesAreSupplied) {
+  options.accept_pages = true;
+  std::vector<std::multiset<int>> queries(6);
+  Loop loop(options, std::make_unique<RecordingBackend>(queries));
+  Request request = greedy(tokens(400), 1);
+  request.awaits_pages = true;
+  const auto channel = loop.submit(request);
+  Prefiller prefiller(options);
+  prefiller.begin(request.prompt, 0);
+  while (const auto pages = prefiller.next()) channel->supply(pages->positions.first, pages->bytes);
+  while (!channel->next(std::nullopt).value().finish_reason) continue;
+  EXPECT_EQ(std::pair(queries[0].size(), queries[2].size()), std::pair(size_t{6 + 5}, size_t{6}));
 }
 
 }  // namespace

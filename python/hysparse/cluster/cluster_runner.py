@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 from collections import Counter
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from typing import Any
 
 import ray
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from hysparse.cluster.calls import ATTEMPTS, NoWorkerError, WorkerLostError, call
@@ -14,6 +16,8 @@ from hysparse.cluster.placements import Route, stretches_of
 from hysparse.options import EngineOptions
 from hysparse.server.errors import ApiError
 from hysparse.server.events import Event, Started
+from hysparse.server.readings import Readings
+from hysparse.server.runner import Facts
 from hysparse.server.service import Order
 from hysparse.text.tokenizer import Tokenizer
 
@@ -30,7 +34,8 @@ class ClusterRunner:
         options: EngineOptions,
     ) -> None:
         described = replicas.broadcast("describe").results()
-        self.facts, weight_bytes = min(described, key=lambda each: each[0].cache_capacity)
+        facts, weight_bytes = min(described, key=lambda each: each[0].cache_capacity)
+        self.facts: Facts = replace(facts, model_name=options.model or facts.model_name)
         self.tokenizer = tokenizer
         self._replicas = replicas
         self._prefill = prefill
@@ -69,13 +74,13 @@ class ClusterRunner:
                 self._retries += 1
         raise ApiError("the replica that was writing this reply has failed; send the request again", 503)
 
-    def gauges(self) -> dict[str, int]:
+    def readings(self) -> Readings:
         """Sums over the workers that answer."""
-        total = Counter(replicas=0, retries=self._retries)
-        for each in _answers(self._replicas, "gauges"):
-            total.update(each)
+        total = Readings(Counter(replicas=0, retries=self._retries))
+        for each in _answers(self._replicas, "readings"):
+            total.add(each)
         if self._prefill is not None:
-            total["prefill_workers"] = len(_answers(self._prefill, "weight_bytes"))
+            total.gauges["prefill_workers"] = len(_answers(self._prefill, "weight_bytes"))
         return total
 
     def notes(self) -> list[str]:
@@ -89,6 +94,6 @@ class ClusterRunner:
 def _answers(workers: DeploymentHandle[Any], method: str) -> list[Any]:
     try:
         results = workers.broadcast(method).results(timeout_s=_SCRAPE_SECONDS, return_exceptions=True)
-    except (TimeoutError, ray.serve.exceptions.RayServeException):
+    except (TimeoutError, RayServeException):
         return []
     return [each for each in results if not isinstance(each, Exception)]

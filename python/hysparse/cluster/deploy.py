@@ -11,7 +11,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from hysparse import _native
 from hysparse.checkpoint import locate
@@ -31,6 +30,8 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 @contextlib.contextmanager
 def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterator[ClusterRunner]:
     """An application of the same `name` that is still running is replaced."""
+    if options.policy and cluster.prefill_workers:
+        raise Error("--policy cannot be combined with --prefill-workers: what it skips depends on the whole request")
     # On another Ray, this process needs only the tokenizer. On its own, it downloads once for all workers.
     folder = locate(replace(options, random_weights=True) if cluster.address else options)
     _native.estimate_cost(options.to_native(folder), 1)  # refuses a broken model before Ray starts
@@ -38,12 +39,12 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         _connect(cluster)
-        options, resources = _share(_with_whole_paths(options), cluster)
+        shared, resources = _share(_with_whole_paths(options), cluster)
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
         if cluster.address:
             cleanup.callback(serve.delete, name)
         try:
-            replicas = serve.run(_application(options, cluster, resources), name=name, route_prefix=None)
+            replicas = serve.run(_application(shared, cluster, resources), name=name, route_prefix=None)
         except RuntimeError as error:
             raise Error(f"a worker did not start: {_cause(error)}", "device") from None
         prefill = serve.get_deployment_handle(PrefillWorker.__name__, name) if cluster.prefill_workers else None
@@ -64,7 +65,8 @@ def _with_whole_paths(options: EngineOptions) -> EngineOptions:
     model = options.model
     if model is not None and Path(model).expanduser().exists():
         model = str(Path(model).expanduser().absolute())
-    return replace(options, model=model, cache_dir=options.cache_dir and options.cache_dir.absolute())
+    paths: dict[str, Any] = {name: path.absolute() for name, path in vars(options).items() if isinstance(path, Path)}
+    return replace(options, model=model, **paths)
 
 
 def _share(options: EngineOptions, cluster: ClusterOptions) -> tuple[EngineOptions, dict[str, int]]:
@@ -100,7 +102,7 @@ def _application(options: EngineOptions, cluster: ClusterOptions, resources: dic
         Replica,
         num_replicas=cluster.replicas,
         max_ongoing_requests=options.max_batch + options.max_queue + SPARE_CALLS,
-        request_router_config=RequestRouterConfig(request_router_class=ContextRouter),
+        request_router_config={"request_router_class": ContextRouter},
         **common,
     )
     return replicas.bind(options, prefill, cluster.prefill_workers)

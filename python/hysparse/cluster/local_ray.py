@@ -33,10 +33,10 @@ def keep_worker_local() -> None:
     """Call it while a deployment is constructed. Serve then opens a port, on all interfaces whatever Ray's own use."""
     from ray.serve._private import replica
 
-    host = ray.util.get_node_ip_address()
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     if not ipaddress.ip_address(host).is_loopback:
         return
-    add_port = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
+    add_port: Any = replica.add_port_to_grpc_server  # type: ignore[attr-defined]
 
     def add_local_port(server: Any, _: str) -> Any:
         return add_port(server, f"[{host}]:0" if ":" in host else f"{host}:0")

@@ -16,6 +16,7 @@ from hysparse.cluster.supplier import PageSupplier
 from hysparse.server.engine_runner import EngineRunner
 from hysparse.server.errors import ApiError, as_api_error
 from hysparse.server.events import Event
+from hysparse.server.readings import Readings
 from hysparse.server.runner import Facts
 from hysparse.server.service import Order
 
@@ -25,8 +26,11 @@ SPARE_CALLS = 32  # beside those that fill the engine's queue, so that it is the
 class Replica:
     def __init__(self, options: EngineOptions, prefill: DeploymentHandle[Any] | None, prefill_workers: int) -> None:
         keep_worker_local()
-        if options.cache_dir:  # a replacement takes over the rank, and so the folder
-            options = replace(options, cache_dir=options.cache_dir / f"replica-{serve.get_replica_context().rank.rank}")
+        name = f"replica-{serve.get_replica_context().rank.rank}"  # a replacement takes the rank over
+        cache_dir, trace = options.cache_dir, options.trace
+        options = replace(
+            options, cache_dir=cache_dir and cache_dir / name, trace=trace and trace.with_stem(f"{trace.stem}-{name}")
+        )
         engine = Engine(options, accept_pages=prefill is not None)
         # One reads each generation, and one waits for its admission or stores its pages.
         threads = ThreadPoolExecutor(2 * (options.max_batch + options.max_queue + SPARE_CALLS))
@@ -39,8 +43,10 @@ class Replica:
     async def describe(self) -> tuple[Facts, int]:
         return self._runner.facts, self._weight_bytes
 
-    async def gauges(self) -> dict[str, int]:
-        return self._runner.gauges() | (self._supplier.gauges if self._supplier else {}) | {"replicas": 1}
+    async def readings(self) -> Readings:
+        readings = self._runner.readings()
+        readings.gauges.update(self._supplier.gauges if self._supplier else {}, replicas=1)
+        return readings
 
     async def generate(self, _: Route, order: Order, streamed: bool) -> AsyncIterator[list[Event] | ApiError]:
         """An error is yielded: Ray would log one that is raised, and it may quote the request."""

@@ -71,3 +71,4 @@ class Settings:
     echo: bool = False
     ignore_eos: bool = False
     cache_salt: str = ""
+    full_compute: bool = False

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from array import array
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Executor
@@ -12,6 +13,7 @@ from hysparse.server.errors import ApiError, as_api_error
 from hysparse.server.events import Event
 from hysparse.server.grammar import Constraint, needs_grammar, reply_grammar
 from hysparse.server.job import Job
+from hysparse.server.readings import Readings
 from hysparse.server.reply_parser import ReplyParser
 from hysparse.server.runner import Facts
 from hysparse.server.service import Order
@@ -40,6 +42,7 @@ class EngineRunner:
         self._engine = engine
         self._workers = workers
         self._supplier = supplier
+        self._drifting = False
         self._dialect = Dialect(engine.tokenizer)
         self._vocabulary = Vocabulary(engine)
         calls, reasoning = self._dialect.calls, self._dialect.reasoning
@@ -75,14 +78,21 @@ class EngineRunner:
                 if isinstance(news, ApiError):
                     raise news
                 yield news
+        self._watch_drift()
 
-    def gauges(self) -> dict[str, int]:
-        stats = self._engine.stats()
-        names = ("running", "waiting", "preemptions", "cache_tokens")
-        return {name: getattr(stats, name) for name in names} | {"cache_capacity": self.facts.cache_capacity}
+    def readings(self) -> Readings:
+        return Readings.of(self._engine)
 
     def notes(self) -> list[str]:
         return []
+
+    def _watch_drift(self) -> None:
+        drifting = self._engine.stats().skipping.drifting
+        if drifting and not self._drifting:
+            logging.getLogger(__name__).warning(
+                "many recent requests are unlike the skipping policy's calibration data; calibrate it again"
+            )
+        self._drifting = drifting
 
     def _start(self, order: Order) -> Job:
         if (rules := order.rules) is None:
@@ -117,6 +127,7 @@ class EngineRunner:
             masked=constraint is not None,
             keep_special=markers,
             cache_salt=settings.cache_salt,
+            full_compute=settings.full_compute,
             awaits_pages=self._supplier is not None,
         )
         return Job(stream, order.prompt, settings, self._vocabulary, parser, constraint)

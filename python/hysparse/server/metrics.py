@@ -1,13 +1,15 @@
 """What the server counts, for Prometheus and the log. Neither sees any text."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from hysparse.server.events import Finished
+from hysparse.server.readings import Readings
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 GAUGES = {
@@ -16,6 +18,7 @@ GAUGES = {
     "preemptions": "Times that a generation gave way",
     "cache_tokens": "Tokens cached in memory",
     "cache_capacity": "Tokens that fit in memory",
+    "drifting": "Engines whose recent requests are unlike their skipping policy's calibration data",
     "replicas": "Replicas that answer",
     "retries": "Generations begun again after their replica failed",
     "prefill_workers": "Prefill workers that answer",
@@ -25,17 +28,29 @@ GAUGES = {
 }
 
 
-class _Gauges(Collector):
-    def __init__(self, read: Callable[[], dict[str, int]]) -> None:
+class _EngineCollector(Collector):
+    def __init__(self, read: Callable[[], Readings]) -> None:
         self._read = read
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        for name, value in self._read().items():
+    def collect(self) -> Iterator[Metric]:
+        readings = self._read()
+        for name, value in readings.gauges.items():
             yield GaugeMetricFamily(f"hysparse_{name}", GAUGES[name], value)
+        if not readings.depths:
+            return
+        depths = sorted(readings.depths.items())
+        totals = list(itertools.accumulate(tokens for _, tokens in depths))
+        buckets = list(zip([*(str(depth) for depth, _ in depths), "+Inf"], [*totals, totals[-1]], strict=True))
+        layers = sum(depth * tokens for depth, tokens in depths)
+        yield HistogramMetricFamily("hysparse_token_layers", "Layers that each token went through", buckets, layers)
+        fallbacks = CounterMetricFamily("hysparse_fallbacks", "Generations given full compute", labels=["reason"])
+        for reason, count in readings.fallbacks.items():
+            fallbacks.add_metric([reason], count)
+        yield fallbacks
 
 
 class Metrics:
-    def __init__(self, gauges: Callable[[], dict[str, int]]) -> None:
+    def __init__(self, read: Callable[[], Readings]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -51,7 +66,7 @@ class Metrics:
         self._completion = counter("completion_tokens", "Tokens of finished generations")
         self._duration = histogram("request_seconds", "From a request's arrival to its end")
         self._prefill = histogram("prefill_seconds", "Of finished generations")
-        registry.register(_Gauges(gauges))
+        registry.register(_EngineCollector(read))
 
     def record(self, path: str, status: int, seconds: float, ends: Sequence[Finished]) -> None:
         prompt = sum(end.prompt_tokens for end in ends)

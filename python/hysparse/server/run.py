@@ -40,7 +40,7 @@ def run(engine_options: EngineOptions, options: ServerOptions, cluster: ClusterO
     ):
         service = Service(runner.tokenizer, runner.facts.model_name, runner.facts.max_prompt)
         config = uvicorn.Config(
-            create_app(Shared(service, runner, options, Metrics(runner.gauges), workers)),
+            create_app(Shared(service, runner, options, Metrics(runner.readings), workers)),
             log_level="warning",
             access_log=False,
             lifespan="off",

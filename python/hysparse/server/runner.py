@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hysparse.server.events import Event
+from hysparse.server.readings import Readings
 from hysparse.server.service import Order
 from hysparse.text.tokenizer import Tokenizer
 
@@ -30,8 +31,8 @@ class Runner(Protocol):
         Closing the generator cancels the work.
         """
 
-    def gauges(self) -> dict[str, int]:
-        """By their names in `metrics.GAUGES`. It may block."""
+    def readings(self) -> Readings:
+        """It may block."""
 
     def notes(self) -> list[str]:
         """Lines for the greeting."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -11,6 +12,8 @@ import urllib.request
 import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+
+from hysparse.options import DEFAULT_MODEL
 
 KEY = "test-key"
 
@@ -25,6 +28,14 @@ def wait_until(condition, seconds=60):
 
 def ask(text, role="user"):
     return [{"role": role, "content": text}]
+
+
+def reshaped(folder, **config):
+    """The options that serve the default model's tokenizer with random weights of another shape."""
+    model = shutil.copytree(DEFAULT_MODEL, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    config = json.loads((model / "config.json").read_bytes()) | {"kv_bridge": {}, "mtp_boundary": None} | config
+    (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    return ["--model", model, "--random-weights", "--threads", 1]
 
 
 class Server:

@@ -15,7 +15,7 @@ import anthropic
 import openai
 import psutil
 import pytest
-from server_process import KEY, Server, ask, wait_until
+from server_process import KEY, Server, ask, reshaped, wait_until
 
 ENDLESS = {"messages": ask("Go"), "ignore_eos": True, "max_tokens": 100_000}
 
@@ -58,6 +58,16 @@ def test_an_edit_near_the_start_keeps_the_rest_cached(default):
     default.chat([*ask("Today is Monday.", "system"), *ask(text)], max_tokens=1)
     usage = default.chat([*ask("Today is Wednesday.", "system"), *ask(text)], max_tokens=1).usage
     assert usage.prompt_tokens_details.cached_tokens > 3000
+
+
+def test_a_model_with_only_windows_reuses_prefixes(tmp_path):
+    with Server(tmp_path, *reshaped(tmp_path, layer_types=["sliding_attention"] * 2)) as server:
+        assert "Reuse: prefixes only" in server.log
+        fields, text = {"max_tokens": 1, "logprobs": 0}, document(1, 1000)
+        server.complete(text[:-10], **fields)
+        warm, cold = (server.complete(text, **fields, extra_body={"cache_salt": salt}) for salt in ("", "other"))
+    assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (warm, cold)] == [990, 0]
+    assert warm.choices[0].logprobs.token_logprobs == pytest.approx(cold.choices[0].logprobs.token_logprobs, abs=1e-4)
 
 
 def test_tools_with_a_template_that_has_none(default):

@@ -73,6 +73,7 @@ class GenerationFields(Fields):
     stream: bool = False
     ignore_eos: bool = False
     cache_salt: str = ""
+    full_compute: bool = False
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: Annotated[int, Field(ge=-1), AfterValidator(lambda k: min(max(k, 0), 2**31 - 1))] | None = None
@@ -85,7 +86,9 @@ class GenerationFields(Fields):
 
     def settings(self, **rest: Any) -> Settings:
         sampling = Sampling(**{each.name: getattr(self, each.name) for each in dataclasses.fields(Sampling)})
-        return Settings(sampling, ignore_eos=self.ignore_eos, cache_salt=self.cache_salt, **rest)
+        return Settings(
+            sampling, ignore_eos=self.ignore_eos, cache_salt=self.cache_salt, full_compute=self.full_compute, **rest
+        )
 
 
 def make_tool(name: str, description: str, parameters: Json, strict: bool) -> Tool:

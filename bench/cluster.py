@@ -1,0 +1,75 @@
+"""A cluster on this machine beside a single engine, with the default model and one thread for each process.
+
+python bench/cluster.py prefill trace
+"""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from cpu_measure import verdict
+from server_clients import HYSPARSE_SERVE, Server, serving
+
+from hysparse import Engine
+from hysparse.bench.report import Prompts
+from hysparse.bench.reuse import agent_trace
+
+SERVE = [*HYSPARSE_SERVE, "--device", "cpu", "--threads", "1"]
+AGENTS = 8
+TURNS = 12
+AGENT_CONTEXT = 16384
+SYSTEM_PROMPT = 2048
+
+
+def complete(server: Server, prompts: Sequence[Sequence[int]]) -> list[dict[str, Any]]:
+    """Sends them all at once, and asks each for one token."""
+    requests = [("/v1/completions", {"prompt": list(each), "max_tokens": 1, "logprobs": 0}) for each in prompts]
+    replies = server.send_all(requests, len(requests))
+    if failures := [body for status, body in replies if status != 200]:
+        sys.exit(failures[0].decode())
+    return [json.loads(body) for _, body in replies]
+
+
+def prefill(prompts: Prompts, _: int) -> bool:
+    prompt, seconds = prompts.make(2**20 - 1), []
+    for options in [], ["--replicas", "1", "--prefill-workers", "2"]:
+        with serving(SERVE + options) as server:
+            complete(server, [prompts.make(4096)])
+            start = time.perf_counter()
+            (reply,) = complete(server, [prompt])
+            seconds.append(time.perf_counter() - start)
+        print(f"{seconds[-1]:.2f} s, log-probability {reply['choices'][0]['logprobs']['token_logprobs']}", flush=True)
+    return verdict("First token after 1M: one engine, two workers", seconds, "s", low=1.5)
+
+
+def trace(prompts: Prompts, bytes_per_token: int) -> bool:
+    """The replicas share the single engine's memory, so one of them alone could not hold the agents' contexts."""
+    system = prompts.make(SYSTEM_PROMPT)
+    agents = [[system + turn for turn in agent_trace(prompts, AGENT_CONTEXT, TURNS)] for _ in range(AGENTS)]
+    rounds = [prompts.random.sample(turns, AGENTS) for turns in zip(*agents, strict=True)]
+    memory, hits = 2 * AGENTS * AGENT_CONTEXT * bytes_per_token, []
+    for options in ["--replicas", "2", "--memory", str(memory // 2)], ["--memory", str(memory)]:
+        with serving([*SERVE, "--max-batch", str(AGENTS), *options]) as server:
+            replies = [reply for turns in rounds for reply in complete(server, turns)]
+        hits.append(sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies))
+    print(f"{len(replies)} prompts of {sum(reply['usage']['prompt_tokens'] for reply in replies):,} tokens in all")
+    return verdict("Cached: two replicas, one engine", [each / 1000 for each in hits], "k tokens", low=0.9)
+
+
+PARTS = {"prefill": prefill, "trace": trace}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    with Engine(device="cpu") as engine:
+        sizes = [engine.generate([0] * length, max_tokens=1).usage.cache_bytes for length in (1024, 1025)]
+        results = [PARTS[part](Prompts(engine), sizes[1] - sizes[0]) for part in parser.parse_args().parts]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
