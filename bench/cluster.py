@@ -33,15 +33,20 @@ def complete(server: Server, prompts: Sequence[Sequence[int]]) -> list[dict[str,
     return [json.loads(body) for _, body in replies]
 
 
+def first_token_seconds(server: Server, prompt: Sequence[int]) -> float:
+    start = time.perf_counter()
+    (reply,) = complete(server, [prompt])
+    seconds = time.perf_counter() - start
+    print(f"{seconds:.2f} s, log-probability {reply['choices'][0]['logprobs']['token_logprobs'][0]}", flush=True)
+    return seconds
+
+
 def prefill(prompts: Prompts, _: int) -> bool:
-    prompt, seconds = prompts.make(2**20 - 1), []
-    for options in [], ["--replicas", "1", "--prefill-workers", "2"]:
-        with serving(SERVE + options) as server:
+    prompt = prompts.make(2**20)
+    with serving(SERVE) as single, serving([*SERVE, "--replicas", "1", "--prefill-workers", "2"]) as cluster:
+        for server in single, cluster:
             complete(server, [prompts.make(4096)])
-            start = time.perf_counter()
-            (reply,) = complete(server, [prompt])
-            seconds.append(time.perf_counter() - start)
-        print(f"{seconds[-1]:.2f} s, log-probability {reply['choices'][0]['logprobs']['token_logprobs']}", flush=True)
+        seconds = [first_token_seconds(server, prompt) for server in (single, cluster)]
     return verdict("First token after 1M: one engine, two workers", seconds, "s", low=1.5)
 
 

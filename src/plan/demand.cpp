@@ -44,6 +44,8 @@ Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal) {
 }
 
 std::optional<int32_t> entry_reach(const Plan& plan) {
+  // With no entries, any token would seem to match any other context.
+  if (std::ranges::none_of(plan.caches, &CachePlan::grows)) return std::nullopt;
   for (const CachePlan& cache : plan.caches) {
     if (cache.grows() && cache.key.rotation != kNoRotation) return std::nullopt;
   }

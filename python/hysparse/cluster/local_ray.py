@@ -15,6 +15,7 @@ from ray._private import node, ray_constants
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "1",  # workers share the cores, so a probe can be slow
+    "RAY_worker_niceness": "0",  # by default any other program would take the workers' cores
     # Despite its name, on Linux too: Ray then listens on loopback, and does not look for a route to the internet.
     ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
 }

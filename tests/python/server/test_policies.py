@@ -6,7 +6,13 @@ from test_lifecycle import document
 
 SHAPE = {"layer_types": ["full_attention"] * 4, "residual_streams": 1}
 # Two layers for every token, and a range that no prompt long enough to be judged is in.
-POLICY = "strategy: fixed\nmax_layers: 2\nwarmup_tokens: 2\nfallback: {layer: 0, change: [50, 60]}\n"
+POLICY = """
+strategy: fixed
+max_layers: 2
+warmup_tokens: 2
+exit_criteria: {decode: true}
+fallback: {layer: 0, change: [50, 60]}
+"""
 
 
 @pytest.fixture(scope="module")
