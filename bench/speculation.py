@@ -61,10 +61,13 @@ def main():
     parser.add_argument("--batch", type=int, nargs="+", default=[1])
     parser.add_argument("--temperature", type=float, nargs="+", default=[0, 0.8])
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
         engines = [
-            stack.enter_context(hysparse.Engine(arguments.model, dtype=arguments.dtype, speculation=each))
+            stack.enter_context(
+                hysparse.Engine(arguments.model, dtype=arguments.dtype, threads=arguments.threads, speculation=each)
+            )
             for each in ("off", "on")
         ]
         print(engines[0].info.device_name)

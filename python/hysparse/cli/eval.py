@@ -40,6 +40,10 @@ def eval(
     seed: Annotated[int, typer.Option(help="Of generated questions.")] = 0,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply; by default the task's.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue questions as text, with no chat template.")] = False,
+    score_last: Annotated[
+        int | None,
+        typer.Option(parser=parse_tokens, metavar="TOKENS", help="perplexity: score only the end of each piece."),
+    ] = None,
     evaluator: Annotated[
         str | None, typer.Option(metavar="DIR_OR_HUB_ID", help="longppl: the model that picks the key tokens.")
     ] = None,
@@ -68,6 +72,7 @@ def eval(
         samples=samples,
         seed=seed,
         max_tokens=max_tokens,
+        score_last=score_last,
         short_context=short_context,
         note=note,
     )

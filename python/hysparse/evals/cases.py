@@ -20,6 +20,7 @@ class Settings:
     samples: int | None = None  # the most for each task and length
     seed: int = 0
     max_tokens: int | None = None
+    score_last: int | None = None
     evaluator: Model | None = None
     short_context: int = 4096
     note: Callable[[str], None] = print

@@ -43,6 +43,11 @@ class Model(ABC):
     def logprobs(self, ids: Sequence[int]) -> list[float]:
         """From the second token on."""
 
+    def loss(self, ids: Sequence[int], stretches: Sequence[range]) -> float:
+        """The summed loss of the tokens at these positions."""
+        logprobs = self.logprobs(ids)
+        return -sum(logprobs[position - 1] for stretch in stretches for position in stretch)
+
     def count(self, task: str, question: Question) -> int:
         return len(self.encode(question))
 
@@ -89,6 +94,14 @@ class LocalModel(Model):
     def logprobs(self, ids: Sequence[int]) -> list[float]:
         scored = self._engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
         return [token.logprob for token in scored]
+
+    def loss(self, ids: Sequence[int], stretches: Sequence[range]) -> float:
+        """Each stretch is scored as the reply to what comes before it, which a policy treats as a prompt."""
+        outputs = (
+            self._engine.generate(ids[: stretch.stop], max_tokens=0, prompt_logprobs=True, scored_tokens=len(stretch))
+            for stretch in stretches
+        )
+        return -sum(token.logprob for output in outputs for token in output.prompt_logprobs)
 
 
 def _is_setting(path: Path) -> bool:

@@ -19,7 +19,7 @@ KEY_GAIN = 2
 KEY_LOSS = 2
 
 Span = tuple[int, int]
-Passage = tuple[Sequence[int], Sequence[int]]  # token ids, and the positions to score
+Passage = tuple[Sequence[int], Sequence[range]]  # token ids, and the positions to score
 
 
 def check(task: str, document: Document) -> None:
@@ -39,18 +39,16 @@ def cases(task: str, model: Model, settings: Settings) -> Iterator[Case]:
 
 
 def _score(model: Model, passages: Sequence[Passage]) -> Outcome:
-    total = 0.0
-    for ids, positions in passages:
-        logprobs = model.logprobs(ids) if positions else []
-        total -= sum(logprobs[position - 1] for position in positions)
-    return Outcome(total, sum(len(positions) for _, positions in passages), max(len(ids) for ids, _ in passages))
+    total = sum(model.loss(ids, stretches) for ids, stretches in passages)
+    count = sum(len(stretch) for _, stretches in passages for stretch in stretches)
+    return Outcome(total, count, max(len(ids) for ids, _ in passages))
 
 
 def _case(task: str, length: int, model: Model, passages: Sequence[Passage]) -> Case:
     return Case(task, length, digest(model.identity, passages), functools.partial(_score, model, passages))
 
 
-def _pieces(document: Document, length: int, model: Model, _: Settings) -> Iterator[Case]:
+def _pieces(document: Document, length: int, model: Model, settings: Settings) -> Iterator[Case]:
     ids = document.encode(model.tokenizer)
     opening = [*model.tokenizer.encode("")]
     if ids[: len(opening)] != opening:
@@ -58,15 +56,17 @@ def _pieces(document: Document, length: int, model: Model, _: Settings) -> Itera
     step = max(1, length - len(opening))
     for start in range(len(opening), len(ids), step):
         piece = opening + ids[start : start + step]
+        first = max(1, len(piece) - (settings.score_last or length))
         if len(piece) > 1:
-            yield _case("perplexity", length, model, [(piece, range(1, len(piece)))])
+            yield _case("perplexity", length, model, [(piece, [range(first, len(piece))])])
 
 
 def _agent_turns(document: Document, length: int, model: Model, _: Settings) -> Iterator[Case]:
     passages = []
     for ids, turns in document.replies(model.tokenizer):
-        if positions := [position for turn in turns for position in turn if 0 < position < length]:
-            passages.append((ids[: positions[-1] + 1], positions))
+        within = (range(max(1, turn.start), min(turn.stop, length)) for turn in turns)
+        if stretches := [stretch for stretch in within if stretch]:
+            passages.append((ids[: stretches[-1].stop], stretches))
     if passages:
         yield _case("agentppl", length, model, passages)
 
@@ -82,7 +82,9 @@ def _key_tokens(document: Document, length: int, model: Model, settings: Setting
         ids, spans = _tokenize(model, text, length)
         with document.blamed():
             keys = _key_spans(evaluator, text, short)
-        return _score(model, [(ids, _positions_within(spans, keys))])
+        positions = _positions_within(spans, keys)
+        logprobs = model.logprobs(ids) if positions else []
+        return Outcome(-sum(logprobs[position - 1] for position in positions), len(positions), len(ids))
 
     yield Case("longppl", length, digest(model.identity, evaluator.identity, short, length, text), run)
 

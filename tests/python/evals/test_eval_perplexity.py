@@ -47,6 +47,14 @@ def test_documents_are_cut_into_pieces_of_each_length(tmp_path):
     assert [math.log(row.value) for row in (short, long)] == pytest.approx([(6 + 6 + 1 + 1) / 8, (45 + 1) / 10])
 
 
+def test_only_the_end_is_scored_if_asked(default_engine, tmp_path):
+    (tmp_path / "text.txt").write_text("abcdefghij")
+    (row,) = evaluate("perplexity", LocalModel(default_engine), tmp_path / "text.txt", score_last=3)
+    scored = default_engine.generate("abcdefghij", max_tokens=0, prompt_logprobs=True).prompt_logprobs
+    assert row.scored_tokens == 3
+    assert math.log(row.value) == pytest.approx(-sum(token.logprob for token in scored[-3:]) / 3, rel=1e-4)
+
+
 def test_agentppl_scores_only_the_assistant(default_engine, tmp_path):
     turns = [("user", "Look."), ("assistant", "Here."), ("tool", "12345"), ("assistant", "Done"), ("user", "Thanks")]
     messages = [{"role": role, "content": content} for role, content in turns]
