@@ -9,17 +9,15 @@
 #include "backend/cuda/tensor_map.h"
 
 namespace hysparse::cuda {
-namespace dense {
 namespace {
 
-using attention::Barrier;
-
 constexpr int kPair = 2;
-constexpr int kTileBytes = block_bytes(DType::bf16);
+constexpr int kBf16BlockBytes = block_bytes(DType::bf16);
 constexpr int kHalfPanelTiles = kPanelTiles / kPair;
-constexpr int kWordBytes = 8;  // a block of weights is one row of a box, which may have 256 elements
+constexpr int kBoxWordBytes = 8;  // a block of weights is one row of a box, which may have 256 elements
+constexpr int kBoxWords = kBf16BlockBytes / kBoxWordBytes;
 
-struct Arguments {
+struct DenseProduct {
   CUtensorMap inputs;
   CUtensorMap weights;
   Multiplication product;
@@ -29,9 +27,9 @@ struct Arguments {
 
 // A stage holds a block of columns: the batch's rows, swizzled, then each tile's weights.
 template <int kRows>
-struct Stages {
+struct DenseStages {
   static constexpr int kWeights = kRows * 2 * kBlockCols;
-  static constexpr int kStageBytes = kWeights + kPanelTiles * kTileBytes;
+  static constexpr int kStageBytes = kWeights + kPanelTiles * kBf16BlockBytes;
   static constexpr int kCount = 4;
   static constexpr int kBytes = kCount * (kStageBytes + 16);
 
@@ -39,17 +37,17 @@ struct Stages {
   uint32_t use = 0;
 
   __device__ std::byte* data() const { return memory + use % kCount * kStageBytes; }
-  __device__ Barrier filled() const {
+  __device__ attention::Barrier filled() const {
     return {shared_address(memory) + kCount * kStageBytes + use % kCount * 16};
   }
-  __device__ Barrier emptied() const { return {filled().address + 8}; }
+  __device__ attention::Barrier emptied() const { return {filled().address + 8}; }
   __device__ uint32_t round() const { return use / kCount; }
 };
 
 __device__ void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Arrives, for a warp, at this barrier in both blocks.
-__device__ void arrive_in_both(Barrier barrier) {
+__device__ void arrive_in_both(attention::Barrier barrier) {
   asm volatile(
       "{ .reg .pred p; .reg .b32 a; setp.lt.u32 p, %1, 2; @p mapa.shared::cluster.u32 a, %0, %1; "
       "@p mbarrier.arrive.shared::cluster.b64 _, [a]; }" ::"r"(barrier.address),
@@ -59,36 +57,38 @@ __device__ void arrive_in_both(Barrier barrier) {
 
 // Clusters that run at once cover a band of batches and a few panels, so that L2 serves most of their reads.
 template <int kRows, typename Visit>
-__device__ __forceinline__ void each_item(const Arguments& a, Visit visit) {
+__device__ __forceinline__ void each_item(const DenseProduct& dense, Visit visit) {
   constexpr int kBand = 6;
-  for (int index = blockIdx.x / kPair; index < a.batch_pairs * a.panels; index += gridDim.x / kPair) {
-    const int first = index / (kBand * a.panels) * kBand;
-    const int height = min(kBand, a.batch_pairs - first);
-    const int within = index - first * a.panels;
+  for (int index = blockIdx.x / kPair; index < dense.batch_pairs * dense.panels; index += gridDim.x / kPair) {
+    const int first = index / (kBand * dense.panels) * kBand;
+    const int height = min(kBand, dense.batch_pairs - first);
+    const int within = index - first * dense.panels;
     const int row = ((first + within % height) * kPair + blockIdx.x % kPair) * kRows;
-    visit(Item{.batch = {0, row, min(kRows, a.product.output.rows - row)}, .panel = within / height});
+    visit(Item{.batch = {0, row, min(kRows, dense.product.output.rows - row)}, .panel = within / height});
   }
 }
 
 template <int kRows>
-__device__ __forceinline__ void fetch(const Arguments& a, const Item& item, Stages<kRows>& stages) {
+__device__ __forceinline__ void fetch(const DenseProduct& dense, const Item& item,
+                                      DenseStages<kRows>& stages) {
   const int half = blockIdx.x % kPair * kHalfPanelTiles;
-  for (int block = 0; block < a.product.weight.blocks; ++block, ++stages.use) {
+  for (int block = 0; block < dense.product.weight.blocks; ++block, ++stages.use) {
     const uint32_t stage = shared_address(stages.data());
     stages.emptied().await(stages.round() - 1);
     stages.filled().arrive_with_bytes(stages.kStageBytes);
     asm volatile(
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
-        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(stage + stages.kWeights + half * kTileBytes),
-        "l"(&a.weights), "r"(block * (kTileBytes / kWordBytes)), "r"(item.panel * kPanelTiles + half),
+        "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(stage + stages.kWeights + half * kBf16BlockBytes),
+        "l"(&dense.weights), "r"(block * kBoxWords), "r"(item.panel * kPanelTiles + half),
         "r"(stages.filled().address), "h"(uint16_t{0b11})
         : "memory");
-    attention::copy_box(stage, a.inputs, item.batch.first, block * kBlockCols, stages.filled());
+    attention::copy_box(stage, dense.inputs, item.batch.first, block * kBlockCols, stages.filled());
   }
 }
 
 template <int kRows>
-__device__ __forceinline__ void multiply_item(const Arguments& a, const Item& item, Stages<kRows>& stages) {
+__device__ __forceinline__ void multiply_item(const DenseProduct& dense, const Item& item,
+                                              DenseStages<kRows>& stages) {
   const int strip = warp_id() - 4;
   float sums[2][kRows / 2] = {};
   pin(sums);
@@ -99,7 +99,7 @@ __device__ __forceinline__ void multiply_item(const Arguments& a, const Item& it
     for (int half = 0; half < 2; ++half) {
       const uint4 words =
           attention::load_shared(shared_address(stages.data()) + stages.kWeights +
-                                 (2 * strip + half) * kTileBytes + step * kPieceBytes + lane_id() * 16);
+                                 (2 * strip + half) * kBf16BlockBytes + step * kPieceBytes + lane_id() * 16);
       uint32_t(&operand)[4] = left[step % 2][half];
       operand[0] = words.x;
       operand[1] = words.y;
@@ -109,9 +109,9 @@ __device__ __forceinline__ void multiply_item(const Arguments& a, const Item& it
   };
   load_step(0);
 #pragma unroll 1
-  for (int remaining = a.product.weight.blocks; remaining > 0; --remaining) {
+  for (int remaining = dense.product.weight.blocks; remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(stages.data()), 16);
-    const Barrier emptied = stages.emptied();
+    const attention::Barrier emptied = stages.emptied();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       attention::begin_products();
@@ -127,15 +127,15 @@ __device__ __forceinline__ void multiply_item(const Arguments& a, const Item& it
     arrive_in_both(emptied);
   }
   pin(sums);
-  store_strip(a.product, item, strip, sums);
+  store_strip(dense.product, item, strip, sums);
 }
 
 template <int kRows>
 __global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) std::byte dense_stages[];
-  Stages<kRows> stages{dense_stages};
+  DenseStages<kRows> stages{dense_stages};
   if (threadIdx.x < stages.kCount) {
-    const Stages<kRows> own{dense_stages, threadIdx.x};
+    const DenseStages<kRows> own{dense_stages, threadIdx.x};
     own.filled().init(1);
     own.emptied().init(kPair * kPanelStrips);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_con
   if (warp < 4) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (warp == 0 && attention::elected()) {
-      each_item<kRows>(a, [&](const Item& item) { fetch(a, item, stages); });
+      each_item<kRows>(dense, [&](const Item& item) { fetch(dense, item, stages); });
       // The block must outlast the other's last arrivals.
       for (int i = 0; i < stages.kCount; ++i, ++stages.use) stages.emptied().await(stages.round() - 1);
     }
@@ -158,26 +158,24 @@ __global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_con
       stages.filled().await(0);
       __nanosleep(1000);
     }
-    each_item<kRows>(a, [&](const Item& item) { multiply_item(a, item, stages); });
+    each_item<kRows>(dense, [&](const Item& item) { multiply_item(dense, item, stages); });
   }
 }
 
 struct Height {
   int rows;
-  void (*kernel)(Arguments);
+  void (*kernel)(DenseProduct);
   int shared_bytes;
 };
 
 template <int kRows>
 Height height() {
-  return {kRows, multiply_in_pairs<kRows>, Stages<kRows>::kBytes};
+  return {kRows, multiply_in_pairs<kRows>, DenseStages<kRows>::kBytes};
 }
 
 }  // namespace
-}  // namespace dense
 
 void multiply_dense(Context& context, const Multiplication& product) {
-  using namespace dense;
   const WeightView& weight = product.weight;
   const int panels = ceil_div(weight.tiles, kPanelTiles);
   const int clusters = context.sm_count / kPair;
@@ -185,10 +183,9 @@ void multiply_dense(Context& context, const Multiplication& product) {
   // A turn costs its rows, and about 16 more for its weights.
   const auto cost = [&](const Height& h) { return ceil_div(pairs(h) * panels, clusters) * (h.rows + 16); };
   const Height best = std::ranges::min({height<192>(), height<176>(), height<128>()}, {}, cost);
-  constexpr int kBoxWords = kTileBytes / kWordBytes;
-  const Arguments arguments{
+  const DenseProduct arguments{
       tensor_map(product.input.data, 2, {product.output.rows, weight.cols}, {best.rows, kBlockCols}),
-      tensor_map(weight.data, kWordBytes, {weight.tiles, int64_t{weight.blocks} * kBoxWords},
+      tensor_map(weight.data, kBoxWordBytes, {weight.tiles, int64_t{weight.blocks} * kBoxWords},
                  {kHalfPanelTiles, kBoxWords}),
       product, panels, pairs(best)};
   const int blocks = kPair * std::min(clusters, pairs(best) * panels);
