@@ -131,7 +131,7 @@ __device__ __forceinline__ void multiply_item(const DenseProduct& dense, const I
 }
 
 template <int kRows>
-__global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_constant__ DenseProduct dense) {
   extern __shared__ __align__(1024) std::byte dense_stages[];
   DenseStages<kRows> stages{dense_stages};
   if (threadIdx.x < stages.kCount) {
