@@ -1,12 +1,41 @@
 #include "cache/storage.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace hysparse {
 namespace {
 
 // Room to decode after a prompt without moving anything.
 int64_t with_headroom(int64_t slots) { return slots + slots / 4 + 1024; }
+
+// Cuts planes from a few large allocations. Allocating and freeing each by itself stalls a GPU for many ms.
+class Slabs {
+ public:
+  Slabs(Backend& backend, int64_t total_bytes, int64_t slab_bytes)
+      : backend_(backend), remaining_(total_bytes), slab_bytes_(slab_bytes) {}
+
+  static int64_t padded(int64_t bytes) { return round_up<int64_t>(bytes, 256); }
+
+  Buffer take(int64_t plane_bytes) {
+    const int64_t bytes = padded(plane_bytes);
+    if (used_ + bytes > size_) {
+      size_ = std::max(bytes, std::min(remaining_, slab_bytes_ / bytes * bytes));
+      slab_ = backend_.allocate(size_);
+      used_ = 0;
+    }
+    remaining_ -= bytes;
+    return {slab_, slab_.get() + std::exchange(used_, used_ + bytes)};
+  }
+
+ private:
+  Backend& backend_;
+  int64_t remaining_;
+  int64_t slab_bytes_;
+  Buffer slab_;
+  int64_t size_ = 0;
+  int64_t used_ = 0;
+};
 
 }  // namespace
 
@@ -23,22 +52,36 @@ CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64
 }
 
 void CacheStorage::reserve(int64_t growing_slots, int64_t window_slots) {
-  for (Cache& cache : caches_) {
-    const int64_t needed = cache.grows ? growing_slots : window_slots;
-    if (needed <= cache.view.slots) continue;
-    const int64_t slots = std::min(cache.limit, with_headroom(needed));
+  // Caches of one kind move together, so they can share slabs.
+  for (const bool grows : {true, false}) {
+    const int64_t needed = grows ? growing_slots : window_slots;
+    std::vector<Cache*> moving;
+    for (Cache& cache : caches_) {
+      if (cache.grows == grows && needed > cache.view.slots) moving.push_back(&cache);
+    }
+    if (moving.empty()) continue;
+    const Cache& first = *moving.front();
+    const int64_t slots = std::min(first.limit, with_headroom(needed));
+    int64_t total = 0;
+    for (const Cache* cache : moving)
+      total +=
+          Slabs::padded(slots * cache->keys.slot_bytes) + Slabs::padded(slots * cache->values.slot_bytes);
+    // At most two slabs are held twice, and the engine leaves room for one plane of the largest size.
+    Slabs slabs(backend_, total, std::min(total / 4, first.limit * first.keys.slot_bytes / 2));
     ++version_;
-    // One plane at a time, so that only one is ever held twice.
-    const auto enlarge = [&](Plane& plane) {
-      Buffer larger = backend_.allocate(slots * plane.slot_bytes);
-      if (plane.buffer) backend_.copy(larger.get(), plane.buffer.get(), cache.view.slots * plane.slot_bytes);
-      backend_.synchronize();
-      plane.buffer = std::move(larger);
-      return plane.buffer.get();
-    };
-    cache.view.keys = enlarge(cache.keys);
-    cache.view.values = enlarge(cache.values);
-    cache.view.slots = slots;
+    for (Cache* cache : moving) {
+      const auto enlarge = [&](Plane& plane) {
+        Buffer larger = slabs.take(slots * plane.slot_bytes);
+        if (plane.buffer)
+          backend_.copy(larger.get(), plane.buffer.get(), cache->view.slots * plane.slot_bytes);
+        backend_.synchronize();
+        plane.buffer = std::move(larger);
+        return plane.buffer.get();
+      };
+      cache->view.keys = enlarge(cache->keys);
+      cache->view.values = enlarge(cache->values);
+      cache->view.slots = slots;
+    }
   }
 }
 
