@@ -32,6 +32,9 @@ class Batch {
   // entries.
   void follow(const Policy& policy, const std::string& trace_path);
 
+  // Takes all the caches' memory now, so that no step pays for its growth.
+  void reserve_all() { storage_.reserve(capacity(), int64_t{limits_.window_pages} * kPageSlots); }
+
   void add(std::unique_ptr<Job> job);
   // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
   bool step();
