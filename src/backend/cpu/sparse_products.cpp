@@ -86,7 +86,7 @@ void SparseProducts::run_task(const Task& task, const SparseInput& input, Activa
   constexpr int64_t kStride = int64_t{2} * kPanelWidth;
   const Product& product = *task.product;
   const SparseWeight& weight = sparse_weight_of(product);
-  alignas(64) std::array<float, kSparseTileRows * kStride> tile;  // NOLINT(*-member-init): products fill it
+  alignas(64) std::array<float, kSparseTileRows * kStride> tile;
   for (int first = task.first_output; first < task.end_output; first += kPanelWidth) {
     const int panel = first / kPanelWidth * (weight.layout.gated ? 2 : 1);
     kernels_.multiply_sparse(input, {weight.layout, weight.panel(panel)}, tile.data());
