@@ -23,9 +23,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one object.")]
 _PASSAGE = 1024  # tokens scored together
 
 
-def report_cost(options: EngineOptions, output: Path, ids: Sequence[int], as_json: bool) -> None:
-    """Compares the folder `options.model` with the new one."""
-    folders = {"before": Path(options.model), "after": output}
+def report_cost(options: EngineOptions, source: Path, output: Path, ids: Sequence[int], as_json: bool) -> None:
+    folders = {"before": source, "after": output}
     sizes = {
         when: sum(file.stat().st_size for file in folder.glob("*.safetensors")) for when, folder in folders.items()
     }

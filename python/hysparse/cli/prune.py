@@ -1,6 +1,5 @@
 """`hysparse prune`: write a checkpoint with sparse weights, and say what that costs in quality."""
 
-import dataclasses
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -40,7 +39,7 @@ def prune(
     wanted.sparsity, wanted.int4, wanted.dense = sparsity, quantize == "int4", dense
     with progress_bar("Scoring, then writing") as advance:
         _native.prune_checkpoint(options.to_native(source), samples, str(output), wanted, advance, advance)
-    report_cost(dataclasses.replace(options, model=str(source)), output, ids, as_json)
+    report_cost(options, source, output, ids, as_json)
 
 
 def _samples(tokenizer: Tokenizer, paths: list[Path], tokens: int) -> list[list[int]]:

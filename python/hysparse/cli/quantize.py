@@ -30,4 +30,4 @@ def quantize(
     formats = dataclasses.replace(options, quantize=to, quantize_experts=experts).to_native(source).quantize
     with progress_bar("Quantising") as advance:
         _native.quantize_checkpoint(str(source), str(output), formats, advance)
-    report_cost(dataclasses.replace(options, model=str(source)), output, ids, as_json)
+    report_cost(options, source, output, ids, as_json)
