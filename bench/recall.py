@@ -1,8 +1,10 @@
-"""How often the default model finds a fact, among eight hidden in real source code.
+"""How often the default model answers each kind of question, about facts hidden in real source code.
 
-python bench/recall.py --context 2k,32k --questions 96 --kv-dtype fp8
+python bench/recall.py --context 2k,32k --kinds plain,absent --questions 96 --kv-dtype fp8
 """
 
+import concurrent.futures
+import functools
 import json
 import random
 import time
@@ -11,39 +13,55 @@ from typing import Annotated
 import typer
 
 from hysparse import Engine, EngineOptions
-from hysparse.bench.haystack import Fact, hide
+from hysparse.bench.haystack import hide
+from hysparse.bench.quizzes import KINDS
 from hysparse.cli.options import parse_tokens, with_settings
 
-FACTS = 8
+USER, ASSISTANT, END = 256, 257, 258
 
 
-def count_correct(engine: Engine, length: int, questions: int, seed: int) -> int:
-    """Every fact of a text is asked for. Only the first question reads the text: the others reuse its cache."""
-    rng = random.Random(f"{seed} {length}")
-    correct = 0
-    for asked in range(0, questions, FACTS):
-        facts = [Fact.invent(rng) for _ in range(FACTS)]
-        text = hide(facts, length, rng)
-        for fact in facts[: questions - asked]:
-            reply = engine.generate([{"role": "user", "content": f"{text}\n{fact.question}"}], max_tokens=48)
-            correct += reply.text == fact.sentence
-    return correct
+def reply(engine: Engine, text: str, question: str) -> str:
+    """The ids are those of the chat template. Spelling them out saves tokenising the text for every question."""
+    return engine.generate([USER, *f"{text}\n{question}".encode(), END, ASSISTANT], max_tokens=96).text
+
+
+def find_mistakes(engine: Engine, kind: str, length: int, questions: int, seed: int) -> list[dict[str, str]]:
+    """Only the first question about a text reads it: the others reuse its cache."""
+    rng = random.Random(f"{seed} {length} {kind}")
+    mistakes = []
+    while questions:
+        facts, answers = KINDS[kind](rng)
+        ask = functools.partial(reply, engine, hide(facts, length, rng))
+        first, *others = asked = list(answers)[:questions]
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            replies = [ask(first), *pool.map(ask, others)]
+        for question, given in zip(asked, replies, strict=True):
+            if given != answers[question]:
+                mistakes.append({"question": question, "expected": answers[question], "given": given})
+        questions -= len(asked)
+    return mistakes
 
 
 def recall(
     options: EngineOptions,
     context: Annotated[str, typer.Option(help="Lengths of text, such as 2k,1M.")] = "2k,32k",
-    questions: Annotated[int, typer.Option(min=1, help="For each length.")] = 48,
+    kinds: Annotated[str, typer.Option(help="Kinds of question.")] = ",".join(KINDS),
+    questions: Annotated[int, typer.Option(min=1, help="For each length and kind.")] = 48,
+    show_mistakes: bool = False,
     seed: int = 0,
 ) -> None:
-    """Print one line of JSON for each length. An answer is correct if it is exactly the fact's sentence."""
+    """Print one line of JSON for each length and kind. An answer is correct if it is exactly the expected one."""
     lengths = [parse_tokens(each) for each in context.split(",")]
+    if not set(kinds.split(",")) <= set(KINDS):
+        raise typer.BadParameter(f"the kinds are {', '.join(KINDS)}")
     with Engine(options) as engine:
         for length in lengths:
-            start = time.perf_counter()
-            row = {"context": length, "correct": count_correct(engine, length, questions, seed), "questions": questions}
-            row |= {"device": engine.info.device_name, "seconds": round(time.perf_counter() - start, 1)}
-            print(json.dumps(row), flush=True)
+            for kind in kinds.split(","):
+                start = time.perf_counter()
+                mistakes = find_mistakes(engine, kind, length, questions, seed)
+                row = {"context": length, "kind": kind, "correct": questions - len(mistakes), "questions": questions}
+                row |= {"device": engine.info.device_name, "seconds": round(time.perf_counter() - start, 1)}
+                print(json.dumps(row | ({"mistakes": mistakes} if show_mistakes else {})), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,40 @@
+# The default model, from random weights. docs/default-model.md explains it.
+#   hysparse train recipes/default-model/recipe.yaml
+output: needle-4m
+cuda_graph: true
+compile: true
+workers: 3
+log_every: 100
+save_dtype: bfloat16
+
+model:
+  vocab_size: 264
+  hidden_size: 256
+  layer_types: [sliding_attention, sliding_attention, full_attention, sliding_attention, sliding_attention,
+                full_attention, sparse_attention, full_attention, sparse_attention]
+  kv_bridge: {5: 2, 7: 2}
+  num_attention_heads: 4
+  num_key_value_heads: 1
+  head_dim: 64
+  sliding_window: 128
+  rotary_dim: 32
+  sparse_top_k: 256
+  residual_streams: 4
+  num_experts: 4
+  num_experts_per_tok: 2
+  moe_intermediate_size: 64
+  shared_expert_intermediate_size: 128
+
+optimizer: {lr: 3e-3, adam_lr: 4e-3, weight_decay: 0.05, warmup: 0.005, decay: 0.5}
+
+stages:
+  # Copying and looking up, in short rows.
+  - steps: 500
+    length: 384
+    batch: 48
+    data: {generator: conversations.py:conversations, options: {filler_bias: 2, near_misses: 0.3}}
+  # More facts, most of them much alike, against filler that counts up to e^10.5 times.
+  - steps: 5500
+    length: 768
+    batch: 32
+    data: {generator: conversations.py:conversations, options: {filler_bias: 10.5, near_misses: 0.55, document: 1024}}
