@@ -73,8 +73,10 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
     fail(ErrorKind::invalid_argument, "max_context is ", options.max_context, ", but the model's limit is ",
          plan.max_context);
   }
-  if (options.speculation == Speculation::off || !options.policy.empty() || !options.trace.empty())
+  if (options.speculation == Speculation::off || part == ModelPart::entries || !options.policy.empty() ||
+      !options.trace.empty()) {
     description.plan.drafter.reset();
+  }
   if (options.token_count == 0 || options.token_count > plan.vocab_size)
     options.token_count = plan.vocab_size;
   const auto checkpoint =
