@@ -63,7 +63,7 @@ def rises(report, method):
 def test_calibration_finds_what_is_free_and_reports_every_method(calibrated):
     _, policy, done = calibrated
     report = policy.with_suffix(".report.md").read_text()
-    assert rises(report, "fixed depth") == rises(report, "fixed depth, in decode too") == [0.0] * 5
+    assert rises(report, "fixed depth") == rises(report, "fixed depth, in decode too") == [0.0] * 4
     for method in ("dynamic depth", "settled heads", "local heads", "adaptive selection"):
         assert rises(report, method), method
     for method in ("top neurons", "top groups of 16", "predicted neurons"):
@@ -86,16 +86,16 @@ def test_the_policy_runs_and_serves_only_its_model(command, calibrated, tmp_path
 def test_it_starts_from_a_deeper_models_policy_and_hard_samples_raise_the_depth(command, tmp_path):
     start = tmp_path / "start.yaml"
     start.write_text("max_layers: 40\nmin_layers: 5\ncalibration: {dataset: docs.jsonl, sample_count: 3}")
-    shallowest = []
+    depths = []
     for hard in (False, True):
         lines = [json.dumps({"text": text, "hard": hard}) for text in TEXTS]
         (tmp_path / "docs.jsonl").write_text("\n".join(lines))
-        four = write_model(tmp_path / "four", 4, 1)
+        four = write_model(tmp_path / "model", 4, 1)
         command.output("calibrate", "--model", four, "--from", start, "-o", tmp_path / "p.yaml", *QUICK[:-2])
         report = (tmp_path / "p.report.md").read_text()
         assert rises(report, "the starting policy") and not rises(report, "top neurons")
-        shallowest.append(min(map(int, re.findall(r"fixed depth \| (\d) layers", report))))
-    assert shallowest == [1, 2]
+        depths.append(re.findall(r"fixed depth \| (\d) layers", report))
+    assert depths == [["2", "1"], ["2"]]
 
 
 def test_when_nothing_can_be_skipped_the_policy_says_so_and_is_exact(command, tmp_path):

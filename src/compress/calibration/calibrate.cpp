@@ -16,6 +16,7 @@ namespace calibration {
 namespace {
 
 constexpr int kMostChecks = 4;
+constexpr int kLargestDefaultChunk = 16384;
 constexpr double kLeastSpeedup = 1.03;  // less is lost in the noise of timing
 constexpr double kRetrievalSlack = 0.05;
 
@@ -66,7 +67,7 @@ class Search {
     if (!runner_ || !runner_->serves(candidate.policy)) {
       runner_.emplace(engine_, candidate.policy);
       // The first steps pay for allocations and lazy loading.
-      runner_->reply(options_.fitting.front().tokens, 2);
+      runner_->reply(longest_of(options_.trying).tokens, 2);
     }
     Trial trial = runner_->measure(candidate.policy, held_out ? options_.checking : options_.trying);
     if (!candidate.policy.skips()) baseline_ = trial;
@@ -183,9 +184,10 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   settings.speculation = Speculation::off;
   settings.max_batch = 1;
   // Enough to keep one set's prompts for the next policy, and no more.
-  if (engine.memory_bytes == 0)
-    settings.memory_bytes =
-        cache_bytes(plan, DType::f32, 2 * tokens) + window_entry_bytes(plan, DType::f32) * (1 << 16);
+  const int64_t enough = growing_entry_bytes(plan, DType::f32) * (tokens + tokens / 4) +
+                         window_entry_bytes(plan, DType::f32) * 4 *
+                             (std::max(engine.chunk_size, kLargestDefaultChunk) + longest_window(plan));
+  settings.memory_bytes = engine.memory_bytes > 0 ? std::min(engine.memory_bytes, enough) : enough;
 
   std::vector<Ladder> ladders;
   std::optional<CalibratedRange> range;
@@ -195,7 +197,7 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
     if (predicts)
       write_predictors(seen, plan, checkpoint, *open_backend(settings.device, backend_options(settings)),
                        draft_predictor.path);
-    ladders = ladders_for(plan, seen, context_of(*std::ranges::max_element(options.trying, {}, context_of)),
+    ladders = ladders_for(plan, seen, context_of(longest_of(options.trying)),
                           predicts ? draft_predictor.path : "", start ? &*start : nullptr);
     if (!seen.prompt_means.empty()) range = fit_range(seen);
   }

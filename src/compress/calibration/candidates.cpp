@@ -23,9 +23,11 @@ class LadderMaker {
     const int layers = plan_.layer_count();
     const DepthPolicy fitted = fit_depth(seen_);
     std::vector<int> depths;
-    for (int depth = layers - fitted.check_every; depth >= fitted.min_layers && depths.size() < 5;
-         depth -= fitted.check_every)
-      depths.push_back(depth);
+    // In 24ths of the model. A prompt's rows skip the last layer anyway.
+    for (const int part : {2, 3, 4, 6, 9, 12, 18}) {
+      const int depth = layers - std::max(2, layers * part / 24);
+      if (depth >= fitted.min_layers && (depths.empty() || depth < depths.back())) depths.push_back(depth);
+    }
     const auto fixed = [](int depth, bool decode) {
       return Candidate{concat(depth, " layers"),
                        {.depth = DepthPolicy{.min_layers = depth, .max_layers = depth, .decode = decode}}};
@@ -39,7 +41,7 @@ class LadderMaker {
   }
 
   void add_heads() {
-    const std::vector shares{0.25F, 0.5F, 0.75F};
+    const std::vector shares{0.25F, 0.4F, 0.55F, 0.7F, 0.85F};
     add("settled heads", Part::attention, shares, [](float share) {
       return Candidate{"up to " + percent(share), {.heads = HeadPolicy{0.85F, share}}};
     });

@@ -41,6 +41,13 @@ std::string prompt_salt(Policy policy, const Passage& first) {
   return concat(&first, policy_text({policy}));
 }
 
+// The caches' memory is all taken at once, so some must be left for the operations' scratch.
+EngineOptions within_free_memory(const LoadedModel& loaded) {
+  EngineOptions options = loaded.options;
+  options.memory_bytes = std::min(options.memory_bytes, loaded.backend->free_bytes() / 2);
+  return options;
+}
+
 }  // namespace
 
 int32_t context_of(const Passage& passage) {
@@ -48,10 +55,16 @@ int32_t context_of(const Passage& passage) {
   return length - std::min(kMostScored, length / 4);
 }
 
+const Passage& longest_of(std::span<const Passage> passages) {
+  return *std::ranges::max_element(passages, {}, context_of);
+}
+
 Runner::Runner(const EngineOptions& options, const Policy& layout, std::unique_ptr<Backend> backend)
     : loaded_(options, ModelPart::whole, std::move(backend), &layout),
-      batch_(*loaded_.backend, loaded_.description.plan, loaded_.weights, loaded_.options, 0, layout) {
+      batch_(*loaded_.backend, loaded_.description.plan, loaded_.weights, within_free_memory(loaded_), 0,
+             layout) {
   loaded_.info.cache_capacity = batch_.capacity();
+  batch_.reserve_all();
 }
 
 bool Runner::serves(const Policy& policy) const {
@@ -106,7 +119,7 @@ Trial Runner::measure(const Policy& policy, std::span<const Passage> passages) {
   batch_.follow(policy, "");
   const std::string salt = prompt_salt(policy, passages.front());
   const bool timed = first_token_seconds_.contains(salt);
-  const Passage& longest = *std::ranges::max_element(passages, {}, context_of);
+  const Passage& longest = longest_of(passages);
   Mean logprob;
   Mean retrieved;
   std::vector<double> token_seconds;

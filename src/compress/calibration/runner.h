@@ -14,11 +14,12 @@ namespace hysparse::calibration {
 
 // A passage's last tokens are scored, after all the others are read as a prompt.
 int32_t context_of(const Passage& passage);
+const Passage& longest_of(std::span<const Passage> passages);
 
 // A loaded model that runs one request at a time on the caller's thread, under one policy after another.
 class Runner {
  public:
-  // It serves the policies whose FFN weights lie as those of `layout` do.
+  // It serves the policies whose FFN weights lie as those of `layout` do. The options must limit the memory.
   Runner(const EngineOptions& options, const Policy& layout, std::unique_ptr<Backend> backend = nullptr);
 
   const LoadedModel& model() const { return loaded_; }
