@@ -1,6 +1,8 @@
 // Times one product with each sparse format, and with dense weights of the same shape, on random values.
 // Arguments: cpu|cuda|portable OUTPUTS INPUTS ROWS...
 #include <array>
+#include <ctime>
+#include <limits>
 
 #include "base/sparsity.h"
 #include "kernel_bench.h"
@@ -25,19 +27,31 @@ Matrix make_matrix(MatrixShape shape, MatrixFormat values, const Candidate& cand
   return stack_rows(std::vector(shape.rows / kDistinctRows, part), shape);
 }
 
+// The least of five, in the process's own time, which other programs disturb less than the clock.
+double processor_milliseconds(Backend& /*backend*/, const std::function<void()>& call) {
+  std::clock_t least = std::numeric_limits<std::clock_t>::max();
+  for (int round = 0; round < 5; ++round) {
+    const std::clock_t start = std::clock();
+    call();
+    least = std::min(least, std::clock() - start);
+  }
+  return 1000.0 * static_cast<double>(least) / CLOCKS_PER_SEC;
+}
+
 void time_candidate(Backend& backend, const Matrix& matrix, const std::string& name,
                     const std::vector<int>& row_counts) {
   // Enough copies that no cache holds them all.
   constexpr int64_t kRotatedBytes = 128 << 20;
   const int64_t bytes = matrix_bytes(matrix.shape, matrix.format);
-  std::vector<std::unique_ptr<Weight>> weights(std::min<int64_t>(ceil_div(kRotatedBytes, bytes), 24));
+  std::vector<std::unique_ptr<Weight>> weights(ceil_div(kRotatedBytes, bytes));
   for (auto& weight : weights) weight = backend.prepare(matrix, WeightUse::product);
   for (const int rows : row_counts) {
     Inputs inputs(backend);
     const Rows input = inputs.normal(backend.traits().activation_type, rows, matrix.shape.cols);
     const Rows output = inputs.normal(input.type, rows, matrix.shape.rows);
     const auto used = std::span(weights).first(rows <= 64 ? weights.size() : 1);
-    const double ms = milliseconds(backend, [&] {
+    const auto measure = backend.traits().device == Device::cpu ? processor_milliseconds : milliseconds;
+    const double ms = measure(backend, [&] {
       for (const auto& weight : used)
         backend.linear({input, std::array{Product{weight.get(), nullptr, output}}});
     });
@@ -55,7 +69,7 @@ void time_all(const std::vector<std::string>& arguments) {
   std::vector<int> row_counts;
   for (size_t index = 3; index < arguments.size(); ++index) row_counts.push_back(std::stoi(arguments[index]));
   const auto backend = open_backend(arguments[0] == "cpu" ? Device::cpu : Device::cuda,
-                                    {.portable_kernels = arguments[0] == "portable"});
+                                    {.threads = 1, .portable_kernels = arguments[0] == "portable"});
   for (const MatrixFormat values : {MatrixFormat{DType::bf16}, MatrixFormat{DType::int4, 128}}) {
     for (const Candidate& candidate : {Candidate{"dense"},
                                        {"2:4", Sparsity::two_of_four},
