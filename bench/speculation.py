@@ -1,40 +1,48 @@
 """Acceptance and decode rate with and without speculation, for a model with a multi-token-prediction layer.
 
-Prompts are evenly spaced stretches of a text that the model was not trained on.
+Prompts are evenly spaced stretches of a text that the model was not trained on. With no text, the model is a
+config.json and gets random weights: guesses are then wrong, and the speed-up is that of the worst case.
 """
 
 import argparse
 import contextlib
 import json
 import statistics
+import time
 from pathlib import Path
 
 import hysparse
 
 
-def decode(engine, prompts, batch, tokens, temperature):
-    """The replies, their usage, and tokens a second."""
-    outputs, seconds = [], 0
+def decode(engine, prompts, batch, temperature, arguments):
+    """The replies, their usage, and tokens a second from when all of a batch have begun."""
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
+    outputs, tokens, seconds = [], 0, 0
     for first in range(0, len(prompts), batch):
         streams = [
             engine.stream(
                 prompt,
-                max_tokens=tokens,
+                max_tokens=arguments.tokens,
                 ignore_eos=True,
                 sampling=hysparse.Sampling(temperature=temperature, seed=seed),
             )
             for seed, prompt in enumerate(prompts[first : first + batch], first)
         ]
-        outputs += [stream.result() for stream in streams]
-        seconds += max(output.usage.decode_seconds for output in outputs[first:])
+        openings = [[next(part for part in stream if part.tokens)] for stream in streams]
+        for opening, stream in zip(openings, streams, strict=True):
+            opening += filter(None, [stream.poll(0)])
+        start = clock()
+        rests = [list(stream) for stream in streams]
+        seconds += clock() - start
+        tokens += sum(len(part.tokens) for rest in rests for part in rest)
+        outputs += [hysparse.Output.join(opening + rest) for opening, rest in zip(openings, rests, strict=True)]
     replies = [[token.id for token in output.tokens] for output in outputs]
-    return replies, [output.usage for output in outputs], len(prompts) * (tokens - 1) / seconds
+    return replies, [output.usage for output in outputs], tokens / seconds
 
 
 def compare(engines, prompts, batch, temperature, arguments):
     runs = [
-        [decode(engine, prompts, batch, arguments.tokens, temperature) for engine in engines]
-        for _ in range(arguments.repeats)
+        [decode(engine, prompts, batch, temperature, arguments) for engine in engines] for _ in range(arguments.repeats)
     ]
     (plain, _, _), (guessed, usages, _) = runs[-1]
     off, on = (statistics.median(rate for _, _, rate in each) for each in zip(*runs, strict=True))
@@ -53,7 +61,7 @@ def compare(engines, prompts, batch, temperature, arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("text", type=Path)
+    parser.add_argument("text", type=Path, nargs="?")
     parser.add_argument("--context", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--prompts", type=int, default=8)
@@ -62,16 +70,20 @@ def main():
     parser.add_argument("--temperature", type=float, nargs="+", default=[0, 0.8])
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--threads", type=int)
+    parser.add_argument("--quantize", default="none")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with --threads 1")
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
+        options = {name: getattr(arguments, name) for name in ("dtype", "threads", "quantize")}
+        options["random_weights"] = arguments.text is None
         engines = [
-            stack.enter_context(
-                hysparse.Engine(arguments.model, dtype=arguments.dtype, threads=arguments.threads, speculation=each)
-            )
-            for each in ("off", "on")
+            stack.enter_context(hysparse.Engine(arguments.model, speculation=each, **options)) for each in ("off", "on")
         ]
         print(engines[0].info.device_name)
-        ids = engines[0].tokenizer.encode(arguments.text.read_text(encoding="utf-8"))
+        if arguments.text:
+            ids = engines[0].tokenizer.encode(arguments.text.read_text(encoding="utf-8"))
+        else:
+            ids = range(engines[0].info.vocab_size)
         for batch in arguments.batch:
             count = max(batch, arguments.prompts)
             starts = [(len(ids) - arguments.context) * index // count for index in range(count)]
