@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -13,11 +12,7 @@
 
 namespace hysparse {
 
-// Set by clock=processor. With one thread on the CPU, that keeps other programs' work out of the times.
-inline bool counts_processor_time = false;
-
 inline double now() {
-  if (counts_processor_time) return static_cast<double>(std::clock()) / CLOCKS_PER_SEC;
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
@@ -52,8 +47,6 @@ inline void set(EngineOptions& options, const std::string& key, const std::strin
     options.rope_scaling = value;
   else if (key == "threads")
     options.threads = std::stoi(value);
-  else if (key == "clock")
-    counts_processor_time = choose<int>(value, {"wall", "processor"}) == 1;
   else if (key == "chunk")
     options.chunk_size = std::stoi(value);
   else
@@ -113,15 +106,14 @@ class EngineDriver {
     for (Generation& generation : generations) await_tokens(generation, kWarmUp);
     // Once all are decoding, every step gives each of them one token.
     const Usage before = generations.back().next().usage;
-    const double started = now();
     Usage after = before;
     while (after.completion_tokens < before.completion_tokens + steps)
       after = generations.back().next().usage;
-    const double seconds =
-        counts_processor_time ? now() - started : after.decode_seconds - before.decode_seconds;
     const auto running = static_cast<double>(engine_.stats().running);
     stop(generations);
-    return {seconds / static_cast<double>(after.completion_tokens - before.completion_tokens), running};
+    return {(after.decode_seconds - before.decode_seconds) /
+                static_cast<double>(after.completion_tokens - before.completion_tokens),
+            running};
   }
 
  private:
