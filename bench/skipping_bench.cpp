@@ -18,7 +18,6 @@
 //   none                 nothing, once more, to show the noise
 // `yield` is the share of the time saved over the share of the FLOPs (prefill) or bytes (decode) saved.
 #include <malloc.h>
-#include <unistd.h>
 
 #include <cstdio>
 #include <map>
@@ -164,19 +163,9 @@ class Comparison {
 }  // namespace hysparse
 
 int main(int argc, char** argv) {
-  namespace fs = std::filesystem;
-  const fs::path folder = fs::temp_directory_path() / ("skipping_bench-" + std::to_string(getpid()));
-  int status = 0;
-  try {
+  return hysparse::with_policy_folder([&](const std::filesystem::path& folder) {
     if (argc < 3)
       throw std::invalid_argument("usage: skipping_bench MODEL [SETTING=VALUE]... WORK... METHOD...");
-    fs::create_directory(folder);
     hysparse::Comparison({argv + 1, argv + argc}).run(folder);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
-    status = 1;
-  }
-  std::error_code ignored;
-  fs::remove_all(folder, ignored);
-  return status;
+  });
 }

@@ -1,7 +1,10 @@
 // Policies that skip a stated share of a model's work, whatever its weights, and what they save.
 #pragma once
 
+#include <unistd.h>
+
 #include <cmath>
+#include <cstdio>
 #include <filesystem>
 #include <fstream>
 #include <numeric>
@@ -97,7 +100,7 @@ class StatedPolicies {
     for (int depth = 0; depth < std::min<int64_t>(layers, std::ssize(depths)); ++depth)
       left_out += depths[depth] * (layers - depth);
     return static_cast<double>(left_out) /
-           static_cast<double>(std::accumulate(depths.begin(), depths.end(), int64_t{1}));
+           static_cast<double>(std::max<int64_t>(1, std::reduce(depths.begin(), depths.end())));
   }
 
   EngineOptions with_policy(const std::string& text) const {
@@ -203,5 +206,23 @@ class StatedPolicies {
   LayerPlan layer_;
   CachePlan cache_;
 };
+
+// Calls run(folder) with a temporary folder, and returns the program's exit status.
+template <typename Run>
+int with_policy_folder(Run run) {
+  namespace fs = std::filesystem;
+  const fs::path folder = fs::temp_directory_path() / ("skipping_bench-" + std::to_string(getpid()));
+  int status = 0;
+  try {
+    fs::create_directory(folder);
+    run(folder);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "error: %s\n", error.what());
+    status = 1;
+  }
+  std::error_code ignored;
+  fs::remove_all(folder, ignored);
+  return status;
+}
 
 }  // namespace hysparse
