@@ -49,6 +49,8 @@ const std::vector<Case> kCases{
     {"128 full 8k x 8k", Kind::full, kQwen3, 1 << 13, 1 << 13},
     {"128 entropy 8k x 8k", Kind::entropy, kQwen3, 1 << 13, 1 << 13},
     {"128 frozen 8k x 8k", Kind::frozen, kQwen3, 1 << 13, 1 << 13},
+    {"128 full 1 x 32k", Kind::full, kQwen3, 1, 1 << 15},
+    {"128 frozen 1 x 32k", Kind::frozen, kQwen3, 1, 1 << 15},
     {"128 frozen 1 x 128k", Kind::frozen, kQwen3, 1, 1 << 17},
     {"128 full 1 x 128k", Kind::full, kQwen3, 1, 1 << 17},
     {"128 select 1 x 128k", Kind::select, kQwen3, 1, 1 << 17},

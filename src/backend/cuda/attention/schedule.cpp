@@ -110,11 +110,13 @@ void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
       std::max<int64_t>(1, std::min<int64_t>({kMostPartialBytes / split_bytes, kMostSplits, key_tiles})));
   p.splits = cheapest_splits(tiles, key_tiles, resident, most);
 
-  // The launch cannot know how many heads are frozen, so each head must be able to occupy the GPU alone.
-  constexpr int kShortSplitTiles = 4;
+  // The launch cannot know how many heads are frozen. With twice the splits, half of the heads occupy the
+  // GPU. More splits serve other shares as well, but pay only while they stay long.
   if (p.frozen.recent > 0) {
-    const int filling = resident / (p.row_tiles * p.value_parts);
-    p.splits = std::max(p.splits, std::min({key_tiles / kShortSplitTiles, most, filling}));
+    constexpr int kLeastTiles = 4;
+    constexpr int kAmpleTiles = 32;
+    const int wanted = std::min(std::max(2 * p.splits, key_tiles / kAmpleTiles), key_tiles / kLeastTiles);
+    p.splits = std::max(p.splits, std::min({wanted, most, resident / (p.row_tiles * p.value_parts)}));
   }
 
   // Nor can it know how long each sequence of a batch is. So that one long context among short ones
