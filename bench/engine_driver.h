@@ -58,7 +58,7 @@ class EngineDriver {
  public:
   explicit EngineDriver(const EngineOptions& options) : engine_(options) {}
 
-  const Engine& engine() const { return engine_; }
+  Engine& engine() { return engine_; }
 
   std::vector<Token> fresh(int64_t length) {
     std::vector<Token> tokens(length);
