@@ -53,7 +53,7 @@ def _perplexity(outcomes: Sequence[Outcome]) -> tuple[float | None, tuple[float,
     squares = math.fsum((each.total - loss * each.count) ** 2 for each in outcomes)
     quantile = _STUDENT_T.get(freedom, _Z + 2.37 / freedom + 3.4 / freedom**2)  # within 0.002 of Student's
     reach = quantile * math.sqrt(squares * len(outcomes) / freedom) / tokens
-    return _exp(loss), (_exp(loss - reach), _exp(loss + reach))
+    return _exp(loss), (_exp(max(0, loss - reach)), _exp(loss + reach))
 
 
 def _exp(loss: float) -> float:

@@ -58,4 +58,5 @@ def test_perplexity_weighs_tokens_and_has_students_interval():
     # Losses of 1 to 6 have a standard error of 0.76376, and Student's quantile for them is 2.5706.
     row = summarize("", 8, [(None, Outcome(7 * loss, 7, 8)) for loss in range(1, 7)])
     assert [math.log(end) for end in row.interval] == pytest.approx([3.5 - 1.9633, 3.5 + 1.9633], abs=0.002)
+    assert summarize("", 8, [(None, Outcome(1, 1, 2)), (None, Outcome(9, 1, 2))]).interval[0] == 1
     assert summarize("", 8, [(None, Outcome(0, 0, 8))]).value is None
