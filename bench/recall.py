@@ -45,7 +45,7 @@ def find_mistakes(engine: Engine, kind: str, length: int, questions: int, seed: 
 def recall(
     options: EngineOptions,
     context: Annotated[str, typer.Option(help="Lengths of text, such as 2k,1M.")] = "2k,32k",
-    kinds: Annotated[str, typer.Option(help="Kinds of question.")] = ",".join(KINDS),
+    kinds: Annotated[str, typer.Option(help=f"Kinds of question, of {','.join(KINDS)}.")] = "plain",
     questions: Annotated[int, typer.Option(min=1, help="For each length and kind.")] = 48,
     show_mistakes: bool = False,
     seed: int = 0,
