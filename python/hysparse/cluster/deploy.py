@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import re
+import socket
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
 from ray import serve
@@ -24,6 +26,7 @@ from hysparse.error import Error
 from hysparse.options import EngineOptions
 from hysparse.text.tokenizer import Tokenizer
 
+_KNOCK_SECONDS = 10
 _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 
 
@@ -36,6 +39,7 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
     folder = locate(replace(options, random_weights=True) if cluster.address else options)
     _native.estimate_cost(options.to_native(folder), 1)  # refuses a broken model before Ray starts
     tokenizer = Tokenizer(folder)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)  # Serve resets levels
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         _connect(cluster)
@@ -46,7 +50,7 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
         try:
             replicas = serve.run(_application(shared, cluster, resources), name=name, route_prefix=None)
         except RuntimeError as error:
-            raise Error(f"a worker did not start: {_cause(error)}", "device") from None
+            raise Error(f"a worker did not start: {_cause(name) or error}", "device") from None
         prefill = serve.get_deployment_handle(PrefillWorker.__name__, name) if cluster.prefill_workers else None
         yield ClusterRunner(replicas, prefill, tokenizer, options)
 
@@ -55,9 +59,20 @@ def _connect(cluster: ClusterOptions) -> None:
     if cluster.address is None:
         return start_local_ray(cluster.workers)
     try:
+        _knock(cluster.address)
         ray.init(cluster.address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise Error(f"cannot join Ray at {cluster.address}: {_cause(error)}") from None
+    except (OSError, ValueError, RuntimeError) as error:
+        raise Error(f"cannot join Ray at {cluster.address}: {error}") from None
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a closed port for minutes."""
+    if address == "auto":
+        return
+    parts = urlsplit(f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise ValueError("an address is HOST:PORT, or auto")
+    socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
 
 
 def _with_whole_paths(options: EngineOptions) -> EngineOptions:
@@ -108,6 +123,10 @@ def _application(options: EngineOptions, cluster: ClusterOptions, resources: dic
     return replicas.bind(options, prefill, cluster.prefill_workers)
 
 
-def _cause(error: Exception) -> str:
-    """Ray's messages hold a worker's whole traceback."""
-    return re.sub(r"^hysparse\.error\.Error: ", "", str(error).strip().rpartition("\n")[2])
+def _cause(name: str) -> str:
+    """The last line of the traceback that Ray keeps for a deployment that failed."""
+    application = serve.status().applications.get(name)
+    for deployment in application.deployments.values() if application else ():
+        if found := re.findall(r"^[\w.]*Error: (.*)", deployment.message, re.MULTILINE):
+            return str(found[-1])
+    return ""

@@ -10,6 +10,8 @@ from hysparse.cluster.placements import Placements
 class ContextRouter(RequestRouter):
     """Expects a request's first argument to be its `Route`."""
 
+    queue_len_response_deadline_s = 1  # a busy replica is slow to answer a probe
+
     def initialize_state(self, **_: Any) -> None:
         self._placements: Placements[ReplicaID] = Placements()
 

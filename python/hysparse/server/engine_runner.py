@@ -74,10 +74,15 @@ class EngineRunner:
             if self._supplier:
                 cleanup.callback(asyncio.create_task(self._supplier(job.stream, order.prompt)).cancel)
             yield []
-            while (news := await inbox.get()) is not None:
-                if isinstance(news, ApiError):
-                    raise news
-                yield news
+            end: list[Event] | ApiError | None = []
+            while isinstance(end, list):
+                # Whatever has piled up goes in one piece, so that a slow reader catches up.
+                pile = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+                end = pile[-1]
+                if events := [event for news in pile if isinstance(news, list) for event in news]:
+                    yield events
+        if end is not None:
+            raise end
         self._watch_drift()
 
     def readings(self) -> Readings:

@@ -6,6 +6,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from scripted_model import IDS, reciting
 from server_process import ask
 
@@ -28,7 +29,7 @@ def schema_format(schema):
 @pytest.fixture(params=["whole", "streamed"])
 def chat(request, scripted):
     def streamed(messages, **fields):
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in scripted.chat(messages, stream=True, stream_options={"include_usage": True}, **fields):
             state.handle_chunk(chunk)
         assert chunk.choices == [] and chunk.usage

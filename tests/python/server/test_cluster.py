@@ -4,6 +4,7 @@ import ipaddress
 import re
 import shutil
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -40,23 +41,28 @@ def default(model):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
         wait_until(lambda: not any(map(alive, processes)))
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="module")
-def scripted(default, tmp_path_factory):
-    """The model that recites, which allows no pieces."""
-    folder = write_model(tmp_path_factory.mktemp("scripted"), TEMPLATES["hermes"])
-    options = ["--replicas", 2, "--prefill-workers", 1, "--ray-address", re.search(r"Ray: (\S+)", default.log)[1]]
+def joining(default):
+    """The options of a server that joins the Ray of `default`."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # that Ray is on loopback
-        with Server(folder, "--model", folder, "--memory", "64MB", *options) as server:
-            yield server
-            processes = workers(server, "Replica", default) + workers(server, "PrefillWorker", default)
-            server.process.send_signal(signal.SIGTERM)
-            assert server.process.wait(60) == 0
-            wait_until(lambda: not any(map(alive, processes)))
-            assert len(processes) == 3 and "Traceback" not in server.log
+        yield ["--ray-address", re.search(r"Ray: (\S+)", default.log)[1]]
+
+
+@pytest.fixture(scope="module")
+def scripted(default, joining, tmp_path_factory):
+    """The model that recites, which allows no pieces."""
+    folder = write_model(tmp_path_factory.mktemp("scripted"), TEMPLATES["hermes"])
+    options = ["--replicas", 2, "--prefill-workers", 1, "--memory", "64MB", *joining]
+    with Server(folder, "--model", folder, *options) as server:
+        yield server
+        processes = workers(server, "Replica", default) + workers(server, "PrefillWorker", default)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
+        wait_until(lambda: not any(map(alive, processes)))
+        assert len(processes) == 3 and "Traceback" not in server.log
 
 
 def alive(process):
@@ -110,6 +116,24 @@ def test_a_model_without_pieces_is_prefilled_whole(scripted):
     before = scripted.metric("received_tokens")
     usage = scripted.complete(document(0, 3000), max_tokens=1).usage
     assert scripted.metric("received_tokens") - before == usage.prompt_tokens
+
+
+def refusal(folder, *options):
+    server = Server(folder, *options)
+    assert server.process.wait(300) == 1
+    return server.log.splitlines()[-1]
+
+
+def test_a_closed_port_is_refused(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        line = refusal(tmp_path, "--ray-address", f"127.0.0.1:{closed.getsockname()[1]}")
+    assert line.startswith("hysparse: cannot join Ray") and "refused" in line
+
+
+def test_a_worker_that_cannot_start_says_why(joining, tmp_path):
+    line = refusal(tmp_path, *joining, "--memory", 1)
+    assert line.startswith("hysparse: a worker did not start: out of memory")
 
 
 def test_ray_stays_on_this_machine(default):
