@@ -7,7 +7,7 @@
 namespace hysparse {
 namespace {
 
-constexpr int kMostLayers = 1024;
+constexpr int kMostPolicyLayers = 1024;
 constexpr int kMostPolicyTokens = 1 << 20;
 constexpr double kLargestSetting = 1e9;
 
@@ -45,7 +45,8 @@ std::vector<float> for_each_layer(const Json& value, double least, double most) 
 
 std::vector<int> indices_in(const Json& list) {
   std::vector<int> indices;
-  for (const Json& item : list.items()) indices.push_back(static_cast<int>(item.integer(0, kMostLayers)));
+  for (const Json& item : list.items())
+    indices.push_back(static_cast<int>(item.integer(0, kMostPolicyLayers)));
   return indices;
 }
 
@@ -72,10 +73,10 @@ std::optional<DepthPolicy> read_depth(const Json& root) {
   const Json exits = root["exit_criteria"];
   allow_only(exits, {"mutual_information_gain", "check_every", "last_tokens", "decode", "estimates"});
   DepthPolicy depth{.least_gain = 0.02F};
-  take(root["max_layers"], depth.max_layers, 1, kMostLayers);
-  take(root["min_layers"], depth.min_layers, 1, depth.max_layers > 0 ? depth.max_layers : kMostLayers);
+  take(root["max_layers"], depth.max_layers, 1, kMostPolicyLayers);
+  take(root["min_layers"], depth.min_layers, 1, depth.max_layers > 0 ? depth.max_layers : kMostPolicyLayers);
   take(exits["mutual_information_gain"], depth.least_gain, 0, kLargestSetting);
-  take(exits["check_every"], depth.check_every, 1, kMostLayers);
+  take(exits["check_every"], depth.check_every, 1, kMostPolicyLayers);
   take(exits["last_tokens"], depth.last_tokens, 1, kMostPolicyTokens);
   depth.decode = exits["decode"].flag_or(false);
   depth.estimates = by_layer(exits["estimates"], [](const Json& list) {
@@ -154,8 +155,8 @@ void read_fallback(const Json& section, Policy& policy) {
     const float least = number_within(ends[0], 0, kLargestSetting);
     return Interval{least, number_within(ends[1], ends[0].number(), kLargestSetting)};
   };
-  policy.range = {static_cast<int>(section["layer"].integer(0, kMostLayers)), interval(section["entropy"]),
-                  interval(section["change"])};
+  policy.range = {static_cast<int>(section["layer"].integer(0, kMostPolicyLayers)),
+                  interval(section["entropy"]), interval(section["change"])};
 }
 
 }  // namespace
@@ -181,7 +182,7 @@ PolicyFile read_policy(const std::filesystem::path& path) {
 
   if (const Json model = root["model"]) {
     allow_only(model, {"name", "layers", "fingerprint"});
-    file.model = {model["name"].text_or(""), model["layers"].size(kMostLayers),
+    file.model = {model["name"].text_or(""), model["layers"].size(kMostPolicyLayers),
                   model["fingerprint"].text_or("")};
   }
   return file;
