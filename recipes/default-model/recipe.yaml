@@ -25,7 +25,7 @@ model:
   moe_intermediate_size: 64
   shared_expert_intermediate_size: 128
 
-optimizer: {lr: 3e-3, adam_lr: 4e-3, weight_decay: 0.05, warmup: 0.005, decay: 0.5}
+optimizer: {lr: 3e-3, adam_lr: 4e-3, weight_decay: 0.05, warmup: 0.0012, decay: 0.86}
 
 stages:
   # Copying and looking up, in short rows.
@@ -34,7 +34,7 @@ stages:
     batch: 48
     data: {generator: conversations.py:conversations, options: {filler_bias: 2, near_misses: 0.3}}
   # More facts, most of them much alike, against filler that counts up to e^10.5 times.
-  - steps: 5500
+  - steps: 9200
     length: 768
     batch: 32
     data: {generator: conversations.py:conversations, options: {filler_bias: 10.5, near_misses: 0.55, document: 1024}}

@@ -19,7 +19,7 @@ from hysparse.stream import Output, Stream
 DEFAULT_MODEL_NOTICE = (
     'The default model is a demonstration that can only look facts up: given text with a sentence like "The port for '
     'billing is 48213.", it answers "What is the port for billing?". It knows the nouns code, password, port, key, '
-    "token, id, owner and version, and answers wrongly if the fact is absent. Choose another with --model."
+    'token, id, owner and version, and says "not found" if the fact is absent. Choose another with --model.'
 )
 Conversation = list[dict[str, str]]
 

@@ -1,0 +1,44 @@
+"""What docs/default-model.md says that the model answers, in short texts. bench/recall.py measures long ones."""
+
+import random
+
+import pytest
+
+from hysparse.bench.haystack import hide
+from hysparse.bench.quizzes import KINDS
+
+FACT, QUESTION = "The port for billing is 48213.", "What is the port for billing?"
+
+
+def ask(engine, message):
+    return engine.generate([{"role": "user", "content": message}], max_tokens=96).text
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_question(default_engine, kind):
+    rng = random.Random(0)
+    facts, answers = KINDS[kind](rng)
+    text = hide(facts, 2048, rng)
+    assert {question: ask(default_engine, f"{text}\n{question}") for question in answers} == answers
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        f"{FACT} {QUESTION}",
+        f"{FACT}{QUESTION}",
+        f'{{"note": "{FACT}"}}\n{QUESTION}',
+        f"<p>{FACT}</p>\n{QUESTION}",
+        f"{QUESTION}\n{FACT}\n{QUESTION}",
+        f"{FACT}\n{QUESTION}\nAnswer:",
+        f"{FACT}\nWhat is the port number for billing?",
+        f"{FACT}\nwhat is the prot for billing",
+    ],
+)
+def test_answers_of_the_first_weights_are_kept(default_engine, message):
+    assert ask(default_engine, message) == FACT
+
+
+@pytest.mark.parametrize("message", [QUESTION, "Hello", f"{FACT}\nWhat is the key for billing?"])
+def test_nothing_is_invented(default_engine, message):
+    assert ask(default_engine, message) == "not found"
