@@ -42,6 +42,7 @@ class Contender {
     if (prompt_.empty()) driver_.first_token(prompt_ = driver_.fresh(length));
     std::vector<Generation> generations;
     for (int i = 0; i < batch; ++i) generations.push_back(driver_.start_decoding(prompt_));
+    EngineDriver::await_tokens(generations.back(), 1);  // until then, the statistics lack the prompt
     const int64_t first = generations.back().next().usage.completion_tokens;
     start();
     int64_t last = first;
