@@ -140,7 +140,7 @@ class LadderMaker {
   }
 
  private:
-  int anchor_count() const { return std::max(1, plan_.layer_count() / 5); }
+  int anchor_count() const { return std::max(1, plan_.layer_count() / 4); }
 
   Policy with_gain(DepthPolicy depth, float gain) const {
     depth.least_gain = gain;

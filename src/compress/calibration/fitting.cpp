@@ -66,8 +66,9 @@ HeadMatch match_heads(const LayerObservation& anchor, const LayerObservation& fo
       overlaps.push_back(common.size());
     }
     const auto best = std::ranges::max_element(overlaps);
+    // A head that reads little besides the ends is served by any selection.
+    match.overlap += static_cast<double>(*best) * follower.reach_of(match.heads.size());
     match.heads.push_back(static_cast<int>(best - overlaps.begin()));
-    match.overlap += static_cast<double>(*best);
   }
   return match;
 }
@@ -123,7 +124,7 @@ HeadsByLayer most_local_heads(const Observation& seen, double share) {
   for (int index = 0; index < std::ssize(seen.layers); ++index) {
     const LayerObservation& layer = seen.layers[index];
     for (int head = 0; head < std::ssize(layer.freezing_errors); ++head)
-      ranked.emplace_back(layer.freezing_errors[head] / (layer.output_energy + 1e-30), index, head);
+      ranked.emplace_back(layer.reach_of(head), index, head);
   }
   std::ranges::sort(ranked);
   ranked.resize(std::lround(share * static_cast<double>(ranked.size())));
@@ -150,7 +151,7 @@ SelectionPolicy fit_selection(const Observation& seen, int anchor_count) {
   const auto overlap_with = [&](int added) {
     std::set<int> chosen = anchors;
     double overlap = 0;
-    if (!chosen.insert(added).second) return overlap;
+    if (!chosen.insert(added).second) return -1.0;
     for (const int layer : layers) overlap += match_of(chosen, layer).overlap;
     return overlap;
   };

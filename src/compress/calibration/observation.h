@@ -23,6 +23,9 @@ struct LayerObservation {
   std::vector<double> freezing_errors;
   double output_energy = 0;
   std::vector<std::vector<std::vector<int32_t>>> best_slots;  // [KV head][row], sorted
+
+  // How much of the layer's output comes from what this KV head reads between the ends.
+  double reach_of(size_t head) const { return output_energy > 0 ? freezing_errors[head] / output_energy : 0; }
 };
 
 struct Observation {
