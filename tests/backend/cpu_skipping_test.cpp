@@ -1,5 +1,5 @@
 // The seams of the cpu back end's skipping: blocks of rows, ties, and its features together.
-#include <cmath>
+#include <algorithm>
 
 #include "base/fail.h"
 #include "support/attention_rig.h"
@@ -57,33 +57,6 @@ TEST_P(CpuSkipping, WeightsByNeuronGiveThePlainResultBitForBit) {
       };
       EXPECT_EQ(run(WeightUse::gate_up_by_neuron, WeightUse::down_by_neuron),
                 run(WeightUse::gate_up, WeightUse::product));
-    }
-  }
-}
-
-// A product that was masked afterwards would let the NaNs through.
-TEST_P(CpuSkipping, SkippedNeuronsWeightsTakeNoPart) {
-  constexpr int kHidden = 40, kWidth = 96;
-  for (const int group : {1, 16}) {
-    for (const int rows : {1, 30}) {
-      Rig rig(backend(), backend().traits());
-      Floats gate_up = rig.normal(2 * kWidth * kHidden);
-      Floats down = rig.normal(kHidden * kWidth);
-      for (int neuron = 0; neuron < kWidth; ++neuron) {
-        for (int at = 0; neuron / group % 2 == 1 && at < kHidden; ++at) {
-          gate_up[neuron * kHidden + at] = 0;
-          gate_up[(kWidth + neuron) * kHidden + at] = down[at * kWidth + neuron] = NAN;
-        }
-      }
-      const auto first =
-          rig->prepare(encode_matrix(gate_up, {2 * kWidth, kHidden}, {}), WeightUse::gate_up_by_neuron);
-      const auto second = rig->prepare(encode_matrix(down, {kHidden, kWidth}, {}), WeightUse::down_by_neuron);
-      const FeedForward op{.input = rig.input(rows, kHidden, 0.1F),
-                           .dense = {first.get(), second.get()},
-                           .output = rig.output(rows, kHidden),
-                           .skipping = {group, kAnyScore, kWidth / 2 / group}};
-      rig->feed_forward(op);
-      for (const float value : rig.get(op.output)) ASSERT_TRUE(std::isfinite(value)) << group << ", " << rows;
     }
   }
 }

@@ -149,9 +149,11 @@ TEST_P(FewerNeuronsOnGpu, LargeSizes) {
 }
 
 // A product that was masked afterwards would let the NaNs through.
-TEST_P(FewerNeuronsOnGpu, SkippedWeightsTakeNoPart) {
+TEST_P(FewerNeurons, SkippedWeightsTakeNoPart) {
   constexpr int kHidden = 64, kWidth = 96;
-  for (const int group : {1, 16}) {
+  // The cpu back end has other kernels for many rows.
+  const int many = GetParam().device == Device::cpu ? 30 : 8;
+  for (const auto& [group, rows] : {std::pair{1, 8}, {16, 8}, {1, many}, {16, many}}) {
     Rig rig(backend(), backend().traits());
     Floats gate_up = rig.normal(2 * kWidth * kHidden);
     Floats down = rig.normal(kHidden * kWidth);
@@ -164,9 +166,9 @@ TEST_P(FewerNeuronsOnGpu, SkippedWeightsTakeNoPart) {
     const auto first =
         rig->prepare(encode_matrix(gate_up, {2 * kWidth, kHidden}, {}), WeightUse::gate_up_by_neuron);
     const auto second = rig->prepare(encode_matrix(down, {kHidden, kWidth}, {}), WeightUse::down_by_neuron);
-    const FeedForward op{.input = rig.input(8, kHidden, 0.1F),
+    const FeedForward op{.input = rig.input(rows, kHidden, 0.1F),
                          .dense = {first.get(), second.get()},
-                         .output = rig.output(8, kHidden),
+                         .output = rig.output(rows, kHidden),
                          .skipping = {group, kAnyScore, kWidth / 2 / group}};
     rig->feed_forward(op);
     for (const float value : rig.get(op.output)) ASSERT_TRUE(std::isfinite(value)) << group;
