@@ -64,7 +64,7 @@ class Bench : EngineDriver {
       prompts.push_back(shared ? prompts.front() : fresh(length));
       if (!shared) first_token(prompts.back());
     }
-    const auto [step, running] = decode_together(prompts, 64);
+    const auto [step, running, depths] = decode_together(prompts, 64);
     const Cost cost = estimate_cost(options_, length).model;
     std::map<std::string, double> figures{
         {"step_ms", step * 1e3}, {"tokens_per_s", running / step}, {"running", running}};

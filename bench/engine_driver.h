@@ -94,9 +94,17 @@ class EngineDriver {
     for (Generation& generation : generations) generation.wait();
   }
 
+  // How many more tokens went through each number of layers.
+  std::vector<int64_t> depths_since(const std::vector<int64_t>& before) const {
+    std::vector<int64_t> depths = engine_.stats().skipping.depths;
+    for (size_t depth = 0; depth < before.size(); ++depth) depths[depth] -= before[depth];
+    return depths;
+  }
+
   struct Decoding {
     double step_seconds = 0;
     double running = 0;
+    std::vector<int64_t> depths;  // of the timed tokens
   };
 
   Decoding decode_together(const std::vector<std::vector<Token>>& prompts, int64_t steps) {
@@ -106,6 +114,7 @@ class EngineDriver {
     for (Generation& generation : generations) await_tokens(generation, kWarmUp);
     // Once all are decoding, every step gives each of them one token.
     const Usage before = generations.back().next().usage;
+    const std::vector<int64_t> depths = engine_.stats().skipping.depths;
     Usage after = before;
     while (after.completion_tokens < before.completion_tokens + steps)
       after = generations.back().next().usage;
@@ -113,7 +122,7 @@ class EngineDriver {
     stop(generations);
     return {(after.decode_seconds - before.decode_seconds) /
                 static_cast<double>(after.completion_tokens - before.completion_tokens),
-            running};
+            running, depths_since(depths)};
   }
 
  private:

@@ -3,9 +3,9 @@
 //
 //   skipping_bench MODEL [SETTING=VALUE]... WORK... METHOD...
 //
-// MODEL and the settings are engine_bench's, with steps=N of decoding (64) and repeats=N of prefill (3).
+// MODEL and the settings are engine_bench's, with steps=N of decoding (64) and the best of repeats=N (3).
 // Works, with N tokens:
-//   prefill:N            the median time to the first token
+//   prefill:N            the time to the first token
 //   decode:N[:B]         a step of B different contexts
 // Methods, which skip the share S:
 //   fixed:S              of the layers
@@ -126,15 +126,17 @@ class Comparison {
     // Decoding then finds its contexts cached, and prefill its kernels loaded.
     std::vector<std::vector<Token>> prompts;
     for (int i = 0; i < work.count; ++i) driver.first_token(prompts.emplace_back(driver.fresh(work.length)));
-    const std::vector<int64_t> before = driver.engine().stats().skipping.depths;
-    std::vector<double> times;
-    if (work.decodes) times.push_back(driver.decode_together(prompts, steps_).step_seconds);
-    while (!work.decodes && std::ssize(times) < repeats_)
-      times.push_back(driver.first_token(driver.fresh(work.length)));
-    std::ranges::sort(times);
-    Measurement measured{times[times.size() / 2], driver.engine().stats().skipping.depths};
-    for (size_t depth = 0; depth < before.size(); ++depth) measured.depths[depth] -= before[depth];
-    return measured;
+    std::vector<Measurement> repeats;
+    while (std::ssize(repeats) < repeats_) {
+      if (work.decodes) {
+        const EngineDriver::Decoding decoding = driver.decode_together(prompts, steps_);
+        repeats.push_back({decoding.step_seconds, decoding.depths});
+      } else {
+        const std::vector<int64_t> before = driver.engine().stats().skipping.depths;
+        repeats.push_back({driver.first_token(driver.fresh(work.length)), driver.depths_since(before)});
+      }
+    }
+    return std::ranges::min(repeats, {}, &Measurement::seconds);
   }
 
   static void print(const std::string& method, const Work& work, const Measurement& measured,

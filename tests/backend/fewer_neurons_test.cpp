@@ -142,6 +142,8 @@ TEST_P(FewerNeuronsOnGpu, LargeSizes) {
                                 {2, 128, 12288, 1, 0.3F, 12000, 32},
                                 {3, 128, 12288, 16, kAnyScore, 500},
                                 {2, 4224, 384, 1, kAnyScore, 200},
+                                {1, 4224, 384, 16, kAnyScore, 9, 16},
+                                {1, 1056, 4096, 1, 0.2F, 4000, 16},
                                 {2100, 32, 32, 1, 0.3F, 16},
                                 {2100, 32, 32, 1, 0, 0}}) {
     expect_same_neurons(test, {{DType::bf16}, {DType::int4, 128}});
@@ -153,7 +155,7 @@ TEST_P(FewerNeurons, SkippedWeightsTakeNoPart) {
   constexpr int kHidden = 64, kWidth = 96;
   // The cpu back end has other kernels for many rows.
   const int many = GetParam().device == Device::cpu ? 30 : 8;
-  for (const auto& [group, rows] : {std::pair{1, 8}, {16, 8}, {1, many}, {16, many}}) {
+  for (const auto& [group, rows] : {std::pair{1, 1}, {16, 1}, {1, many}, {16, many}}) {
     Rig rig(backend(), backend().traits());
     Floats gate_up = rig.normal(2 * kWidth * kHidden);
     Floats down = rig.normal(kHidden * kWidth);
@@ -176,7 +178,7 @@ TEST_P(FewerNeurons, SkippedWeightsTakeNoPart) {
 }
 
 TEST_P(FewerNeuronsOnGpu, AReplayedStepChoosesAfresh) {
-  for (const int rows : {2, 40}) {
+  for (const int rows : {1, 2, 40}) {
     expect_agreement(8, [&](Rig& rig) {
       const FeedForward op{.input = rig.input(rows, 64),
                            .dense = {rig.weight({512, 64}, {DType::bf16}, WeightUse::gate_up_by_neuron),
