@@ -74,7 +74,7 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
     sources[i] = 16 * i < rows ? input_row(product, item.batch.first + 16 * i + team) : 0;
   uint32_t col = first_block * kBlockCols + 8 * member;
   const uint32_t input_target = kept(team * 128 + (member ^ team % 8) * 16);
-  // The first half of a team copies a tile's scales.
+  // Both halves of a team copy the same scales.
   const uint32_t scale_target = kept(ring.kScales + team * kScaleBytes + member % 4 * 16);
   const ScaleCopier scales(weight, min(first_tile + team, last_tile), member % 4);
   ring.emptied().await(ring.round - 1);
@@ -101,7 +101,7 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
           copy_chunk(stage + input_target + 16 * i * 128, addresses[i - first], col < weight.cols);
       }
     }
-    if (has_group_scales<kType>(weight) && member < 4) scales.copy(stage + scale_target, weight, block);
+    if (has_group_scales<kType>(weight)) scales.copy(stage + scale_target, weight, block);
     ring.filled().arrive_after_copies();
     if (attention::elected()) {
       ring.filled().arrive_with_bytes(kWarpTiles * block_bytes(kType));
