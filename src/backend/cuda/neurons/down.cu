@@ -128,6 +128,7 @@ __global__ void __launch_bounds__(32 * kDownWarps, 2)
 // Sixteen lanes add four columns.
 __global__ void add_down_shares(const __grid_constant__ NeuronPass pass, const DownShares shares) {
   constexpr int kLanes = 16;
+  constexpr int kAtOnce = 9;
   const NeuronMatrix& down = pass.down;
   const int elements = pass.input.rows * down.hidden;
   const int at = thread_id() / kLanes * 4;
@@ -136,10 +137,10 @@ __global__ void add_down_shares(const __grid_constant__ NeuronPass pass, const D
     scales = load<4>(static_cast<const float*>(down.scales), at % down.hidden);
   await_inputs();
   Floats<4> sums{};
-  for (int first = threadIdx.x % kLanes; first < shares.count; first += 4 * kLanes) {
-    Floats<4> parts[4] = {};
+  for (int first = threadIdx.x % kLanes; first < shares.count; first += kAtOnce * kLanes) {
+    Floats<4> parts[kAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kAtOnce; ++i) {
       if (first + i * kLanes < shares.count)
         parts[i] = load<4>(shares.sums, int64_t{first + i * kLanes} * elements + at);
     }
@@ -156,11 +157,11 @@ __global__ void add_down_shares(const __grid_constant__ NeuronPass pass, const D
 void project_down_few(Context& context, const NeuronPass& pass) {
   const NeuronMatrix& down = pass.down;
   const int rows = pass.input.rows;
-  const int warps = kDownWarps;
-  const int spans = ceil_div(down.hidden, 8 * warps * lane_cols(down.type));
+  const int blocks = (down.type == DType::bf16 ? 3 : 2) * context.sm_count;
+  const int spans = ceil_div(down.hidden, 8 * kDownWarps * lane_cols(down.type));
   const int at_once = steps_at_once(down.type) * kStepNeurons;
-  const int count = std::max({std::min(2 * context.sm_count / spans, ceil_div(pass.width(), at_once)),
-                              ceil_div(pass.width(), kMostShare)});
+  const int count = std::max(
+      {std::min(blocks / spans, ceil_div(pass.width(), at_once)), ceil_div(pass.width(), kMostShare)});
   const DownShares shares{
       static_cast<float*>(context.workspace(bytes_of(DType::f32, int64_t{count} * rows * down.hidden))),
       count, round_up(4 * ceil_div(pass.width() / 4, count), at_once)};
@@ -170,7 +171,7 @@ void project_down_few(Context& context, const NeuronPass& pass) {
     launch(
         context,
         down.grouped() ? project_down_share<tag(), tag() != DType::bf16> : project_down_share<tag(), false>,
-        {dim3(spans, count), 32 * warps, shared_bytes}, pass, shares);
+        {dim3(spans, count), 32 * kDownWarps, shared_bytes}, pass, shares);
   });
   // The hidden size is a multiple of 32, so every thread has work.
   launch(context, add_down_shares, grid_for(4 * rows * down.hidden, 128), pass, shares);

@@ -9,7 +9,7 @@
 namespace hysparse::cuda {
 namespace {
 
-constexpr int kProjectWarps = 8;
+constexpr int kProjectWarps = 4;
 constexpr int kChunksAtOnce = 4;
 
 // One of a lane's two rows of weights.
@@ -76,7 +76,7 @@ __device__ __forceinline__ void stream_rows(const NeuronPass& pass, const LaneRo
 }
 
 template <DType kType, bool kGrouped>
-__global__ void __launch_bounds__(32 * kProjectWarps, 3)
+__global__ void __launch_bounds__(32 * kProjectWarps, 6)
     project_tile(const __grid_constant__ NeuronPass pass, Projection projection) {
   extern __shared__ uint32_t kept_words[];
   __shared__ int32_t neurons[kTileRows];
@@ -137,11 +137,10 @@ __global__ void __launch_bounds__(32 * kProjectWarps, 3)
 
 void project_few(Context& context, const NeuronPass& pass, Projection projection) {
   const int tiles = ceil_div(pass.width(), projection == Projection::neurons ? kTileRows / 2 : kTileRows);
-  const int warps = projection == Projection::gates ? 4 : 8;
   with_packed_type(pass.up.type, [&](auto tag) {
     launch(context,
            pass.up.grouped() ? project_tile<tag(), tag() != DType::bf16> : project_tile<tag(), false>,
-           {dim3(tiles), 32 * warps, 4 * KeptNeurons::shared_words(pass)}, pass, projection);
+           {dim3(tiles), 32 * kProjectWarps, 4 * KeptNeurons::shared_words(pass)}, pass, projection);
   });
 }
 
