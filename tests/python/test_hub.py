@@ -40,7 +40,8 @@ def test_only_the_files_needed_are_downloaded(model_copy, downloads):
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
         (model_copy / name).touch()
     with Engine("owner/model", device="cpu") as engine:
-        assert engine.generate([{"role": "user", "content": "What is the key for a?"}], max_tokens=3).text == "The"
+        question = "The key for a is 7.\nWhat is the key for a?"
+        assert engine.generate([{"role": "user", "content": question}], max_tokens=3).text == "The"
     assert names(downloads) == needed
 
 

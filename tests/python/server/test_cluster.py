@@ -62,7 +62,10 @@ def scripted(default, joining, tmp_path_factory):
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
         wait_until(lambda: not any(map(alive, processes)))
-        assert len(processes) == 3 and "Traceback" not in server.log
+        assert len(processes) == 3
+        # Ray's controller tells every server about all of them, and another test's is meant to fail.
+        assert "Traceback" not in re.sub(r".*\(ServeController .*", "", server.log)
+        assert not re.search(rf"Exception in .*-{server.url.rpartition(':')[2]}'", server.log)
 
 
 def alive(process):
