@@ -22,7 +22,7 @@ SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
                $(addprefix --config-settings=cmake.define.,HYSPARSE_CUDA=$(CUDA) $(DEFINES))
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 
-.PHONY: all demo test lint test-cpp build-sanitized test-sanitized test-python test-install wheel format tools clean
+.PHONY: all demo test lint test-cpp test-sanitized test-python test-install wheel format tools clean
 .NOTPARALLEL:
 
 all: $(BIN)/pip
@@ -42,8 +42,7 @@ demo: all
 test:
 	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
 	@mkdir -p build-sanitized
-	@{ nice -n 19 $(MAKE) build-sanitized && $(MAKE) test-sanitized JOBS=$$((($(JOBS) + 1) / 2)); } \
-	   > build-sanitized/make.log 2>&1 & \
+	@nice -n 19 $(MAKE) test-sanitized > build-sanitized/make.log 2>&1 & \
 	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; others=$$?; \
 	 wait $$!; sanitized=$$?; \
 	 cat build-sanitized/make.log; \
@@ -69,16 +68,14 @@ test-cpp: tools
 	cmake --build build
 	ctest --test-dir build --output-on-failure --parallel $(JOBS)
 
-build-sanitized:
+test-sanitized:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-sanitized -G Ninja $(addprefix -D,HYSPARSE_SANITIZE=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-sanitized
-
-test-sanitized: build-sanitized
 	ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
 test-python: tools
-	$(BIN)/pytest --quiet
+	$(BIN)/pytest --quiet --durations=10
 
 wheel: all
 	rm -rf dist
