@@ -21,6 +21,9 @@ DEFINES := HYSPARSE_TESTS=ON HYSPARSE_UNITY=$(UNITY) $(CCACHE)
 SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
                $(addprefix --config-settings=cmake.define.,HYSPARSE_CUDA=$(CUDA) $(DEFINES))
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
+# Sanitizers slow the engine's sweeps tenfold, so they see them on one back end. The release tests run them on all.
+SWEEPS := *Properties Checkpoints PagesOfFamilies Speculating
+NOT_SANITIZED := $(foreach suite,$(SWEEPS),On/$(suite).*/reference:On/$(suite).*/cpu_portable:)
 
 .PHONY: all demo test lint test-cpp test-sanitized test-python test-install wheel format tools clean
 .NOTPARALLEL:
@@ -72,7 +75,7 @@ test-sanitized:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-sanitized -G Ninja $(addprefix -D,HYSPARSE_SANITIZE=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-sanitized
-	ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
+	GTEST_FILTER='-$(subst : ,:,$(NOT_SANITIZED))' ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
 test-python: tools
 	$(BIN)/pytest --quiet --durations=10
