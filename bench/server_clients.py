@@ -65,5 +65,5 @@ def serving(command: list[str]) -> Iterator[Server]:
                 time.sleep(0.1)
             yield server
         finally:
-            process.kill()
+            process.terminate()  # so that a cluster takes its Ray along
             process.wait()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hysparse
+from hysparse.cli import main
 from hysparse.options import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
@@ -40,6 +41,22 @@ class Command:
 @pytest.fixture(scope="session")
 def command():
     return Command()
+
+
+@pytest.fixture
+def refusal(monkeypatch, capfd):
+    """As `Command.refusal`, but in this process: for long tables of cases, where starting Python takes all the time."""
+
+    def refuse(*arguments):
+        monkeypatch.setattr(sys, "argv", ["hysparse", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        status, (output, errors) = stopped.value.code, capfd.readouterr()
+        assert status and output == ""
+        (line,) = (errors + status if isinstance(status, str) else errors).splitlines()
+        return line
+
+    return refuse
 
 
 @pytest.fixture(scope="session")

@@ -89,8 +89,8 @@ def test_bench_prints_a_table(command):
         (["quantize", DEFAULT_MODEL, "-o", "out"], "--to"),
     ],
 )
-def test_bad_input_gets_one_line(command, arguments, cause):
-    assert cause in command.refusal(*arguments)
+def test_bad_input_gets_one_line(refusal, arguments, cause):
+    assert cause in refusal(*arguments)
 
 
 def test_the_recall_benchmark_runs(checkout):

@@ -1,5 +1,6 @@
 """`hysparse run`."""
 
+import gzip
 import json
 import os
 import pty
@@ -20,6 +21,12 @@ def test_the_answer_is_alone_on_standard_output(command):
     assert (done.returncode, done.stdout) == (0, FACT + "\n")
     assert "demonstration" in done.stderr
     assert f"Read {len(NOTES.encode()) + 1 + len(QUESTION) + 3} tokens" in done.stderr
+
+
+def test_an_empty_or_compressed_file_gets_a_warning(command, tmp_path):
+    (tmp_path / "log.gz").write_bytes(gzip.compress(NOTES.encode()))
+    done = command("run", "--file", tmp_path / "log.gz", "--file", "-", "--max-tokens", 1, QUESTION)
+    assert done.returncode == 0 and "log.gz has NUL bytes" in done.stderr and "- is empty" in done.stderr
 
 
 def test_json_has_the_documented_fields(command):
@@ -72,9 +79,8 @@ def test_a_cache_folder_serves_the_next_run(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "stdin", "cause"),
+    ("arguments", "text", "cause"),
     [
-        ([], "", "nothing to read"),
         (["--file", "absent.log"], "", "absent.log"),
         (["--file", "/"], "", "directory"),
         (["hi", "--model", "/absent/model"], "", "/absent/model"),
@@ -83,18 +89,24 @@ def test_a_cache_folder_serves_the_next_run(command, tmp_path):
         (["hi", "--memory", "lots"], "", "lots"),
         (["hi", "--temperature", "-1"], "", "temperature"),
         (["hi", "--rope-scaling", "{"], "", "JSON"),
-        (["--tokens", "-"], "[1, 2", "JSON"),
-        (["--tokens", "-"], "[1, true]", "whole numbers"),
-        (["--tokens", "-"], "[1, 264]", "264"),
-        (["--tokens", "-", "hi"], "[1]", "--tokens"),
-        (["--max-context", "64"], "a" * 100, "too long"),
-        (["--max-context", "64k"], "a" * 500_000, "too long"),
-        (["--memory", "10MB"], "a" * 100_000, "memory"),
+        (["--tokens", "input"], "[1, 2", "JSON"),
+        (["--tokens", "input"], "[1, true]", "whole numbers"),
+        (["--tokens", "input"], "[1, 264]", "264"),
+        (["--tokens", "input", "hi"], "[1]", "--tokens"),
+        (["--file", "input", "--max-context", "64"], "a" * 100, "too long"),
+        (["--file", "input", "--max-context", "64k"], "a" * 500_000, "too long"),
+        (["--file", "input", "--memory", "10MB"], "a" * 100_000, "memory"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_input_gets_one_line(command, arguments, stdin, cause):
-    assert cause in command.refusal("run", *arguments, stdin=stdin.encode())
+def test_bad_input_gets_one_line(refusal, monkeypatch, tmp_path, arguments, text, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("input").write_text(text, encoding="utf-8")
+    assert cause in refusal("run", *arguments)
+
+
+def test_empty_standard_input_gets_one_line(command):
+    assert "nothing to read" in command.refusal("run")
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"])

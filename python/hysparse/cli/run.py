@@ -88,9 +88,13 @@ def _read_input(question: str | None, files: list[Path], tokens: Path | None) ->
         if sys.stdin.isatty():
             return None
         files = [Path("-")]
-    message = "\n".join([read_text(path) for path in files] + ([] if question is None else [question]))
+    texts = [read_text(path) for path in files]
+    message = "\n".join(texts + ([] if question is None else [question]))
     if not message:
         raise Error("there is nothing to read: give a question, --file or --tokens")
+    for path, text in zip(files, texts, strict=True):
+        if not text or "\0" in text:  # only a warning: a log can hold NULs after a crash
+            note(f"{path} {'has NUL bytes, so it may be compressed or binary' if text else 'is empty'}")
     return message
 
 

@@ -33,8 +33,6 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 @contextlib.contextmanager
 def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterator[ClusterRunner]:
     """An application of the same `name` that is still running is replaced."""
-    if options.policy and cluster.prefill_workers:
-        raise Error("--policy cannot be combined with --prefill-workers: what it skips depends on the whole request")
     # On another Ray, this process needs only the tokenizer. On its own, it downloads once for all workers.
     folder = locate(replace(options, random_weights=True) if cluster.address else options)
     _native.estimate_cost(options.to_native(folder), 1)  # refuses a broken model before Ray starts

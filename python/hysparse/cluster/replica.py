@@ -10,6 +10,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from hysparse import Engine, EngineOptions
+from hysparse.cluster.heap import keep_freed_blocks
 from hysparse.cluster.local_ray import keep_worker_local
 from hysparse.cluster.placements import Route
 from hysparse.cluster.supplier import PageSupplier
@@ -26,6 +27,7 @@ SPARE_CALLS = 32  # beside those that fill the engine's queue, so that it is the
 class Replica:
     def __init__(self, options: EngineOptions, prefill: DeploymentHandle[Any] | None, prefill_workers: int) -> None:
         keep_worker_local()
+        keep_freed_blocks()
         name = f"replica-{serve.get_replica_context().rank.rank}"  # a replacement takes the rank over
         cache_dir, trace = options.cache_dir, options.trace
         options = replace(

@@ -51,7 +51,7 @@ class PageSupplier:
                 async with contextlib.aclosing(call(self._prefill, _PATIENCE, prompt[: piece.stop], first)) as blocks:
                     async for positions, pages in blocks:
                         if positions:
-                            await loop.run_in_executor(self._threads, stream.supply, positions.start, pages)
+                            await loop.run_in_executor(self._threads, _store, stream, positions.start, pages)
                         self.gauges["received_tokens"] += len(positions)
                         first = positions.stop
             except WorkerLostError:
@@ -65,3 +65,8 @@ class PageSupplier:
             if first == piece.stop:
                 return True
         return False
+
+
+def _store(stream: Stream, first: int, pages: memoryview) -> None:
+    """Copies and checks on one thread, so that the block stays in that core's cache."""
+    stream.supply(first, bytes(pages))

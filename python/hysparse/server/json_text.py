@@ -45,5 +45,5 @@ def _checked(value: Any, depth: int = 1) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, list):
-        return [_checked(item, depth + 1) for item in value]
+        return [item if type(item) is int else _checked(item, depth + 1) for item in value]  # may be a million ids
     return {_checked(key): _checked(item, depth + 1) for key, item in value.items()}

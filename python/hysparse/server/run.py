@@ -65,6 +65,8 @@ def _load(options: EngineOptions, workers: Executor) -> Iterator[Runner]:
 def _deploy(
     options: EngineOptions, cluster: ClusterOptions, listener: socket.socket
 ) -> contextlib.AbstractContextManager[Runner]:
+    if options.policy and cluster.prefill_workers:
+        raise Error("--policy cannot be combined with --prefill-workers: what it skips depends on the whole request")
     try:
         from hysparse.cluster.deploy import deploy
     except ImportError as error:

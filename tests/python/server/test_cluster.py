@@ -22,6 +22,7 @@ from server_process import Server, ask, wait_until
 from test_chat import chat  # noqa: F401
 from test_lifecycle import ENDLESS, document, pending
 from test_messages import count, create  # noqa: F401
+from test_policies import assert_skips_unless_asked, skipping_server
 from test_responses import respond  # noqa: F401
 
 from hysparse.options import DEFAULT_MODEL
@@ -140,6 +141,14 @@ def test_a_closed_port_is_refused(tmp_path):
 def test_a_worker_that_cannot_start_says_why(joining, tmp_path):
     line = refusal(tmp_path, *joining, "--memory", 1)
     assert line.startswith("hysparse: a worker did not start: out of memory")
+
+
+def test_a_replica_follows_a_policy(joining, tmp_path):
+    with skipping_server(tmp_path, *joining, "--memory", "64MB") as server:
+        assert_skips_unless_asked(server, tmp_path)
+        assert server.metric("fallbacks_total", reason="requested") == 1 and server.metric("token_layers_count") > 0
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
 
 
 def test_ray_stays_on_this_machine(default):

@@ -4,6 +4,8 @@ import pytest
 from server_process import Server, ask, reshaped, wait_until
 from test_lifecycle import document
 
+from hysparse import Engine
+
 SHAPE = {"layer_types": ["full_attention"] * 4, "residual_streams": 1}
 # Two layers for every token, and a range that no prompt long enough to be judged is in.
 POLICY = """
@@ -15,23 +17,38 @@ fallback: {layer: 0, change: [50, 60]}
 """
 
 
-@pytest.fixture(scope="module")
-def skipping(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("skipping")
+def skipping_server(folder, *options):
     (folder / "policy.yaml").write_text(POLICY, encoding="utf-8")
-    with Server(folder, *reshaped(folder, **SHAPE), "--policy", folder / "policy.yaml") as server:
+    return Server(folder, *reshaped(folder, **SHAPE), "--policy", folder / "policy.yaml", *options)
+
+
+def assert_skips_unless_asked(server, folder):
+    def served(**extra):
+        reply = server.complete("The port is", max_tokens=4, logprobs=0, extra_body={"ignore_eos": True, **extra})
+        return pytest.approx(reply.choices[0].logprobs.token_logprobs, abs=1e-4)
+
+    def alone(**options):
+        with Engine(str(folder / "model"), device="cpu", random_weights=True, **options) as engine:
+            return [token.logprob for token in engine.generate("The port is", max_tokens=4, ignore_eos=True).tokens]
+
+    skipped, exact = served(), alone()
+    assert alone(policy=folder / "policy.yaml") == skipped and exact != skipped
+    assert exact == served(full_compute=True)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("skipping")
+
+
+@pytest.fixture(scope="module")
+def skipping(folder):
+    with skipping_server(folder) as server:
         yield server
 
 
-def test_full_compute_is_the_exact_model(skipping, tmp_path):
-    def logprobs(server, **extra):
-        reply = server.complete("The port is", max_tokens=4, logprobs=0, extra_body={"ignore_eos": True, **extra})
-        return reply.choices[0].logprobs.token_logprobs
-
-    with Server(tmp_path, *reshaped(tmp_path, **SHAPE)) as plain:
-        exact = pytest.approx(logprobs(plain), abs=1e-4)
-    assert logprobs(skipping) != exact
-    assert logprobs(skipping, full_compute=True) == exact
+def test_full_compute_is_the_exact_model(skipping, folder):
+    assert_skips_unless_asked(skipping, folder)
 
 
 @pytest.mark.parametrize(
