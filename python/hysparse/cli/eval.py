@@ -14,8 +14,8 @@ from hysparse.cli.options import parse_tokens
 from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, note, print_table, progress_bar
 from hysparse.engine import Engine
 from hysparse.error import Error
-from hysparse.evals.cases import Settings
-from hysparse.evals.journal import Journal
+from hysparse.evals.cases import Settings, digest
+from hysparse.evals.journal import Journal, kept_until_finished
 from hysparse.evals.models import LocalModel, Model
 from hysparse.evals.remote import RemoteModel
 from hysparse.evals.results import Row, band_names, length_name
@@ -59,7 +59,7 @@ def eval(
     ] = None,
     parallel: Annotated[int, typer.Option(min=1, max=1024, help="Samples that run at once.")] = 4,
     journal: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Records each sample; a run skips those that are in it.")
+        Path | None, typer.Option(metavar="FILE", help="Keeps each sample for good; a run skips those in it.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw scores by depth and length in this PNG or SVG file.")] = None,
@@ -86,7 +86,7 @@ def eval(
     if plot:
         check_plot(plot)
     check_data(tasks, settings.data)
-    record = Journal(journal)
+    record = Journal(journal) if journal else None
 
     with killed_by_ctrl_c(), contextlib.ExitStack() as stack:
         model: Model
@@ -98,6 +98,9 @@ def eval(
         if "longppl" in tasks:
             exact = Engine(evaluator, device=options.device, threads=options.threads, reuse="off")
             settings = dataclasses.replace(settings, evaluator=LocalModel(stack.enter_context(exact)))
+        if record is None:
+            run = digest(model.identity, tasks, settings.lengths, [path.resolve() for path in settings.data], seed)
+            record = stack.enter_context(kept_until_finished(run, note))
         show, done = stack.enter_context(progress_bar("Scoring")), itertools.count(1)
         rows = run_tasks(tasks, model, settings, record, parallel, lambda: show(next(done), 0))
 

@@ -1,8 +1,11 @@
 """Each sample's outcome on a line of a file, so that a killed run resumes."""
 
+import contextlib
 import dataclasses
 import json
+import os
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hysparse.evals.cases import Case, Outcome
@@ -28,6 +31,9 @@ class Journal:
                 elif line.strip():
                     self._read(line, Record(path, number))
 
+    def __len__(self) -> int:
+        return len(self._outcomes)
+
     def find(self, case: Case) -> Outcome | None:
         return self._outcomes.get(case.key)
 
@@ -47,3 +53,20 @@ class Journal:
             self._outcomes[fields["key"]] = Outcome(*numbers, fields["reply"])
         except (KeyError, TypeError, ValueError, RecursionError):
             raise record.error("not a line of an evaluation's journal, version 1") from None
+
+
+@contextlib.contextmanager
+def kept_until_finished(name: str, note: Callable[[str], None]) -> Iterator[Journal]:
+    """A journal in the user's cache. Only an unfinished run leaves it there, so a finished one is measured afresh."""
+    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hysparse" / "eval" / f"{name}.jsonl"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        journal = Journal(path)
+    except OSError as error:
+        note(f"This run cannot resume without --journal: {error.filename}: {error.strerror}")
+        yield Journal(None)
+        return
+    if len(journal):
+        note(f"Resuming from {path}. Finished samples: {len(journal)}")
+    yield journal
+    path.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hysparse.error import Error
-from hysparse.evals import questions
+from hysparse.evals import questions, ruler_v2
 from hysparse.evals.cases import Case, Settings, question_case
 from hysparse.evals.models import Model
 from hysparse.evals.questions import Question, asked
@@ -16,9 +16,13 @@ from hysparse.text.documents import Record, read_messages, read_records
 _RULER_REPLY_TOKENS = {"vt": 30, "cwe": 120, "fwe": 50, "qa": 32}  # and 128 for needles
 
 
+def _task_name(path: Path) -> str:
+    """RULER writes TASK/validation.jsonl, and RULER-v2 TASK/test.jsonl."""
+    return path.resolve().parent.name if path.stem in ("validation", "test") else path.stem
+
+
 def _ruler(record: Record) -> tuple[str, Question]:
-    # RULER writes TASK/validation.jsonl.
-    name = record.path.resolve().parent.name if record.path.stem in ("validation", "test") else record.path.stem
+    name = _task_name(record.path)
     kind = name.partition("_")[0]
     text, answers = _text(record, "input"), _texts(record, "outputs")
     if not answers:
@@ -33,6 +37,16 @@ def _ruler(record: Record) -> tuple[str, Question]:
         record.fields["token_position_answer"] / record.fields["length"] if placed else None,
         formatted=True,
     )
+
+
+def _ruler_v2(record: Record) -> tuple[str, Question]:
+    name, answer = _task_name(record.path), record.fields.get("expected_answer")
+    if name not in ruler_v2.GRADES:
+        raise Error(f"{record.path} or its folder must have the name of its task: {', '.join(ruler_v2.GRADES)}")
+    answers = [answer] if isinstance(answer, str) else _texts(record, "expected_answer")
+    if not answers:
+        raise record.error('"expected_answer" is empty')
+    return name, Question(asked(_text(record, "question")), answers, ruler_v2.GRADES[name], 2048)
 
 
 def _mrcr(record: Record) -> tuple[str, Question]:
@@ -60,6 +74,7 @@ def _graphwalks(record: Record) -> tuple[str, Question]:
 
 READERS: dict[str, Callable[[Record], tuple[str, Question]]] = {
     "ruler": _ruler,
+    "ruler-v2": _ruler_v2,
     "mrcr": _mrcr,
     "graphwalks": _graphwalks,
 }

@@ -37,7 +37,8 @@ def check_data(tasks: Sequence[str], paths: list[Path]) -> None:
     """Reads every line, so that a bad one is found before any work is done."""
     for task in tasks:
         if not paths and task in published.READERS:
-            raise Error(f"{task} reads the benchmark's own files, given with --data; {task}-style generates questions")
+            style = task.removesuffix("-v2") + "-style"
+            raise Error(f"{task} reads the benchmark's own files, given with --data; {style} generates questions")
         if not paths and task in perplexity.TASKS:
             raise Error(f"{task} needs --data: text files, or .jsonl files")
         if task in published.READERS:

@@ -7,12 +7,18 @@ import time
 import pytest
 
 from hysparse import Engine, Error
-from hysparse.evals.journal import Journal
+from hysparse.evals.journal import Journal, kept_until_finished
 from hysparse.evals.models import LocalModel
 from hysparse.evals.remote import RemoteModel
 from hysparse.options import DEFAULT_MODEL
 
 NEEDLES = ["--task", "ruler-style/single-2", "--lengths", 512, "--samples", 5]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="module")
@@ -59,19 +65,29 @@ def test_a_servers_failure_is_one_line(url):
             RemoteModel(f"http://127.0.0.1:{deaf.getsockname()[1]}", None, None, None)
 
 
-def test_a_killed_run_resumes(command, tmp_path):
-    path = tmp_path / "journal.jsonl"
-    arguments = ["eval", *NEEDLES, "--journal", path, "--parallel", 1]
+def test_a_killed_run_resumes(command, cache, tmp_path):
+    arguments = ["eval", *NEEDLES, "--parallel", 1]
     with subprocess.Popen([command.program, *map(str, arguments), "--samples", "1000"]) as process:
-        while process.poll() is None and not (path.exists() and path.read_bytes().count(b"\n") >= 2):
+        while process.poll() is None and sum(path.read_bytes().count(b"\n") for path in cache.rglob("*.jsonl")) < 2:
             time.sleep(0.01)
         process.kill()
     # A changed score shows that the first sample is not run again. The second line is as a kill may leave it.
-    first, second, *_ = path.read_text().splitlines(keepends=True)
-    path.write_text(first.replace('"total": 1.0', '"total": 0.5') + second[:40])
-    (row,) = command.json(*arguments)["results"]
-    assert row["by_depth"] == [50, 100, 100, 100, 100]
-    assert len({json.loads(line)["key"] for line in path.read_text().splitlines()}) == 5
+    (left,), named = cache.rglob("*.jsonl"), tmp_path / "named.jsonl"
+    first, second, *_ = left.read_text().splitlines(keepends=True)
+    for path, option in ((left, []), (named, ["--journal", named])):
+        path.write_text(first.replace('"total": 1.0', '"total": 0.5') + second[:40])
+        (row,) = command.json(*arguments, *option)["results"]
+        assert row["by_depth"] == [50, 100, 100, 100, 100]
+    assert not left.exists()
+    assert len({json.loads(line)["key"] for line in named.read_text().splitlines()}) == 5
+
+
+def test_a_run_needs_no_cache_folder(cache):
+    cache.touch()
+    notes = []
+    with kept_until_finished("run", notes.append) as journal:
+        assert len(journal) == 0
+    assert "cannot resume without --journal" in notes[0]
 
 
 def test_other_weights_or_settings_do_not_resume(model_copy):

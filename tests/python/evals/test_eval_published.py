@@ -49,6 +49,22 @@ def test_ruler_takes_its_task_from_the_folder(tmp_path):
     assert found["ruler/niah_single_1", 4096].by_depth == [None, None, 100, None, None]
 
 
+def test_ruler_v2_scores_each_task_in_its_own_way(tmp_path):
+    text = "Document 1: red\n\nso \\boxed{B}\n\none two three"
+    answers = {
+        "mv_niah_basic": ["RED", "blue"],
+        "mv_niah_medium": ["one two four three"],
+        "mk_niah_hard": "B",
+        "qa_easy": ["red", "blue"],
+        "qa_hard": ["blue", "two"],
+    }
+    paths = [write(tmp_path / k / "test.jsonl", [{"question": text, "expected_answer": v}]) for k, v in answers.items()]
+    found = evaluate("ruler-v2", paths)
+    assert [found[f"ruler-v2/{name}", 4096].value for name in answers] == [50, 75, 100, 0, 100]
+    with pytest.raises(Error, match="the name of its task"):
+        check_data(["ruler-v2"], [paths[0].rename(tmp_path / "mine.jsonl")])
+
+
 @pytest.mark.parametrize("name", ["2needle_0.parquet", "2needle.jsonl"])
 def test_mrcr(tmp_path, name):
     turns = [("user", "a poem"), ("assistant", "abcd"), ("user", "K1abxd")]
@@ -84,6 +100,7 @@ def test_graphwalks_is_sorted_into_lengths(tmp_path):
             [{"input": "", "outputs": ["a"]}, {"input": "", "outputs": "a"}],
             'line 2: needs "outputs"',
         ),
+        ("ruler-v2", "qa_easy.jsonl", [{"question": "", "expected_answer": []}], 'line 1: "expected_answer" is empty'),
         ("mrcr", "a.parquet", [{"prompt": "[{"}], 'row 1: "prompt" must be'),
         ("graphwalks", "a.jsonl", [{"answer_nodes": []}], 'line 1: needs "prompt"'),
         ("agentppl", "a.jsonl", [{"text": "a"}], "line 1: agentppl needs"),

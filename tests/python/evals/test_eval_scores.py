@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from hysparse.evals import questions
+from hysparse.evals import questions, ruler_v2
 from hysparse.evals.cases import Outcome
 from hysparse.evals.models import without_reasoning
 from hysparse.evals.results import summarize
@@ -38,6 +38,21 @@ def test_mrcr_needs_the_prefix_first(reply, score):
 )
 def test_graphwalks_reads_the_last_line(reply, answers, score):
     assert questions.final_list_f1(reply, list(answers)) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"), [("So: A b c d.", 1), ("a x c d", 0.75), ("b c", 0.5), ("x a b y c d", 0.5), ("x y z v w", 0)]
+)
+def test_ruler_v2_gives_credit_by_word_error_rate(reply, score):
+    assert ruler_v2.mean_match(reply, ["a b c d"]) == score
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [(r"\boxed{A} or \boxed{\text{B}}", 1), (r"\boxed{A} Answer: B", 0), ("**Answer:** B", 1), ("B", 0), ("", 0)],
+)
+def test_ruler_v2_reads_the_last_box(reply, score):
+    assert ruler_v2.chosen_letter(reply, ["B"]) == score
 
 
 def test_reasoning_is_not_scored():
