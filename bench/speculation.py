@@ -46,6 +46,7 @@ def compare(engines, prompts, batch, temperature, arguments):
     ]
     (plain, _, _), (guessed, usages, _) = runs[-1]
     off, on = (statistics.median(rate for _, _, rate in each) for each in zip(*runs, strict=True))
+    regrouped, _, _ = decode(engines[0], prompts, len(prompts) if batch == 1 else 1, temperature, arguments)
     drafted = sum(usage.drafted_tokens for usage in usages)
     return {
         "batch": batch,
@@ -54,8 +55,13 @@ def compare(engines, prompts, batch, temperature, arguments):
         "off_per_s": round(off, 1),
         "on_per_s": round(on, 1),
         "speedup": round(on / off, 2),
-        "same_replies": f"{sum(a == b for a, b in zip(plain, guessed, strict=True))}/{len(prompts)}",
+        "same_replies": count_same(plain, guessed),
+        "same_at_another_batch_size": count_same(plain, regrouped),  # both without speculation
     }
+
+
+def count_same(replies, others):
+    return f"{sum(a == b for a, b in zip(replies, others, strict=True))}/{len(replies)}"
 
 
 def main():
