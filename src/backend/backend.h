@@ -16,6 +16,15 @@ namespace hysparse {
 // Memory of a back end, aligned to 256 bytes. It must not outlive the back end.
 using Buffer = std::shared_ptr<std::byte>;
 
+// The same, for addresses that take memory only as far as they are extended, so that growing moves nothing.
+class Region {
+ public:
+  virtual ~Region() = default;
+
+  virtual std::byte* data() const = 0;
+  virtual void extend(int64_t bytes) = 0;
+};
+
 struct BackendOptions {
   Precision precision = Precision::automatic;
   int threads = 0;
@@ -42,6 +51,7 @@ class Backend {
   virtual DeviceLimits measure_limits() = 0;
 
   virtual Buffer allocate(int64_t bytes) = 0;
+  virtual std::unique_ptr<Region> reserve(int64_t most_bytes) = 0;
   // The host's memory may be reused as soon as this returns.
   virtual void upload(void* target, const void* host, int64_t bytes) = 0;
   virtual void download(void* host, const void* source, int64_t bytes) = 0;

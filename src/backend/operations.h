@@ -2,6 +2,7 @@
 // activation type, a null member is left out, and sizes are arbitrary.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <limits>
 #include <span>
@@ -154,10 +155,18 @@ struct RotateStore {
   const int32_t* slots = nullptr;  // for each row of `keys`; kNoSlot stores nothing
   CacheView cache;
   float epsilon = 0;
+  const int32_t* recent_slots = nullptr;  // likewise, for the cache's `recent_cells`; optional
+
+  // Where one head of a row goes; negative for nowhere. For back ends in the host's memory.
+  std::array<int64_t, 2> entries_of(int row, int head) const {
+    return {slots[row] != kNoSlot ? cache.entry(slots[row], head) : kNoSlot,
+            recent_slots != nullptr ? cache.entry_in(cache.recent_cells, recent_slots[row], head) : kNoSlot};
+  }
 };
 
-// A KV head whose bit is set in Span::frozen_heads[layer] reads only the first and the last positions. Only
-// for dense reads of growing caches that do not select.
+// A KV head whose bit is set in Span::frozen_heads[layer] reads only the first and the last positions; the
+// latter through Span::window_slots if the cache has `recent_cells`. Only for dense reads of growing caches
+// that do not select.
 struct FrozenReads {
   int layer = 0;
   int first = 0;

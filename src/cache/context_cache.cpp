@@ -13,13 +13,36 @@ constexpr size_t kMaxSnapshots = 2;
 
 }  // namespace
 
+ContextCache::ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
+                           std::optional<Cells> cells)
+    : cells_(std::move(cells)),
+      growing_(pool_of(PageKind::growing, growing_pages)),
+      window_(pool_of(PageKind::window, window_pages)),
+      index_(reach),
+      token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
+
+PagePool ContextCache::pool_of(PageKind kind, int32_t pages) {
+  return PagePool(pages, [this, kind](int32_t page) {
+    if (cells_) cells_->clear(kind, page);
+  });
+}
+
+Extents ContextCache::take(PageKind kind, PagePool& pool, int32_t pages) {
+  Extents taken = pool.take(pages);
+  if (cells_) cells_->cover(kind, pool.touched_pages());
+  return taken;
+}
+
 std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens,
                                              int32_t reusable) {
   const auto length = static_cast<int32_t>(tokens.size());
   Placement placement{.known = std::vector<bool>(length)};
   for (const Stretch& prefix : index_.prefixes(salt, tokens.first(reusable))) {
     for (const Ring& snapshot : by_id_.at(prefix.context)->snapshots) {
-      if (snapshot.end() <= prefix.length) placement.snapshots.push_back(snapshot);
+      // The last row runs in any case.
+      const int32_t end = std::min({snapshot.end(), prefix.length, length - 1});
+      if (end >= snapshot.end() - snapshot.spare)
+        placement.snapshots.push_back(snapshot.between(snapshot.start, end));
     }
   }
   // Holding the reused extents first keeps their pages through the evictions.
@@ -46,7 +69,7 @@ std::optional<Placement> ContextCache::place(const std::string& salt, std::span<
 std::optional<Extents> ContextCache::take_growing(int32_t pages) {
   while (growing_.free_pages() < pages && !contexts_.empty()) forget(contexts_.begin());
   if (growing_.free_pages() < pages) return std::nullopt;
-  return growing_.take(pages);
+  return take(PageKind::growing, growing_, pages);
 }
 
 std::optional<Extents> ContextCache::take_window(int32_t pages) {
@@ -54,7 +77,17 @@ std::optional<Extents> ContextCache::take_window(int32_t pages) {
     if (context == contexts_.end()) return std::nullopt;
     context->snapshots.clear();
   }
-  return window_.take(pages);
+  return take(PageKind::window, window_, pages);
+}
+
+bool ContextCache::furnish(PageKind kind, const Extents& extents, const HeadList& heads) {
+  if (!cells_) return true;
+  const std::vector<int32_t> pages = extents.pages();
+  const int64_t most_used = cells_->capacity() - cells_->missing(kind, pages, heads);
+  while (cells_->used() > most_used && !contexts_.empty()) forget(contexts_.begin());
+  if (cells_->used() > most_used) return false;
+  cells_->fill(kind, pages, heads);
+  return true;
 }
 
 void ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,

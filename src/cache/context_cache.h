@@ -9,6 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "cache/cells.h"
 #include "cache/extents.h"
 #include "cache/stretch_index.h"
 
@@ -19,6 +20,7 @@ namespace hysparse {
 struct Ring {
   int32_t start = 0;
   Extents extents;
+  int32_t spare = 0;  // of a snapshot: the windows are complete this many positions before its end too
 
   int32_t end() const { return start + extents.size(); }
   Ring between(int32_t first, int32_t last) const {
@@ -35,20 +37,23 @@ struct Placement {
 
 class ContextCache {
  public:
-  ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach)
-      : growing_(growing_pages),
-        window_(window_pages),
-        index_(reach),
-        token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
+  // With `cells`, a page has no room for entries until it is furnished.
+  ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
+               std::optional<Cells> cells = std::nullopt);
 
   const PagePool& growing() const { return growing_; }
   const PagePool& window() const { return window_; }
+  Cells* cells() { return cells_ ? &*cells_ : nullptr; }
+  // The memory in use, as so many pages of all heads.
+  int32_t used_pages() const { return cells_ ? cells_->used() / cells_->heads() : growing_.used_pages(); }
 
   // These evict the least recently used contexts as needed, and give nothing if that is not enough.
   // `place` reuses entries of the first `reusable` tokens.
   std::optional<Placement> place(const std::string& salt, std::span<const Token> tokens, int32_t reusable);
   std::optional<Extents> take_growing(int32_t pages);
   std::optional<Extents> take_window(int32_t pages);
+  // Gives their pages a cell for each of these heads.
+  bool furnish(PageKind kind, const Extents& extents, const HeadList& heads);
 
   // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
   void keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
@@ -64,7 +69,10 @@ class ContextCache {
 
   Context& use(ContextId id);
   void forget(Position context);
+  PagePool pool_of(PageKind kind, int32_t pages);
+  Extents take(PageKind kind, PagePool& pool, int32_t pages);
 
+  std::optional<Cells> cells_;
   PagePool growing_;
   PagePool window_;
   StretchIndex index_;

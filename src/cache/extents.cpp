@@ -40,9 +40,16 @@ std::vector<int32_t> Extents::slots() const {
   return slots;
 }
 
+std::vector<int32_t> Extents::pages() const {
+  std::vector<int32_t> pages;
+  for (const Extent& extent : extents_) pages.push_back(*extent.page);
+  return pages;
+}
+
 Extents PagePool::take(int32_t pages) {
   const auto give_back = [this](const int32_t* page) {
     returned_.push(*page);
+    if (on_return_) on_return_(*page);
     delete page;
   };
   Extents taken;

@@ -5,11 +5,22 @@
 #include <functional>
 #include <memory>
 #include <queue>
+#include <span>
 #include <vector>
+
+#include "backend/views.h"
 
 namespace hysparse {
 
-constexpr int32_t kPageSlots = 64;
+// Calls visit(first, count) for each run of consecutive numbers, leaving out negative ones.
+template <typename Visit>
+void for_each_consecutive(std::span<const int32_t> numbers, Visit visit) {
+  for (int64_t begin = 0, end = 1; begin < std::ssize(numbers); begin = end++) {
+    if (numbers[begin] < 0) continue;
+    while (end < std::ssize(numbers) && numbers[end] == numbers[begin] + end - begin) ++end;
+    visit(begin, end - begin);
+  }
+}
 
 // Consecutive slots of one page. The page returns to its pool when no extent refers to it.
 struct Extent {
@@ -28,6 +39,7 @@ class Extents {
   void append(const Extents& more);
   Extents slice(int32_t first, int32_t count) const;
   std::vector<int32_t> slots() const;
+  std::vector<int32_t> pages() const;
 
  private:
   std::vector<Extent> extents_;
@@ -37,12 +49,14 @@ class Extents {
 // It must outlive the extents that it gives out.
 class PagePool {
  public:
-  explicit PagePool(int32_t capacity) : capacity_(capacity) {}
+  explicit PagePool(int32_t capacity, std::function<void(int32_t)> on_return = {})
+      : capacity_(capacity), on_return_(std::move(on_return)) {}
   PagePool(const PagePool&) = delete;
 
   int32_t free_pages() const { return capacity_ - used_pages(); }
   int32_t used_pages() const { return touched_ - static_cast<int32_t>(returned_.size()); }
   // No slot in use is beyond this.
+  int32_t touched_pages() const { return touched_; }
   int64_t touched_slots() const { return int64_t{touched_} * kPageSlots; }
 
   // Whole pages, which must be free. The lowest go first, so that runs stay contiguous and storage small.
@@ -50,6 +64,7 @@ class PagePool {
 
  private:
   int32_t capacity_;
+  std::function<void(int32_t)> on_return_;
   int32_t touched_ = 0;
   std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> returned_;
 };

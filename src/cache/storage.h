@@ -3,24 +3,29 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "backend/backend.h"
+#include "cache/cell_storage.h"
 #include "plan/plan.h"
 
 namespace hysparse {
 
-// All growing caches share one numbering of slots, and all window caches another. Memory is taken as needed.
+// All growing caches share one numbering of slots, and all window caches another. Memory is taken as needed,
+// and views never change.
 class CacheStorage {
  public:
-  CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit);
+  // `cells` is for a plan whose heads can freeze, and must outlive it.
+  CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit,
+               Cells* cells = nullptr);
 
-  const CacheView& view(int cache) const { return caches_[cache].view; }
-  // Changes whenever a view does.
-  uint64_t version() const { return version_; }
+  const CacheView& view(int cache) const { return views_[cache]; }
 
   void reserve(int64_t growing_slots, int64_t window_slots);
+  void reserve_all();
 
   // The growing caches' entries at these slots, as [cache][keys, values][slot].
   std::vector<std::byte> read(std::span<const int32_t> slots) const;
@@ -29,23 +34,27 @@ class CacheStorage {
 
  private:
   struct Plane {
-    Buffer buffer;
+    std::unique_ptr<Region> region;
     int64_t slot_bytes = 0;
   };
-  struct Cache {
-    bool grows = false;
+  // The keys and values of all caches of one kind.
+  struct Planes {
     int64_t limit = 0;
-    Plane keys;
-    Plane values;
-    CacheView view;
+    int64_t reserved = 0;
+    std::vector<Plane> planes;
+
+    void* add(Backend& backend, int64_t slot_bytes);
+    void reserve(int64_t slots);
   };
 
   template <typename Move>
   void for_each_run(std::span<const int32_t> slots, int64_t first, int64_t count, Move move) const;
 
   Backend& backend_;
-  std::vector<Cache> caches_;
-  uint64_t version_ = 0;
+  Planes growing_;
+  Planes window_;
+  std::optional<CellStorage> in_cells_;  // in place of `growing_`
+  std::vector<CacheView> views_;
 };
 
 // A sequence's slot for each position, on the host and in the back end's memory.

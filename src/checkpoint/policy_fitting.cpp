@@ -28,6 +28,11 @@ class PolicyFitter {
     for (const CachePlan& cache : plan_.caches) {
       if (cache.heads > kMostFrozenHeads)
         refuse("attention", "needs at most ", kMostFrozenHeads, " KV heads");
+      const auto differs = [&](const CachePlan& other) {
+        return other.grows() && (other.key.dim != cache.key.dim || other.value.dim != cache.value.dim);
+      };
+      if (cache.grows() && std::ranges::any_of(plan_.caches, differs))
+        refuse("attention", "needs heads of one size in all layers with full attention");
     }
     for (const auto& [layer, frozen] : heads.frozen) {
       require_heads("attention.frozen_heads", layer, frozen);

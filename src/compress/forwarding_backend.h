@@ -16,6 +16,7 @@ class ForwardingBackend : public Backend {
   DeviceLimits measure_limits() override { return inner_->measure_limits(); }
 
   Buffer allocate(int64_t bytes) override { return inner_->allocate(bytes); }
+  std::unique_ptr<Region> reserve(int64_t most_bytes) override { return inner_->reserve(most_bytes); }
   void upload(void* target, const void* host, int64_t bytes) override { inner_->upload(target, host, bytes); }
   void download(void* host, const void* source, int64_t bytes) override {
     inner_->download(host, source, bytes);

@@ -29,17 +29,19 @@ std::optional<Error> failure_of(Work work) {
 
 Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
              uint64_t identity, const Policy& policy)
-    : reuse_(options.reuse),
+    : freezing_plan_(freezing_plan(plan, policy)),
+      reuse_(options.reuse),
       reach_(options.reuse == Reuse::full && !policy.depends_on_positions() ? entry_reach(plan)
                                                                             : std::nullopt),
       cache_type_(cache_type_for(options, backend.traits().cache_type)),
-      chunk_rows_(options.chunk_size > 0 ? options.chunk_size : backend.traits().chunk_rows),
+      chunk_rows_(chunk_rows_for(backend.traits(), options, policy)),
       model_(backend, plan, std::move(weights), chunk_rows_, options.token_count),
-      limits_(divide_memory(backend, plan, options, chunk_rows_)),
-      contexts_(limits_.growing_pages, limits_.window_pages, reach_),
-      storage_(backend, plan, cache_type_, capacity(), int64_t{limits_.window_pages} * kPageSlots),
+      limits_(divide_memory(backend, freezing_plan_, options, chunk_rows_, opening_tokens(policy))),
+      contexts_(limits_.growing_pages, limits_.window_pages, reach_, limits_.cells),
+      storage_(backend, freezing_plan_, cache_type_, int64_t{limits_.growing_pages} * kPageSlots,
+               int64_t{limits_.window_pages} * kPageSlots, contexts_.cells()),
       budget_(plan, options.prefill, chunk_rows_),
-      shared_{backend, plan, options.prefill, contexts_} {
+      shared_{backend, plan, freezing_plan_, options.prefill, contexts_} {
   if (!options.cache_dir.empty() && reuse_ != Reuse::off && bytes_per_token() > 0) {
     disk_.emplace(options.cache_dir, options.cache_dir_bytes, identity, bytes_per_token(), reach_);
   }
@@ -67,7 +69,7 @@ EngineStats Batch::stats() const {
     skipping.depths = shared_.skipping->depths();
   }
   return {std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
-          int64_t{contexts_.growing().used_pages()} * kPageSlots, preemptions_, std::move(skipping)};
+          int64_t{contexts_.used_pages()} * kPageSlots, preemptions_, std::move(skipping)};
 }
 
 bool Batch::step() {
@@ -120,7 +122,7 @@ bool Batch::retire() {
     Sequence& sequence = saving_.front();
     const auto tokens = sequence.shareable();
     if (disk_ && !disk_->save_some(sequence.job().salt(), tokens, sequence.slots(), storage_)) return true;
-    sequence.job().report_end(cache_bytes(shared_.plan, cache_type_, std::ssize(sequence.computed())));
+    sequence.job().report_end(sequence.cache_bytes(cache_type_));
     saving_.pop_front();
     memory_full_ = false;
   }
@@ -176,18 +178,22 @@ bool Batch::shares_prefill(const Job& job) {
          });
 }
 
-std::optional<Placement> Batch::place(const Job& job) {
-  std::optional<Placement> placement = contexts_.place(job.salt(), job.tokens(), job.reusable());
+std::optional<Placement> Batch::place(Job& job) {
+  const auto reusing = [&](int32_t tokens) {
+    std::optional<Placement> placement = contexts_.place(job.salt(), job.tokens(), tokens);
+    if (placement && !shared_.heads_of(job).furnish(contexts_, placement->extents, 0)) placement.reset();
+    return placement;
+  };
+  std::optional<Placement> placement = reusing(job.reusable());
   // Reused extents can hold more pages than they fill. A job that is alone must fit.
-  if (!placement && stats().running == 0) placement = contexts_.place(job.salt(), job.tokens(), 0);
+  if (!placement && stats().running == 0) placement = reusing(0);
   if (!placement) return placement;
   reserve_storage();
   if (disk_) disk_->load(job.salt(), std::span(job.tokens()).first(job.reusable()), *placement, storage_);
   return placement;
 }
 
-// Pre-empts the youngest sequences until the others have room. They come back first, and find their entries
-// again unless those were evicted.
+// Pre-empts the youngest sequences until the others have room.
 void Batch::make_room() {
   for (auto sequence = running_.begin(); sequence != running_.end();) {
     if (sequence->make_room()) {
@@ -195,15 +201,25 @@ void Batch::make_room() {
       continue;
     }
     const bool itself = &*sequence == &running_.back();
-    const bool alone = stats().running == 1;
-    // Alone and still without room, it is too fragmented, and must not find the same extents again.
-    if (reuse_ != Reuse::off && !alone) running_.back().publish();
-    waiting_.push_front(running_.back().release());
-    running_.pop_back();
-    memory_full_ = !alone;
-    ++preemptions_;
+    preempt_youngest();
     if (itself) return;
   }
+}
+
+// It comes back first, and finds its entries again unless those were evicted.
+void Batch::preempt_youngest() {
+  const bool alone = stats().running == 1;
+  // Alone and still without room, it is too fragmented, and must not find the same extents again.
+  if (reuse_ != Reuse::off && !alone) running_.back().publish();
+  waiting_.push_front(running_.back().release());
+  running_.pop_back();
+  memory_full_ = !alone;
+  ++preemptions_;
+}
+
+void Batch::remove(const Sequence& sequence) {
+  running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
+  memory_full_ = false;
 }
 
 // False if no sequence had rows to run.
@@ -222,7 +238,12 @@ bool Batch::run() {
   std::vector<Sequence*> owners;
   for (size_t i = 0; i < claims.size(); ++i) {
     if (granted[i] == 0) continue;
-    segments.push_back(claimants[i]->segment(granted[i]));
+    std::optional<Segment> segment = claimants[i]->segment(granted[i]);
+    if (!segment) {
+      preempt_youngest();
+      return true;
+    }
+    segments.push_back(std::move(*segment));
     owners.push_back(claimants[i]);
   }
   if (speculator_) speculator_->extend(owners, segments);
@@ -237,14 +258,12 @@ bool Batch::run() {
     const bool was_decoding = sequence.decoding();
     if (supervisor_ && supervisor_->review(sequence.job(), segments[i].end())) {
       waiting_.push_front(sequence.release());
-      running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
-      memory_full_ = false;
+      remove(sequence);
     } else if (const auto error = failure_of([&] {
                  sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));
                })) {
       sequence.job().report(*error);
-      running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
-      memory_full_ = false;
+      remove(sequence);
     } else if (sequence.decoding() && !was_decoding && reuse_ != Reuse::off) {
       sequence.publish();
     }

@@ -23,17 +23,17 @@ class Batch {
         uint64_t identity, const Policy& policy);
 
   Reuse reuse() const { return reach_ ? Reuse::full : std::min(reuse_, Reuse::prefix); }
-  int64_t capacity() const { return int64_t{limits_.growing_pages} * kPageSlots; }
+  int64_t capacity() const { return int64_t{limits_.context_pages} * kPageSlots; }
   int64_t bytes_per_token() const { return growing_entry_bytes(shared_.plan, cache_type_); }
   int32_t sequence_limit() const { return limits_.sequences; }
   EngineStats stats() const;
 
   // Only while no job is here. Later jobs need other salts, unless the policy gives their prompts equal
-  // entries.
+  // entries. It must have the same `freezing_plan` as the first.
   void follow(const Policy& policy, const std::string& trace_path);
 
   // Takes all the caches' memory now, so that no step pays for its growth.
-  void reserve_all() { storage_.reserve(capacity(), int64_t{limits_.window_pages} * kPageSlots); }
+  void reserve_all() { storage_.reserve_all(); }
 
   void add(std::unique_ptr<Job> job);
   // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
@@ -45,13 +45,16 @@ class Batch {
   void admit();
   bool receive_pages();
   bool shares_prefill(const Job& job);
-  std::optional<Placement> place(const Job& job);
+  std::optional<Placement> place(Job& job);
   void make_room();
+  void preempt_youngest();
+  void remove(const Sequence& sequence);
   bool run();
   void reserve_storage() {
     storage_.reserve(contexts_.growing().touched_slots(), contexts_.window().touched_slots());
   }
 
+  Plan freezing_plan_;
   Reuse reuse_;
   std::optional<int32_t> reach_;
   DType cache_type_;

@@ -11,6 +11,7 @@ namespace {
 
 // The first letter of a salt, in an engine that skips.
 constexpr char kSkipped = 's';
+constexpr char kFrozen = 'z';
 constexpr char kInFull = 'f';
 
 int32_t context_of(const Request& request, int32_t length) {
@@ -49,7 +50,7 @@ int32_t Job::reusable() const {
 }
 
 void Job::follow(const Policy& policy) {
-  if (policy.skips()) request_.cache_salt.insert(0, 1, request_.full_compute ? kInFull : kSkipped);
+  if (policy.skips()) salt_.insert(0, 1, request_.full_compute ? kInFull : kSkipped);
   if (request_.full_compute) {
     usage_.fallback = Fallback::requested;
     return;
@@ -58,8 +59,16 @@ void Job::follow(const Policy& policy) {
   shareable_ = stable_prefix(policy, context_);
 }
 
+void Job::freeze(std::vector<uint64_t> heads) {
+  salt_ = kFrozen;
+  for (const uint64_t bits : heads) salt_ += concat(bits, ' ');
+  salt_ += request_.cache_salt;
+  record()->frozen_heads = std::move(heads);
+  record()->awaits_warmup = false;
+}
+
 void Job::fall_back(Fallback reason) {
-  request_.cache_salt.front() = kInFull;
+  salt_ = kInFull + request_.cache_salt;
   usage_.fallback = reason;
   record_.reset();
   shareable_ = std::numeric_limits<int32_t>::max();

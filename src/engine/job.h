@@ -21,7 +21,7 @@ class Job {
 
   const std::vector<Token>& tokens() const { return tokens_; }  // the prompt, then the output
   int32_t length() const { return static_cast<int32_t>(tokens_.size()); }
-  const std::string& salt() const { return request_.cache_salt; }
+  const std::string& salt() const { return salt_; }
   // The first position whose logits are still wanted.
   int32_t outputs_from() const;
   // The tokens whose entries it can take from others. Rows that are to be scored run in any case.
@@ -38,6 +38,8 @@ class Job {
   int32_t context() const { return context_; }
   // Unless it asked for full compute. Its caches then never mix with those of requests that did.
   void follow(const Policy& policy);
+  // Nor do they mix with those of requests that froze other heads.
+  void freeze(std::vector<uint64_t> heads);
   void fall_back(Fallback reason);
   SkipRecord* record() { return record_ ? &*record_ : nullptr; }  // null with full compute
 
@@ -65,6 +67,7 @@ class Job {
 
   std::vector<Token> tokens_;
   Request request_;
+  std::string salt_ = request_.cache_salt;
   std::shared_ptr<Channel> channel_;
   Sampler sampler_;
   std::vector<uint32_t> mask_;

@@ -10,7 +10,7 @@
 namespace hysparse {
 namespace {
 
-// What is free, less the back end's scratch for FFNs and selection, and room for storage to move as it grows.
+// What is free, less the back end's scratch for FFNs and selection.
 int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
   constexpr int64_t kSelectionWords = 16384;  // for each row
   int64_t ffn_words = 0;
@@ -20,22 +20,42 @@ int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
                                         int64_t{3} * ffn.dense_width);
   }
   const int64_t scratch = bytes_of(DType::f32, std::max(ffn_words, kSelectionWords) * chunk_rows);
-  const int64_t planes = 2 * std::count_if(plan.caches.begin(), plan.caches.end(),
-                                           [](const CachePlan& cache) { return cache.grows(); });
-  const int64_t free = std::max<int64_t>(0, backend.free_bytes() - scratch) / 20 * 19;
-  return free - free / (std::max<int64_t>(planes, 2) + 1);
+  return std::max<int64_t>(0, backend.free_bytes() - scratch) / 16 * 15;
+}
+
+constexpr int64_t kMostPages = std::numeric_limits<int32_t>::max() / kPageSlots;
+
+// Pages that lack frozen heads take fewer cells, so there can be more of them.
+void divide_into_cells(int heads, int32_t opening, CacheLimits& limits) {
+  constexpr int64_t kMostGain = 8;
+  const int64_t whole_pages = std::min<int64_t>(limits.growing_pages, kMostPages / heads);
+  limits.cells.emplace(heads, whole_pages * heads);
+  limits.growing_pages = static_cast<int32_t>(std::min(kMostGain * whole_pages, kMostPages));
+  // The opening can be in a window too.
+  limits.context_pages =
+      static_cast<int32_t>(std::max(whole_pages - ceil_div(opening, kPageSlots), whole_pages / 2));
 }
 
 }  // namespace
+
+// Skipping neurons takes memory for a predictor and for scratch. A GPU's steps are so large that halving them
+// more than makes up for it.
+int chunk_rows_for(const BackendTraits& traits, const EngineOptions& options, const Policy& policy) {
+  if (options.chunk_size > 0) return options.chunk_size;
+  const bool halves = traits.device == Device::cuda && policy.ffn && policy.ffn->skips_neurons();
+  return halves ? traits.chunk_rows / 2 : traits.chunk_rows;
+}
 
 DType cache_type_for(const EngineOptions& options, DType automatic) {
   return options.kv_dtype == CachePrecision::fp8 ? DType::fp8 : automatic;
 }
 
-int32_t snapshot_pages(int window) { return ceil_div(window, kPageSlots) + 3; }
+int32_t snapshot_pages(const Plan& plan) {
+  return ceil_div(longest_window(plan) + window_slack(plan), kPageSlots) + 3;
+}
 
 CacheLimits divide_memory(const Backend& backend, const Plan& plan, const EngineOptions& options,
-                          int chunk_rows) {
+                          int chunk_rows, int32_t opening) {
   const DType type = cache_type_for(options, backend.traits().cache_type);
   const int64_t budget = options.memory_bytes > 0 ? std::min(options.memory_bytes, backend.free_bytes())
                                                   : usable_bytes(backend, plan, chunk_rows);
@@ -43,23 +63,27 @@ CacheLimits divide_memory(const Backend& backend, const Plan& plan, const Engine
   const int64_t window_page = kPageSlots * window_entry_bytes(plan, type);
   int64_t sequences = std::min(options.max_batch, chunk_rows);
   int64_t window_pages = 0;
-  if (window_page > 0) {
+  if (longest_window(plan) > 0) {
     const int64_t for_step = ceil_div(chunk_rows, kPageSlots);
-    const int64_t for_sequence = snapshot_pages(longest_window(plan)) + 2;
+    const int64_t for_sequence = snapshot_pages(plan) + 2;
     // Windows get up to a quarter of the memory; what running sequences leave of that holds snapshots.
-    const int64_t rings =
-        std::clamp<int64_t>((budget / 4 / window_page - for_step) / for_sequence, 1, 2 * sequences);
+    const int64_t affordable = window_page > 0 ? budget / 4 / window_page : kMostPages;
+    const int64_t rings = std::clamp<int64_t>((affordable - for_step) / for_sequence, 1, 2 * sequences);
     sequences = std::min(sequences, rings);
     window_pages = for_step + rings * for_sequence;
   }
-  const int64_t growing_pages = (budget - window_pages * window_page) / growing_page;
-  if (growing_pages < 1) {
+  const auto growing_pages = static_cast<int32_t>(
+      std::clamp<int64_t>((budget - window_pages * window_page) / growing_page, 0, kMostPages));
+  CacheLimits limits{growing_pages, static_cast<int32_t>(window_pages), static_cast<int32_t>(sequences),
+                     growing_pages};
+  if (const int heads = heads_in_cells(plan); heads > 0) divide_into_cells(heads, opening, limits);
+  if (limits.context_pages < 1) {
+    const int64_t least_pages = limits.cells && opening > 0 ? 2 : 1;
     fail(ErrorKind::out_of_memory, "out of memory: the caches need at least ",
-         readable_bytes(window_pages * window_page + growing_page), " and have ", readable_bytes(budget));
+         readable_bytes(window_pages * window_page + least_pages * growing_page), " and have ",
+         readable_bytes(budget));
   }
-  constexpr int64_t kMostPages = std::numeric_limits<int32_t>::max() / kPageSlots;
-  return {static_cast<int32_t>(std::min(growing_pages, kMostPages)), static_cast<int32_t>(window_pages),
-          static_cast<int32_t>(sequences)};
+  return limits;
 }
 
 }  // namespace hysparse

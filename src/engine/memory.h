@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "backend/backend.h"
+#include "cache/cells.h"
+#include "plan/policy.h"
 
 namespace hysparse {
 
@@ -10,16 +13,19 @@ namespace hysparse {
 struct CacheLimits {
   int32_t growing_pages = 0;
   int32_t window_pages = 0;
-  int32_t sequences = 0;  // that may run at once
+  int32_t sequences = 0;       // that may run at once
+  int32_t context_pages = 0;   // the most of one context
+  std::optional<Cells> cells;  // if heads can freeze; they then limit the growing pages in use
 };
 
+int chunk_rows_for(const BackendTraits& traits, const EngineOptions& options, const Policy& policy);
 DType cache_type_for(const EngineOptions& options, DType automatic);
 
 // The most pages that a snapshot of the windows may be spread over.
-int32_t snapshot_pages(int window);
+int32_t snapshot_pages(const Plan& plan);
 
-// Call it once the weights and the workspace are allocated.
+// Call it once the weights and the workspace are allocated. `opening` is the policy's.
 CacheLimits divide_memory(const Backend& backend, const Plan& plan, const EngineOptions& options,
-                          int chunk_rows);
+                          int chunk_rows, int32_t opening = 0);
 
 }  // namespace hysparse

@@ -2,25 +2,27 @@
 
 #include <algorithm>
 
-#include "base/fail.h"
 #include "engine/memory.h"
+#include "plan/cost.h"
 #include "scheduler/passes.h"
 
 namespace hysparse {
 
 Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement)
     : shared_(shared),
-      window_(longest_window(shared.plan)),
       job_(std::move(job)),
+      plan_(job_->record() != nullptr ? shared.freezing_plan : shared.plan),
+      window_(longest_window(plan_)),
+      slack_(window_slack(plan_)),
+      heads_(shared.heads_of(*job_)),
       cache_(std::move(placement)),
       reused_(static_cast<int32_t>(std::count(cache_.known.begin(), cache_.known.end(), true))) {
   job_->note_reuse(reused_);
   // With only windows, no position lacks an entry, though the early ones never run.
-  if (std::ranges::none_of(shared.plan.caches, &CachePlan::grows))
-    cache_.known.assign(cache_.known.size(), true);
+  if (std::ranges::none_of(plan_.caches, &CachePlan::grows)) cache_.known.assign(cache_.known.size(), true);
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
-  passes_ = plan_passes(shared.plan, shared.schedule, cache_.known, job_->outputs_from(), snapshots);
+  passes_ = plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots);
   begin_pass();
   // They all lie in the cached prefix, so no later pass starts at one.
   cache_.snapshots.clear();
@@ -28,6 +30,7 @@ Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement pla
 
 void Sequence::begin_pass() {
   position_ = passes_.front().start();
+  first_new_ = passes_.front().goal.entries_from;
   ring_ = {position_};
   for (const Ring& snapshot : cache_.snapshots) {
     if (snapshot.end() == position_) ring_ = snapshot;
@@ -36,15 +39,24 @@ void Sequence::begin_pass() {
 
 bool Sequence::make_room() {
   if (table_.host().empty()) table_.append(shared_.backend, cache_.extents.slots());
+  if (heads_.provisional() && !job_->record()->awaits_warmup) {
+    heads_ = shared_.heads_of(*job_);
+    furnished_ = 0;
+  }
   return reserve_slots(job_->length());
 }
 
 bool Sequence::reserve_slots(int32_t end) {
-  if (cache_.extents.size() >= end) return true;
-  const std::optional<Extents> page = shared_.contexts.take_growing(1);
-  if (!page) return false;
-  table_.append(shared_.backend, page->slots());
-  cache_.extents.append(*page);
+  if (cache_.extents.size() < end) {
+    const std::optional<Extents> page = shared_.contexts.take_growing(1);
+    if (!page) return false;
+    table_.append(shared_.backend, page->slots());
+    cache_.extents.append(*page);
+  }
+  const int32_t bare = cache_.extents.size() - furnished_;
+  if (bare > 0 && !heads_.furnish(shared_.contexts, cache_.extents.slice(furnished_, bare), furnished_))
+    return false;
+  furnished_ += bare;
   return true;
 }
 
@@ -64,7 +76,7 @@ std::optional<Claim> Sequence::claim() {
   return Claim{&pass, position_, end, decoding_};
 }
 
-Segment Sequence::segment(int32_t rows) {
+std::optional<Segment> Sequence::segment(int32_t rows) {
   Segment segment{.demand = &passes_.front(),
                   .first_position = position_,
                   .tokens = std::span(job_->tokens()).subspan(position_, rows),
@@ -77,8 +89,7 @@ Segment Sequence::segment(int32_t rows) {
   for (int32_t position = position_; position < segment.end(); ++position) {
     segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
   }
-  if (!reserve_window(segment, segment.end()))
-    fail(ErrorKind::out_of_memory, "out of memory: no page is free for the window caches");
+  if (!reserve_window(segment, segment.end())) return std::nullopt;
   job_->add_draws(segment);
   return segment;
 }
@@ -86,7 +97,7 @@ Segment Sequence::segment(int32_t rows) {
 bool Sequence::reserve_window(Segment& segment, int32_t end) {
   if (window_ == 0) return true;
   const auto pages = shared_.contexts.take_window(ceil_div(std::max(0, end - ring_.end()), kPageSlots));
-  if (!pages) return false;
+  if (!pages || !heads_.furnish_window(shared_.contexts, *pages)) return false;
   ring_.extents.append(*pages);
   segment.window_start = ring_.start;
   segment.window_slots = ring_.between(ring_.start, end).extents.slots();
@@ -118,15 +129,15 @@ void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
 void Sequence::move_on(int32_t rows, std::vector<ScoredToken> results) {
   std::fill_n(cache_.known.begin() + position_, rows, true);
   position_ += rows;
-  if (window_ > 0) ring_ = ring_.between(std::max(ring_.start, position_ - window_ + 1), ring_.end());
+  if (window_ > 0)
+    ring_ = ring_.between(std::max(ring_.start, position_ - window_ - slack_ + 1), ring_.end());
   job_->accept(position_, std::move(results));
   if (position_ < passes_.front().goal.end) return;
   passes_.pop_front();
   if (!passes_.empty()) return begin_pass();
   decoding_ = true;
   cache_.known.resize(job_->length());
-  passes_.push_back(
-      demand_of(shared_.plan, shared_.schedule, {position_, position_, position_, position_ + 1}));
+  passes_.push_back(demand_of(plan_, shared_.schedule, {position_, position_, position_, position_ + 1}));
 }
 
 std::span<const Token> Sequence::computed() const {
@@ -139,13 +150,21 @@ std::span<const Token> Sequence::shareable() const {
   return tokens.first(std::min<size_t>(tokens.size(), job_->shareable()));
 }
 
+int64_t Sequence::cache_bytes(DType type) const {
+  const auto length = static_cast<int32_t>(computed().size());
+  return hysparse::cache_bytes(plan_, type, length) - bytes_of(type, heads_.dropped_elements(length));
+}
+
 void Sequence::publish() {
   const std::span<const Token> tokens = shareable();
   std::optional<Ring> snapshot;
-  if (decoding_ && window_ > 0 && std::ssize(tokens) == position_) {
-    snapshot = ring_.between(ring_.start, position_);
+  const auto end = static_cast<int32_t>(tokens.size());
+  const int32_t earliest_end = std::min(position_, std::max(first_new_, position_ - slack_));
+  if (decoding_ && window_ > 0 && end >= earliest_end && end <= position_) {
+    snapshot = ring_.between(ring_.start, end);
+    snapshot->spare = end - earliest_end;
     // Many short turns scatter a window over many pages. Rebuilding it once gathers it again.
-    if (snapshot->extents.pieces() > snapshot_pages(window_)) snapshot.reset();
+    if (snapshot->extents.pieces() > snapshot_pages(plan_)) snapshot.reset();
   }
   shared_.contexts.keep(job_->salt(), tokens, cache_.extents, std::move(snapshot));
 }

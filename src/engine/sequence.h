@@ -8,6 +8,7 @@
 #include "cache/context_cache.h"
 #include "cache/storage.h"
 #include "engine/job.h"
+#include "engine/kept_heads.h"
 #include "model/drafter.h"
 #include "model/skipping.h"
 #include "scheduler/step_budget.h"
@@ -18,9 +19,14 @@ namespace hysparse {
 struct Shared {
   Backend& backend;
   const Plan& plan;
+  const Plan& freezing_plan;  // for requests that follow the policy
   Prefill schedule;
   ContextCache& contexts;
   const Skipping* skipping = nullptr;
+
+  KeptHeads heads_of(Job& job) const {
+    return {freezing_plan, job.record(), skipping != nullptr ? opening_tokens(skipping->policy) : 0};
+  }
 };
 
 struct Guessing {
@@ -43,7 +49,8 @@ class Sequence {
   bool make_room();
   // The rows that could run now, if any.
   std::optional<Claim> claim();
-  Segment segment(int32_t rows);
+  // Nothing if memory is full.
+  std::optional<Segment> segment(int32_t rows);
   // Adds a row to its segment of one. False if memory is full.
   bool add_guess(Token guess, Segment& segment);
   void advance(int32_t rows, std::vector<ScoredToken> results);
@@ -53,7 +60,8 @@ class Sequence {
   std::span<const Token> computed() const;
   // What later requests can take of that.
   std::span<const Token> shareable() const;
-  // Offers it to them.
+  int64_t cache_bytes(DType type) const;
+  // Offers what is shareable to later requests.
   void publish();
 
  private:
@@ -64,8 +72,12 @@ class Sequence {
   Phase phase();
 
   const Shared& shared_;
-  int window_;
   std::unique_ptr<Job> job_;
+  const Plan& plan_;
+  int window_;
+  int slack_;
+  KeptHeads heads_;
+  int32_t furnished_ = 0;  // positions whose pages hold those heads
   Placement cache_;
   int32_t reused_;  // entries that were there at the start
   SlotTable table_;
@@ -73,6 +85,7 @@ class Sequence {
   std::deque<Demand> passes_;
   Guessing guessing_;
   std::array<Token, kMostDecodeRows> guessed_rows_{};
+  int32_t first_new_ = 0;  // of the entries that its last pass computed
   int32_t position_ = 0;   // of the next row
   bool decoding_ = false;  // all windows are complete at `position_`
 };

@@ -53,28 +53,27 @@ void Supervisor::prepare(Job& job) {
   if (record == nullptr || !policy_.heads || !record->frozen_heads.empty()) return;
   record->warmup_entropies.clear();
   if (!policy_.watches_warmup()) {
-    record->frozen_heads = listed_heads(plan_, *policy_.heads);
+    job.freeze(listed_heads(plan_, *policy_.heads));
   } else if (job.length() >= policy_.warmup_tokens) {
     const auto found = decisions_.find(warmup_of(job));
-    if (found != decisions_.end()) record->frozen_heads = found->second;
+    if (found != decisions_.end()) job.freeze(found->second);
   }
   record->awaits_warmup = record->frozen_heads.empty();
 }
 
 void Supervisor::decide_heads(Job& job) {
-  SkipRecord& record = *job.record();
-  record.frozen_heads = listed_heads(plan_, *policy_.heads);
-  record.awaits_warmup = false;
+  std::vector<uint64_t> frozen = listed_heads(plan_, *policy_.heads);
   // From the last growing cache on, a prompt's rows mostly do not attend, so there is nothing to go by.
   const auto growing =
       std::find_if(plan_.caches.rbegin(), plan_.caches.rend(), std::mem_fn(&CachePlan::grows));
   for (int layer = 0; growing != plan_.caches.rend() && layer < growing->layer; ++layer) {
     const CachePlan& cache = plan_.cache_of(plan_.layers[layer]);
     if (!cache.grows()) continue;
-    record.frozen_heads[layer] = with_settled_heads(record.frozen_heads[layer], *policy_.heads,
-                                                    record.warmup_entropies[layer], cache.heads);
+    frozen[layer] =
+        with_settled_heads(frozen[layer], *policy_.heads, job.record()->warmup_entropies[layer], cache.heads);
   }
-  const auto [entry, added] = decisions_.try_emplace(warmup_of(job), record.frozen_heads);
+  const auto [entry, added] = decisions_.try_emplace(warmup_of(job), std::move(frozen));
+  job.freeze(entry->second);
   if (added) decisions_by_age_.push_back(entry);
   if (decisions_by_age_.size() <= kRememberedWarmups) return;
   decisions_.erase(decisions_by_age_.front());

@@ -98,7 +98,8 @@ RotateStore Forward::prepare_store(int cache, std::vector<Product>& products) co
           .values = heads(plan.value, weights.value, work_.values),
           .slots = plan.grows() ? step_.growing_slots : step_.window_slots,
           .cache = storage_.view(cache),
-          .epsilon = plan_.head_norm_epsilon()};
+          .epsilon = plan_.head_norm_epsilon(),
+          .recent_slots = storage_.view(cache).recent_cells != nullptr ? step_.window_slots : nullptr};
 }
 
 void Forward::store_bridged(int layer) {

@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "model/forward.h"
@@ -8,9 +9,9 @@ namespace hysparse {
 namespace {
 
 // Of all that the operations' arguments depend on when every row is an output.
-uint64_t decode_key(const Step& step, int policy, const CacheStorage& storage) {
-  uint64_t key = random_bits(storage.version(), reinterpret_cast<uintptr_t>(step.tokens));
-  for (const int value : {step.output_rows, step.context_bound, step.result_stride, policy})
+uint64_t decode_key(const Step& step, int policy) {
+  uint64_t key = random_bits(policy, reinterpret_cast<uintptr_t>(step.tokens));
+  for (const int value : {step.output_rows, step.context_bound, step.result_stride})
     key = random_bits(key, value);
   for (const Span& span : step.host_spans) key = random_bits(key, span.rows);
   return key;
@@ -27,7 +28,12 @@ void Model::follow(const Policy& policy, const std::string& trace_path) {
 
 std::vector<std::vector<ScoredToken>> Model::run(std::span<const Segment> segments,
                                                  const CacheStorage& storage) {
-  if (!skipping_) return run_together(segments, storage);
+  const auto in_first_phase = [&](const Segment& segment) { return segment.phase == segments.front().phase; };
+  int64_t rows = 0;
+  for (const Segment& segment : segments) rows += std::ssize(segment.tokens);
+  if (!skipping_ ||
+      (std::ranges::all_of(segments, in_first_phase) && rows <= skipping_->most_rows(segments.front().phase)))
+    return run_together(segments, storage);
   std::vector<std::vector<ScoredToken>> tokens(segments.size());
   std::vector<size_t> waiting(segments.size());
   std::iota(waiting.begin(), waiting.end(), 0);
@@ -61,7 +67,7 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   };
   if (step.total_rows() <= (skipping ? 1 : kMostDecodeRows) * std::ssize(segments) &&
       step.output_rows == step.total_rows() && (!skipping || skipping->repeatable())) {
-    backend_.run_repeatable(decode_key(step, skipping ? policies_ : 0, storage), forward);
+    backend_.run_repeatable(decode_key(step, skipping ? policies_ : 0), forward);
   } else {
     forward();
   }

@@ -32,9 +32,12 @@ Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal) {
     layer.query = index < unconditional ? std::min(needed, goal.entries_from) : needed;
     for (const ReadPlan& read : plan.layers[index].reads) {
       const CachePlan& cache = plan.caches[read.cache];
-      if (cache.grows() || layer.query == goal.end) continue;
+      // Frozen heads' windows are made complete at every new entry, so that others can go on from any.
+      const int32_t reader = cache.grows() ? std::min(layer.query, goal.entries_from) : layer.query;
+      const int window = cache.grows() ? cache.recent : cache.window;
+      if (window == 0 || reader == goal.end) continue;
       int32_t& first = demand.layers[cache.source].window;
-      first = std::min(first, std::max(goal.resume, layer.query - cache.window + 1));
+      first = std::min(first, std::max(goal.resume, reader - window + 1));
     }
     layer.window = std::min(layer.window, layer.query);
     layer.input = std::min(layer.input, layer.window);
@@ -63,8 +66,12 @@ std::optional<int32_t> entry_reach(const Plan& plan) {
 
 int longest_window(const Plan& plan) {
   int longest = 0;
-  for (const CachePlan& cache : plan.caches) longest = std::max(longest, cache.window);
+  for (const CachePlan& cache : plan.caches) longest = std::max({longest, cache.window, cache.recent});
   return longest;
+}
+
+int window_slack(const Plan& plan) {
+  return std::ranges::all_of(plan.caches, &CachePlan::grows) ? longest_window(plan) : 0;
 }
 
 }  // namespace hysparse

@@ -42,5 +42,8 @@ std::optional<int32_t> entry_reach(const Plan& plan);
 
 // 0 if there are no windows.
 int longest_window(const Plan& plan);
+// Tokens kept beyond that, so that a request can branch off near the end. Only frozen heads' windows allow
+// it.
+int window_slack(const Plan& plan);
 
 }  // namespace hysparse

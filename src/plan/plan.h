@@ -34,6 +34,7 @@ struct CachePlan {
   int heads = 0;
   HeadPlan key;
   HeadPlan value;
+  int recent = 0;  // if it grows, but heads can freeze and then keep only this many last tokens
 
   bool grows() const { return window == 0; }
   bool bridged() const { return source != layer; }

@@ -69,6 +69,19 @@ int32_t stable_prefix(const Policy& policy, int32_t context) {
   return stable;
 }
 
+Plan freezing_plan(Plan plan, const Policy& policy) {
+  const int end = policy.selection ? policy.selection->anchors.front() : plan.layer_count();
+  for (CachePlan& cache : plan.caches) {
+    if (policy.heads && cache.grows() && cache.layer < end) cache.recent = policy.heads->recent_tokens;
+  }
+  return plan;
+}
+
+int32_t opening_tokens(const Policy& policy) {
+  if (!policy.heads) return 0;
+  return std::max(policy.heads->first_tokens, policy.watches_warmup() ? policy.warmup_tokens : 0);
+}
+
 Plan selecting_plan(Plan plan, const SelectionPolicy& selection) {
   for (int index = selection.anchors.front(); index < plan.layer_count(); ++index) {
     LayerPlan& layer = plan.layers[index];

@@ -9,7 +9,6 @@
 namespace hysparse::test {
 namespace {
 
-// Enough planes, of unequal sizes, that several share each allocation.
 TEST(Storage, EntriesSurviveGrowth) {
   Plan plan;
   for (int i = 0; i < 21; ++i) {
@@ -26,7 +25,7 @@ TEST(Storage, EntriesSurviveGrowth) {
   for (const int64_t needed : {10, 1500, 4000}) {
     storage.reserve(needed, needed / 2);
     EXPECT_EQ(storage.read(slots), entries);
-    slots.resize(storage.view(1).slots);
+    slots.resize(needed);
     std::iota(slots.begin(), slots.end(), 0);
     entries.resize(storage.read(slots).size());
     for (size_t i = 0; i < entries.size(); ++i) entries[i] = static_cast<std::byte>(random_bits(needed, i));

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/policy_file.h"
+#include "checkpoint/stored_matrix.h"
 #include "support/models.h"
 
 namespace hysparse::test {
@@ -54,6 +55,11 @@ TEST_F(PolicyFiles, VersionOneOpensWhole) {
   EXPECT_EQ(policy_text(file), stored.str());
   EXPECT_EQ(file.policy.selection->heads.at(3), (std::vector{2, 0, 1}));
   EXPECT_EQ(file.policy.depth->estimate_after(20).entropy_power, -0.5F);
+
+  const std::vector<GatePredictor> predictors = read_predictors(file.policy.ffn->predictor, plan);
+  EXPECT_EQ(predictors[2].first.shape.rows, 0);
+  EXPECT_EQ(floats_of(predictors[3].first).at(47), 47);
+  EXPECT_EQ(floats_of(predictors[3].second).at(127), -31.75);
 }
 
 TEST_F(PolicyFiles, AFaultIsNamed) {

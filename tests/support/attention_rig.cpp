@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 namespace hysparse::test {
 namespace {
@@ -72,6 +73,35 @@ AttentionRig::AttentionRig(Rig& rig, HeadShape shape, const std::vector<Tail>& t
   op.output = rig.output(rows, shape.heads * shape.value_dim);
   queries = rig.get(op.queries);
   keys = rig.get(key_rows);
+}
+
+void AttentionRig::move_into_cells(Rig& rig) {
+  CacheView& cache = op.cache;
+  const auto entries = static_cast<int>(cache.slots * cache.heads);
+  const auto count = static_cast<int>(ceil_div(cache.slots, kPageSlots) * cache.heads);
+  std::vector<int32_t> cells(int64_t{2} * count);
+  std::iota(cells.begin(), cells.end(), 0);
+  std::shuffle(cells.begin(), cells.end(), rig.random());
+  cache.cell_stride = cache.heads;
+  const auto moved = [&](void* data, int64_t dim) {
+    const Floats old = rig.get(Rows{data, cache.type, entries, static_cast<int>(dim)});
+    Floats fresh(cells.size() * kPageSlots * dim, std::nanf(""));
+    for (int entry = 0; entry < entries; ++entry) {
+      const auto place = [&](const int32_t* table) {
+        return fresh.begin() + cache.entry_in(table, entry / cache.heads, entry % cache.heads) * dim;
+      };
+      std::copy_n(old.begin() + entry * dim, dim, place(cells.data()));
+      std::reverse_copy(old.begin() + entry * dim, old.begin() + (entry + 1) * dim, place(&cells[count]));
+    }
+    return rig.rows(fresh, static_cast<int>(dim), cache.type).data;
+  };
+  cache.keys = moved(cache.keys, cache.key_dim);
+  cache.values = moved(cache.values, cache.value_dim);
+  cache.slots = std::ssize(cells) * kPageSlots;
+  cache.cells = rig.put(cells);
+  cache.recent_cells = cache.cells + count;
+  for (Span& span : spans) span.window_slots = span.growing_slots;
+  op.spans.data = rig.put(spans);
 }
 
 }  // namespace hysparse::test

@@ -22,6 +22,9 @@ struct AttentionRig {
                int period = 0);
   AttentionRig(const AttentionRig&) = delete;
 
+  // Moves the entries into cells, in a random order. The recent ones are copies with other values.
+  void move_into_cells(Rig& rig);
+
   Attend op;
   std::vector<Span> spans;
   std::vector<std::vector<int32_t>> slots;  // of each sequence, by position

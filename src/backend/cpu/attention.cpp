@@ -112,11 +112,15 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
     task.last_visible -= first;
   } else if (op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> kv_head & 1) != 0) {
     const int first_recent = position - op.frozen.recent + 1;
+    const int gap = std::max(0, first_recent - op.frozen.first);
+    const int later = std::min(op.frozen.first + gap, end);
     task.keys.leading = op.frozen.first;
-    task.keys.gap = std::max(0, first_recent - op.frozen.first);
-    task.keys.count -= task.keys.gap;
-    task.first_visible = first_recent - task.keys.gap;
-    task.last_visible -= task.keys.gap;
+    task.keys.later_cells = op.cache.recent_cells;
+    task.keys.later_slots = op.cache.recent_cells != nullptr ? span.window_slots + (later - span.window_start)
+                                                             : span.growing_slots + later;
+    task.keys.count -= gap;
+    task.first_visible = first_recent - gap;
+    task.last_visible -= gap;
   }
   return {task, row};
 }

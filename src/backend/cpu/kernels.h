@@ -88,11 +88,16 @@ struct KeyList {
   int head = 0;
   const int32_t* slots = nullptr;
   int count = 0;
-  // After its first `leading` slots, the list passes over `gap` of them.
+  // A frozen head's list goes on elsewhere after its first `leading` keys.
   int leading = 0;
-  int gap = 0;
+  const int32_t* later_slots = nullptr;
+  const int32_t* later_cells = nullptr;  // if not the cache's `cells`
 
-  int64_t slot(int key) const { return slots[key < leading ? key : key + gap]; }
+  int64_t entry(int key) const {
+    if (later_slots == nullptr || key < leading) return cache->entry(slots[key], head);
+    const int32_t slot = later_slots[key - leading];
+    return later_cells != nullptr ? cache->entry_in(later_cells, slot, head) : cache->entry(slot, head);
+  }
 };
 
 // The query heads that share a KV head, for consecutive rows. A (token, head) is called a pair.

@@ -116,12 +116,16 @@ void CpuBackend::rotate_store(const RotateStore& op) {
   pool_.for_rows(std::max(op.queries.input.rows, op.keys.input.rows), elements, [&](int row, int worker) {
     if (row < op.queries.input.rows)
       finish_heads(kernels_, op.queries, row, op.epsilon, row_of(op.query_output, row));
-    if (row >= op.keys.input.rows || op.slots[row] == kNoSlot) return;
+    if (row >= op.keys.input.rows || (op.slots[row] == kNoSlot && op.recent_slots == nullptr)) return;
     const auto store = [&](const Heads& heads, void* entries) {
-      const int size = heads.input.cols;
-      float* finished = workers_[worker].floats.reserve(size);
+      float* finished = workers_[worker].floats.reserve(heads.input.cols);
       finish_heads(kernels_, heads, row, op.epsilon, finished);
-      encode(op.cache.type, finished, size, Rows{entries, op.cache.type, 0, size}.row(op.slots[row]));
+      const Rows cache{entries, op.cache.type, 0, heads.dim};
+      for (int head = 0; head < op.cache.heads; ++head, finished += heads.dim) {
+        for (const int64_t entry : op.entries_of(row, head)) {
+          if (entry >= 0) encode(cache.type, finished, heads.dim, cache.row(entry));
+        }
+      }
     };
     store(op.keys, op.cache.keys);
     store(op.values, op.cache.values);

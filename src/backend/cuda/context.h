@@ -12,6 +12,14 @@ namespace hysparse::cuda {
 // Throws Error(out_of_memory) or Error(device) unless the call succeeded.
 void check(cudaError_t status);
 
+// A function of the driver, which the module does not link against.
+template <typename Function>
+Function driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+  return reinterpret_cast<Function>(function);
+}
+
 Buffer allocate_device(int64_t bytes);
 
 // Memory that grows on demand. Growing moves it and loses what it held.

@@ -26,11 +26,13 @@ struct HeadJob {
   void* target = nullptr;
   DType type = DType::f32;
   const int32_t* slots = nullptr;  // null if rows keep their places
+  const int32_t* cells = nullptr;  // if the cache is in cells
   int end = 0;                     // its blocks of threads end here
 };
 
 struct HeadJobs {
-  HeadJob at[3];
+  HeadJob at[5];
+  CacheView cache;
   int team = 0;  // the lanes that share a head
   float epsilon = 0;
 };
@@ -46,11 +48,16 @@ __global__ void finish_heads(const __grid_constant__ HeadJobs jobs) {
   const int stride = jobs.team * kSize;
   const int first_block = which > 0 ? jobs.at[which - 1].end : 0;
   const uint32_t head = (blockIdx.x - first_block) * (blockDim.x / jobs.team) + threadIdx.x / jobs.team;
-  const int64_t row = head / static_cast<uint32_t>(input.cols / heads.dim);
+  const uint32_t row_heads = input.cols / heads.dim;
+  const int64_t row = head / row_heads;
+  const int row_head = head - row * row_heads;
   const int64_t source = int64_t{head} * heads.dim;
   const bool active = row < input.rows;
   await_inputs();
   const int64_t slot = !active ? kNoSlot : job.slots != nullptr ? job.slots[row] : row;
+  const int64_t entry = slot == kNoSlot        ? kNoSlot
+                        : job.cells != nullptr ? jobs.cache.entry_in(job.cells, slot, row_head)
+                                               : slot * row_heads + row_head;
 
   const bool normalized = heads.norm_weight != nullptr;
   float factor = 1;
@@ -63,8 +70,8 @@ __global__ void finish_heads(const __grid_constant__ HeadJobs jobs) {
     for (int step = 1; step < jobs.team; step *= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
     factor = rsqrtf(squares / heads.dim + jobs.epsilon);
   }
-  if (slot == kNoSlot) return;
-  const int64_t target = source + (slot - row) * input.cols;
+  if (entry < 0) return;
+  const int64_t target = entry * heads.dim;
   const auto read = [&](int d) {
     const auto values = load<kSize>(input.data, input.type, source + d);
     return normalized ? values * factor * load<kSize>(heads.norm_weight, d) : values;
@@ -97,10 +104,15 @@ void angles(Context& context, const Angles& op) {
 void rotate_store(Context& context, const RotateStore& op) {
   constexpr int kThreads = 128;
   constexpr int kFewRows = 64;
+  const CacheView& cache = op.cache;
+  const auto recent = [&](const Heads& heads) { return op.recent_slots != nullptr ? heads : Heads(); };
   // Few rows want the shortest chain of loads; many want no idle lanes.
   HeadJobs jobs{.at = {{op.queries, op.query_output.data, op.query_output.type},
-                       {op.keys, op.cache.keys, op.cache.type, op.slots},
-                       {op.values, op.cache.values, op.cache.type, op.slots}},
+                       {op.keys, cache.keys, cache.type, op.slots, cache.cells},
+                       {op.values, cache.values, cache.type, op.slots, cache.cells},
+                       {recent(op.keys), cache.keys, cache.type, op.recent_slots, cache.recent_cells},
+                       {recent(op.values), cache.values, cache.type, op.recent_slots, cache.recent_cells}},
+                .cache = cache,
                 .team = std::max(op.queries.input.rows, op.keys.input.rows) <= kFewRows ? 32 : 4,
                 .epsilon = op.epsilon};
   int blocks = 0;

@@ -32,41 +32,50 @@ void for_each_group(const Attend& op, int rows, Visit visit) {
   }
 }
 
-std::vector<int32_t> slots_read(const Attend& op, const Group& group) {
+std::vector<int64_t> entries_read(const Attend& op, const Group& group) {
+  const CacheView& cache = op.cache;
+  const int head = group.kv_head;
+  std::vector<int64_t> entries;
   if (op.selection.slots != nullptr) {
-    const int64_t index = group.row * op.cache.heads +
-                          (op.selection_heads != nullptr ? op.selection_heads[group.kv_head] : group.kv_head);
-    const int32_t* list = op.selection.slots + index * op.selection.capacity;
-    return {list, list + op.selection.counts[index]};
+    const int64_t index =
+        group.row * cache.heads + (op.selection_heads != nullptr ? op.selection_heads[head] : head);
+    for (int i = 0; i < op.selection.counts[index]; ++i)
+      entries.push_back(cache.entry(op.selection.slots[index * op.selection.capacity + i], head));
+    return entries;
   }
   const Span& span = group.span;
-  const int end = group.position + 1;
-  if (op.window > 0) {
-    return {span.window_slots + (std::max(0, end - op.window) - span.window_start),
-            span.window_slots + (end - span.window_start)};
+  const auto window_slot = [&](int position) { return span.window_slots[position - span.window_start]; };
+  const bool frozen = op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> head & 1) != 0;
+  for (int position = 0; position <= group.position; ++position) {
+    const int age = group.position - position;
+    if (op.window > 0) {
+      if (age < op.window) entries.push_back(cache.entry(window_slot(position), head));
+    } else if (!frozen || position < op.frozen.first) {
+      entries.push_back(cache.entry(span.growing_slots[position], head));
+    } else if (age < op.frozen.recent) {
+      entries.push_back(cache.recent_cells != nullptr
+                            ? cache.entry_in(cache.recent_cells, window_slot(position), head)
+                            : cache.entry(span.growing_slots[position], head));
+    }
   }
-  std::vector<int32_t> slots(span.growing_slots, span.growing_slots + end);
-  const bool frozen = op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> group.kv_head & 1) != 0;
-  if (frozen && op.frozen.first + op.frozen.recent < end)
-    slots.erase(slots.begin() + op.frozen.first, slots.end() - op.frozen.recent);
-  return slots;
+  return entries;
 }
 
-// One for each slot read.
+// One for each entry read.
 Vector scores_of(const Attend& op, const Group& group, int64_t head) {
   const CacheView& cache = op.cache;
   const Vector query = load(op.queries.type, op.queries.row(group.row), head * cache.key_dim, cache.key_dim);
   std::vector<float> key(cache.key_dim);
   Vector logits;
-  for (const int64_t slot : slots_read(op, group)) {
+  for (const int64_t entry : entries_read(op, group)) {
     const Rows keys{cache.keys, cache.type, 0, cache.key_dim};
-    decode(keys.type, keys.row(slot * cache.heads + group.kv_head), keys.cols, key.data());
+    decode(keys.type, keys.row(entry), keys.cols, key.data());
     logits.push_back(dot(query, key.data()) * op.scale);
   }
   return logits;
 }
 
-// One for each slot read, and then the sink's.
+// One for each entry read, and then the sink's.
 Vector probabilities(const Attend& op, const Group& group, int64_t head) {
   Vector logits = scores_of(op, group, head);
   if (op.squared) {
@@ -80,18 +89,18 @@ void attend_head(const Attend& op, const Group& group, int64_t head) {
   const CacheView& cache = op.cache;
   const int dim = cache.value_dim;
   const Vector weights = probabilities(op, group, head);
-  const std::vector<int32_t> slots = slots_read(op, group);
+  const std::vector<int64_t> entries = entries_read(op, group);
   if (op.entropies) {
     double entropy = 0;
     for (const double weight : weights) entropy -= weight > 0 ? weight * std::log(weight) : 0;
     store(DType::f32, op.entropies.row(group.row), head,
-          {entropy / std::log(std::max<size_t>(slots.size(), 2))});
+          {entropy / std::log(std::max<size_t>(entries.size(), 2))});
   }
   Vector output(dim);
   std::vector<float> value(dim);
-  for (size_t i = 0; i < slots.size(); ++i) {
+  for (size_t i = 0; i < entries.size(); ++i) {
     const Rows values{cache.values, cache.type, 0, dim};
-    decode(values.type, values.row(int64_t{slots[i]} * cache.heads + group.kv_head), dim, value.data());
+    decode(values.type, values.row(entries[i]), dim, value.data());
     for (int d = 0; d < dim; ++d) output[d] += weights[i] * value[d];
   }
   if (op.gates) {

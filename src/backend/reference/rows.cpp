@@ -76,12 +76,19 @@ void ReferenceBackend::rotate_store(const RotateStore& op) {
   for (int row = 0; row < op.queries.input.rows; ++row) {
     store(op.query_output, row, finish_heads(op.queries, row, op.epsilon));
   }
+  const CacheView& cache = op.cache;
+  const auto store_heads = [&](const Heads& heads, void* entries, int row) {
+    const Vector finished = finish_heads(heads, row, op.epsilon);
+    for (int head = 0; head < cache.heads; ++head) {
+      const auto first = finished.begin() + int64_t{head} * heads.dim;
+      for (const int64_t entry : op.entries_of(row, head)) {
+        if (entry >= 0) store(cache.type, entries, entry * heads.dim, Vector(first, first + heads.dim));
+      }
+    }
+  };
   for (int row = 0; row < op.keys.input.rows; ++row) {
-    const int64_t slot = op.slots[row];
-    if (slot == kNoSlot) continue;
-    store(op.cache.type, op.cache.keys, slot * op.keys.input.cols, finish_heads(op.keys, row, op.epsilon));
-    store(op.cache.type, op.cache.values, slot * op.values.input.cols,
-          finish_heads(op.values, row, op.epsilon));
+    store_heads(op.keys, cache.keys, row);
+    store_heads(op.values, cache.values, row);
   }
 }
 

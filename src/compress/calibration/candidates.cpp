@@ -68,11 +68,14 @@ class LadderMaker {
     };
     const std::vector shares{0.25F, 0.1F, 0.03F};
     add("adaptive selection", Part::attention, shares, [&](float share) { return adaptive(share, false); });
-    add("fixed selection", Part::attention, std::vector{512, 128}, [&](int tokens) {
-      SelectionPolicy selection = fitted;
-      selection.max_tokens = tokens;
-      return Candidate{concat("top ", tokens), {.selection = selection}};
-    });
+    // Both are baselines, so neither's loss spares the other its trial.
+    for (const int baseline : {512, 128}) {
+      add("fixed selection", Part::attention, std::vector{baseline}, [&](int tokens) {
+        SelectionPolicy selection = fitted;
+        selection.max_tokens = tokens;
+        return Candidate{concat("top ", tokens), {.selection = selection}};
+      });
+    }
     add("adaptive selection, in prefill too", Part::attention, std::vector{0.1F},
         [&](float share) { return adaptive(share, true); });
   }

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "base/fail.h"
 #include "checkpoint/policy_file.h"
@@ -68,9 +69,13 @@ Runner::Runner(const EngineOptions& options, const Policy& layout, std::unique_p
 }
 
 bool Runner::serves(const Policy& policy) const {
-  const auto layout = [](const Policy& each) {
-    return each.ffn && each.ffn->skips_neurons() ? std::pair(each.ffn->group_size, each.ffn->predictor)
-                                                 : std::pair(0, std::string());
+  const auto layout = [&](const Policy& each) {
+    std::vector<int> windows;
+    const Plan plan = freezing_plan(loaded_.description.plan, each);
+    for (const CachePlan& cache : plan.caches) windows.push_back(cache.recent);
+    return each.ffn && each.ffn->skips_neurons()
+               ? std::tuple(windows, each.ffn->group_size, each.ffn->predictor)
+               : std::tuple(windows, 0, std::string());
   };
   return layout(policy) == layout(loaded_.policy);
 }

@@ -19,7 +19,8 @@ const Passage& longest_of(std::span<const Passage> passages);
 // A loaded model that runs one request at a time on the caller's thread, under one policy after another.
 class Runner {
  public:
-  // It serves the policies whose FFN weights lie as those of `layout` do. The options must limit the memory.
+  // It serves the policies whose FFN weights and caches lie as those of `layout` do. The options must limit
+  // the memory.
   Runner(const EngineOptions& options, const Policy& layout, std::unique_ptr<Backend> backend = nullptr);
 
   const LoadedModel& model() const { return loaded_; }

@@ -13,12 +13,11 @@ HWY_INLINE void gather_as(const void* entries, int dim, const KeyList& keys, int
                           float* tile) {
   constexpr int kAhead = 8;
   const int64_t entry_bytes = bytes_of(Type, dim);
-  const int64_t slot_bytes = entry_bytes * keys.cache->heads;
-  const std::byte* head = static_cast<const std::byte*>(entries) + keys.head * entry_bytes;
+  const auto* base = static_cast<const std::byte*>(entries);
   for (int key = first; key < first + count; ++key, tile += tile_stride(dim)) {
-    const std::byte* later = head + keys.slot(std::min(key + kAhead, keys.count - 1)) * slot_bytes;
+    const std::byte* later = base + keys.entry(std::min(key + kAhead, keys.count - 1)) * entry_bytes;
     for (int byte = 0; byte < entry_bytes; byte += 64) hwy::Prefetch(later + byte);
-    const std::byte* entry = head + keys.slot(key) * slot_bytes;
+    const std::byte* entry = base + keys.entry(key) * entry_bytes;
     int at = 0;
     for (; at + kStrip <= dim; at += kStrip) {
       store(load_as(Type, entry, at), tile + at);

@@ -35,10 +35,11 @@ class TokenAttention {
 
   // Past the end of the list, its last entry stands in.
   void locate(const void* entries, int64_t dim, int first, const std::byte** tile) const {
-    const std::byte* head = static_cast<const std::byte*>(entries) + task_.keys.head * dim * kElementBytes;
-    const int64_t slot_bytes = cache_.heads * dim * kElementBytes;
-    for (int key = 0; key < kKeyTile && task_.keys.count > 0; ++key) {
-      tile[key] = head + task_.keys.slot(std::min(first + key, task_.keys.count - 1)) * slot_bytes;
+    KeyList keys = task_.keys;
+    keys.cache = &cache_;
+    for (int key = 0; key < kKeyTile && keys.count > 0; ++key) {
+      tile[key] = static_cast<const std::byte*>(entries) +
+                  keys.entry(std::min(first + key, keys.count - 1)) * dim * kElementBytes;
     }
   }
 

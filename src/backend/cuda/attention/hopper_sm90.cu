@@ -147,7 +147,7 @@ __global__ __launch_bounds__(kThreads, 1) void hopper_kernel(const __grid_consta
 template <typename Rings>
 void launch_with(const Context& context, const Problem& p) {
   const auto map_of = [&](const void* data, int dim) {
-    return tensor_map(data, bits_of(p.cache.type) / 8, {p.cache.slots, p.cache.heads * dim},
+    return tensor_map(data, bits_of(p.cache.type) / 8, {p.cache.slots, heads_in_row(p.cache) * dim},
                       {Rings::Keys::Buffer::kWarpRows, 64});
   };
   const CacheMaps maps{map_of(p.cache.keys, p.cache.key_dim), map_of(p.cache.values, p.cache.value_dim)};

@@ -37,8 +37,10 @@ __global__ void plain_kernel(const Problem p) {
   float moment = 0;
   for (int first = work.first_key; first < work.end_key; first += 32) {
     const int keys = min(32, work.end_key - first);
+    const int own_key = first + min(lane_id(), keys - 1);
+    const int slot = *slot_address(p, work, own_key);
     const int64_t entry =
-        int64_t{*slot_address(p, work, first + min(lane_id(), keys - 1))} * p.cache.heads + work.kv_head;
+        p.cache.cells != nullptr ? entry_in_cells(p, work, own_key, slot) : p.cache.entry(slot, work.kv_head);
     const float score = lane_id() < keys ? score_of(p, pair.row, pair.head, entry) : -INFINITY;
     const float raised = fmaxf(maximum, p.squared ? 0 : max_over_lanes<32>(score));
     const float decay = exp2f(maximum - raised);
@@ -76,7 +78,7 @@ __global__ void plain_scores_kernel(const Problem p, const Selecting s) {
   const Candidates candidates(p, s, blockIdx.x);
   const float* normalizers = p.normalizers + int64_t{blockIdx.x} * p.group;
   for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < candidates.scored; i += gridDim.y * blockDim.x) {
-    const int64_t entry = int64_t{candidates.slot_of_scored(i)} * p.cache.heads + candidates.kv_head;
+    const int64_t entry = p.cache.entry(candidates.slot_of_scored(i), candidates.kv_head);
     float best = -INFINITY;
     for (int member = 0; member < p.group; ++member) {
       const int head = candidates.kv_head * p.group + member;

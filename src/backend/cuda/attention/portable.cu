@@ -30,15 +30,18 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
   const bool has_rows = warp_row < work.pairs;
   Softmax<kKeys, kValueDim> softmax(p, work, warp_row);
 
-  int slot = slot_of(p, work, work.first_key + keys.lane_row());
+  const auto row_from = [&](int key) {
+    return cache_row(p, work, key + keys.lane_row(), slot_of(p, work, key + keys.lane_row()));
+  };
+  int number = row_from(work.first_key);
   if (work.first_key < work.end_key) {
     queries.gather(query_source(p), query_number(p, work, queries.lane_row()));
-    keys.gather(key_rows, slot);
+    keys.gather(key_rows, number);
   }
   for (int key = work.first_key; key < work.end_key; key += kKeys) {
     await_tile(keys, key_rows);
-    values.gather(value_rows, slot);
-    slot = slot_of(p, work, key + kKeys + keys.lane_row());
+    values.gather(value_rows, number);
+    number = row_from(key + kKeys);
     if (has_rows) {
 #pragma unroll
       for (float& score : softmax.scores) score = 0;
@@ -64,7 +67,7 @@ __global__ __launch_bounds__(128) void portable_kernel(const Problem p) {
     }
 
     await_tile(values, value_rows);
-    if (key + kKeys < work.end_key) keys.gather(key_rows, slot);
+    if (key + kKeys < work.end_key) keys.gather(key_rows, number);
     if (has_rows) {
 #pragma unroll
       for (int row = 0; row < kKeys; row += 16) {

@@ -88,6 +88,9 @@ struct Selecting {
   int32_t* best_blocks = nullptr;  // stride `blocks`
 };
 
+// Tiles are filled from a cache's rows: its slots, or the entries of its cells.
+constexpr int heads_in_row(const CacheView& cache) { return cache.cells != nullptr ? 1 : cache.heads; }
+
 template <int kValue>
 using Size = std::integral_constant<int, kValue>;
 

@@ -61,22 +61,24 @@ class Loader {
   __device__ __forceinline__ void load_item(const Work work) {
     const int tiles = work.tiles<kKeys>();
     const int query_step = items_ == 0 ? 0 : min(Rings::kStages - 2, tiles);
-    const auto slot_in = [&](int tile) {
-      return slot_of(p_, work, work.first_key + tile * kKeys + Rings::Keys::Buffer::lane_row());
-    };
-    int last_slot = kNoRow;
-    int slot = slot_in(0);
+    int key = work.first_key + Rings::Keys::Buffer::lane_row();
+    int next_slot = slot_of(p_, work, key + kKeys);
+    int last_row = kNoRow;
+    int row = cache_row(p_, work, key, slot_of(p_, work, key));
     for (int step = 0; step <= tiles; ++step) {
-      const int next_slot = slot_in(step + 1);
+      // A row's number can take two loads in turn, so they start two tiles and one tile ahead.
+      key += kKeys;
+      const int next_row = cache_row(p_, work, key, next_slot);
+      next_slot = slot_of(p_, work, key + kKeys);
       if (step < tiles)
-        load(rings_.keys, tiles_ + step, maps_.keys, key_source(p_, work), key_column(p_, work), slot);
+        load(rings_.keys, tiles_ + step, maps_.keys, key_source(p_, work), key_column(p_, work), row);
       if (step > 0)
         load(rings_.values, tiles_ + step - 1, maps_.values, value_source(p_, work), value_column(p_, work),
-             last_slot);
+             last_row);
       if (step == query_step) load_queries(work);
       if (step == min(Rings::kStages - 1, tiles)) announce();
-      last_slot = slot;
-      slot = next_slot;
+      last_row = row;
+      row = next_row;
     }
     tiles_ += tiles;
   }
@@ -88,26 +90,25 @@ class Loader {
     rings_.queries.filled(items_++).arrive_after_copies();
   }
 
-  // A warp whose slots are consecutive hands its rows to the copy engine. Any other gathers them.
+  // A warp whose rows are consecutive hands them to the copy engine. Any other gathers them.
   template <typename Ring>
   __device__ __forceinline__ void load(Ring ring, uint32_t use, const CUtensorMap& map, const Source& source,
-                                       int column, int slot) {
+                                       int column, int row) {
     using Buffer = typename Ring::Buffer;
     constexpr int kDim = Buffer::kPanels * 64;
     const Buffer buffer = ring.buffer(use);
     const Barrier arrival = source.fp8 ? ring.landed(use) : ring.filled(use);
-    const int first_slot = __shfl_sync(kAllLanes, slot, 0);
-    const bool run =
-        __all_sync(kAllLanes, slot != kNoRow && slot == first_slot + lane_id() % Buffer::kWarpRows);
+    const int first_row = __shfl_sync(kAllLanes, row, 0);
+    const bool run = __all_sync(kAllLanes, row != kNoRow && row == first_row + lane_id() % Buffer::kWarpRows);
     ring.await_room(use);
     if (!run) {
-      buffer.gather(source, slot);
+      buffer.gather(source, row);
       arrival.arrive_after_copies();
     } else if (elected()) {
       arrival.arrive_expecting(Buffer::kWarpRows * (source.fp8 ? kDim : 2 * kDim));
 #pragma unroll
       for (int panel = 0; panel < Buffer::kPanels; ++panel) {
-        copy_box(buffer.chunk(warp_ * Buffer::kWarpRows, panel * 8), map, first_slot, column + panel * 64,
+        copy_box(buffer.chunk(warp_ * Buffer::kWarpRows, panel * 8), map, first_row, column + panel * 64,
                  arrival);
       }
     }

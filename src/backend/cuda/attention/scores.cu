@@ -26,10 +26,12 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
   int first = blockIdx.y * kTileKeys;
   if (first >= candidates.scored) return;
   const int stride = gridDim.y * kTileKeys;
-  const Source source = cache_source(p, p.cache.keys, kDim, candidates.kv_head * kDim);
+  const Source source = cache_source(p, p.cache.keys, kDim, first_column(p, candidates.kv_head, kDim));
   const auto slot_from = [&](int index) {
     index += keys.lane_row();
-    return index < candidates.scored ? candidates.slot_of_scored(index) : kNoRow;
+    if (index >= candidates.scored) return kNoRow;
+    const int slot = candidates.slot_of_scored(index);
+    return p.cache.cells != nullptr ? p.cache.entry_in(p.cache.cells, slot, candidates.kv_head) : slot;
   };
 
   const int first_query = candidates.row * p.heads + candidates.kv_head * p.group;

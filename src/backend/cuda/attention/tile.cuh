@@ -14,19 +14,23 @@ struct Source {
 
 constexpr int kNoRow = -1;  // gathers as zeros, since a slot out of use may hold NaN
 
-// A cache's entries from one column on.
+// A cache's rows from one column on.
 __device__ inline Source cache_source(const Problem& p, const void* data, int dim, int column) {
   const bool fp8 = p.cache.type == DType::fp8;
   const uint32_t bytes = fp8 ? 1 : 2;
-  return {static_cast<const std::byte*>(data) + column * bytes, p.cache.heads * dim * bytes, fp8};
+  return {static_cast<const std::byte*>(data) + column * bytes, heads_in_row(p.cache) * dim * bytes, fp8};
+}
+
+__device__ inline int first_column(const Problem& p, int kv_head, int dim) {
+  return p.cache.cells != nullptr ? 0 : kv_head * dim;
 }
 
 __device__ inline int key_column(const Problem& p, const Work& work) {
-  return work.kv_head * p.cache.key_dim;
+  return first_column(p, work.kv_head, p.cache.key_dim);
 }
 
 __device__ inline int value_column(const Problem& p, const Work& work) {
-  return work.kv_head * p.cache.value_dim + work.first_value;
+  return first_column(p, work.kv_head, p.cache.value_dim) + work.first_value;
 }
 
 __device__ inline Source key_source(const Problem& p, const Work& work) {
@@ -48,6 +52,11 @@ __device__ inline int query_number(const Problem& p, const Work& work, int index
 
 __device__ inline int slot_of(const Problem& p, const Work& work, int key) {
   return key < work.end_key ? *slot_address(p, work, key) : kNoRow;
+}
+
+// The cache's row for a key, given what `slot_of` gave.
+__device__ inline int cache_row(const Problem& p, const Work& work, int key, int slot) {
+  return p.cache.cells == nullptr || slot == kNoRow ? slot : entry_in_cells(p, work, key, slot);
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -9,7 +9,8 @@ namespace hysparse::cuda::attention {
 // Keys are numbered by position, or by their place in a selection. A frozen head's leave out the positions
 // between its first ones and the tile's recent ones.
 struct alignas(16) Work {
-  const int32_t* slots;  // of each key
+  const int32_t* slots;        // of each key...
+  const int32_t* later_slots;  // ...and of those after a frozen head's first
   int first_key;
   int end_key;
   int gap;     // the positions left out
@@ -56,7 +57,13 @@ __device__ inline int window_start(int window, int last_key) {
 }
 
 __device__ inline const int32_t* slot_address(const Problem& p, const Work& work, int key) {
-  return work.slots + (key < p.frozen.first ? key : key + work.gap);
+  return (key < p.frozen.first ? work.slots : work.later_slots) + key;
+}
+
+// For a cache in cells. It grows, so only a frozen head has a window.
+__device__ inline int entry_in_cells(const Problem& p, const Work& work, int key, int slot) {
+  const bool recent = p.cache.recent_cells != nullptr && work.window != 0 && key >= p.frozen.first;
+  return p.cache.entry_in(recent ? p.cache.recent_cells : p.cache.cells, slot, work.kv_head);
 }
 
 // Each token has a selection of its own, so it shares no tile with another.
@@ -68,7 +75,7 @@ __device__ void locate_selected(const Problem& p, unsigned tile, Work& work) {
   work.pairs = min(kRows, p.group - work.first_pair);
   const int64_t index = int64_t{work.row} * p.cache.heads +
                         (p.selection_heads != nullptr ? p.selection_heads[work.kv_head] : work.kv_head);
-  work.slots = p.selection.slots + index * p.selection.capacity;
+  work.later_slots = work.slots = p.selection.slots + index * p.selection.capacity;
   work.end_key = p.selection.counts[index];
   work.first_key = 0;
   work.last_key = work.end_key - 1;
@@ -111,8 +118,11 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
       continue;
     }
     const auto owners = [&](auto value) { return __shfl_sync(kAllLanes, value, __ffs(reached) - 1); };
-    const int32_t* slots = p.window == 0 ? span.growing_slots : span.window_slots - span.window_start;
-    work.slots = reinterpret_cast<const int32_t*>(owners(reinterpret_cast<uint64_t>(slots)));
+    const auto owners_array = [&]<typename T>(const T* array) {
+      return reinterpret_cast<const T*>(owners(reinterpret_cast<uint64_t>(array)));
+    };
+    const int32_t* window_slots = span.window_slots - span.window_start;
+    work.later_slots = work.slots = owners_array(p.window == 0 ? span.growing_slots : window_slots);
     const unsigned skipped = (tile - owners(end_tile - tiles)) * kRows;
     const int tokens = skipped / p.group;
     work.row = owners(row) + tokens;
@@ -121,14 +131,12 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
     work.pairs = min(kRows, owners(pairs) - static_cast<int>(skipped));
     const int position = pair_at(p, work, 0).last_key;
     work.first_key = window_start(p.window, position);
-    if (p.frozen.recent > 0) {
-      const auto* frozen =
-          reinterpret_cast<const uint64_t*>(owners(reinterpret_cast<uint64_t>(span.frozen_heads)));
-      if ((frozen[p.frozen.layer] >> work.kv_head & 1) != 0) {
-        work.window = p.frozen.recent;
-        work.gap = max(0, window_start(work.window, position) - p.frozen.first);
-        work.last_key -= work.gap;
-      }
+    if (p.frozen.recent > 0 && (owners_array(span.frozen_heads)[p.frozen.layer] >> work.kv_head & 1) != 0) {
+      work.window = p.frozen.recent;
+      work.gap = max(0, window_start(work.window, position) - p.frozen.first);
+      work.last_key -= work.gap;
+      work.later_slots =
+          (p.cache.recent_cells != nullptr ? owners_array(window_slots) : work.slots) + work.gap;
     }
     work.end_key = pair_at(p, work, kRows - 1).last_key + 1;
     return;

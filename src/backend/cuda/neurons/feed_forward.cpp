@@ -91,6 +91,7 @@ void feed_forward_by_neuron(Context& context, Products& products, const FeedForw
   const int64_t coded = layout.add(bytes_of(type, int64_t{most} * rank));
   const int64_t masks = layout.add(skips ? int64_t{4} * most * pass.mask_words() : 0);
   void* memory = context.scratch(layout.bytes());
+  pass.group = op.skipping.group;
   if (skips) pass.masks = at_offset<uint32_t>(memory, masks);
 
   NeuronRunner runner(context, products, kernels);

@@ -18,6 +18,7 @@ struct NeuronPass {
   Rows hidden;  // [rows, width]
   Rows output;
   uint32_t* masks = nullptr;  // [rows, mask_words()]: a bit for each neuron that stays; null if all do
+  int group = 0;              // of the neurons that stay or go together
 
   constexpr int width() const { return down.neurons; }
   constexpr int mask_words() const { return ceil_div(width(), 32); }

@@ -1,6 +1,8 @@
 // The gate and up projections of a few rows. A block of threads takes 16 rows of weights, wherever they lie,
 // and its warps share the columns. The order of a product's terms is free, so each lane reads 16 consecutive
 // bytes straight into its operands.
+#include <algorithm>
+
 #include "backend/cuda/mma.cuh"
 #include "backend/cuda/neurons/elements.cuh"
 #include "backend/cuda/neurons/masks.cuh"
@@ -75,9 +77,32 @@ __device__ __forceinline__ void stream_rows(const NeuronPass& pass, const LaneRo
   if (early) await_inputs();
 }
 
+// Memory would idle while neurons are chosen. So in each run of groups, the best, which is all but sure to
+// stay, is sent for as far as L2. The gates are two kernels old, and complete, as the masks are in down.cu.
+__device__ void prefetch_best_of_run(const NeuronPass& pass, Projection projection, int run) {
+#if __CUDA_ARCH__ >= 900
+  const int first = (warp_id() * gridDim.x + blockIdx.x) * run * pass.group;
+  if (run == 0 || first + run * pass.group > pass.width()) return;
+  const float* gates = static_cast<const float*>(pass.gates.data) + first + lane_id() * pass.group;
+  float score = 0;
+#pragma unroll 16
+  for (int i = 0; lane_id() < run && i < pass.group; ++i)
+    score += fabsf(gated(pass.activation, __ldcg(gates + i), 1));
+  const uint32_t best = __reduce_max_sync(kAllLanes, (__float_as_uint(score) & ~31U) | (31 - lane_id()));
+  const int neuron = first + (31 - best % 32) * pass.group + lane_id();
+  const auto prefetch = [&](const NeuronMatrix& matrix) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(neuron_row(matrix, neuron)),
+                 "r"(matrix.row_bytes));
+  };
+  if (lane_id() >= pass.group) return;
+  prefetch(pass.up);
+  if (projection == Projection::neurons) prefetch(pass.gate);
+#endif
+}
+
 template <DType kType, bool kGrouped>
 __global__ void __launch_bounds__(32 * kProjectWarps, 6)
-    project_tile(const __grid_constant__ NeuronPass pass, Projection projection) {
+    project_tile(const __grid_constant__ NeuronPass pass, Projection projection, int run) {
   extern __shared__ uint32_t kept_words[];
   __shared__ int32_t neurons[kTileRows];
   __shared__ float warp_sums[kProjectWarps][kFewRows][kTileRows];
@@ -90,6 +115,7 @@ __global__ void __launch_bounds__(32 * kProjectWarps, 6)
   if (all) {
     __syncthreads();
   } else {
+    prefetch_best_of_run(pass, projection, run);
     await_inputs();
     KeptNeurons(pass, 1, true, kept_words).list(first, count, neurons);
     if (neurons[0] == kNoNeuron) return;
@@ -137,10 +163,18 @@ __global__ void __launch_bounds__(32 * kProjectWarps, 6)
 
 void project_few(Context& context, const NeuronPass& pass, Projection projection) {
   const int tiles = ceil_div(pass.width(), projection == Projection::neurons ? kTileRows / 2 : kTileRows);
+  static const int64_t kBytesWhileChoosing = int64_t{std::atoi(std::getenv("PF") ? std::getenv("PF") : "16")}
+                                             << 20;
+  constexpr int kShortestRun = 4;
+  const int64_t bytes =
+      int64_t{pass.width()} * pass.up.row_bytes * (projection == Projection::neurons ? 2 : 1);
+  const int run = context.overlap_launches && kBytesWhileChoosing > 0
+                      ? std::clamp<int>(ceil_div(bytes, kBytesWhileChoosing), kShortestRun, 32)
+                      : 0;
   with_packed_type(pass.up.type, [&](auto tag) {
     launch(context,
            pass.up.grouped() ? project_tile<tag(), tag() != DType::bf16> : project_tile<tag(), false>,
-           {dim3(tiles), 32 * kProjectWarps, 4 * KeptNeurons::shared_words(pass)}, pass, projection);
+           {dim3(tiles), 32 * kProjectWarps, 4 * KeptNeurons::shared_words(pass)}, pass, projection, run);
   });
 }
 

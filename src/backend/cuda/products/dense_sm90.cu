@@ -112,15 +112,7 @@ __device__ __forceinline__ void multiply_item(const DenseProduct& dense, const I
   for (int remaining = dense.product.weight.blocks; remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(stages.data()), 16);
     const attention::Barrier emptied = stages.emptied();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      attention::begin_products();
-      multiply_batch(sums[0], left[step % 2][0], inputs.at(32 * step));
-      multiply_batch(sums[1], left[step % 2][1], inputs.at(32 * step));
-      attention::commit_products();
-      if (step > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (step + 1 < kSteps) load_step(step + 1);
-    }
+    multiply_block<kSteps>(sums, left, inputs, load_step);
     ++stages.use;
     if (remaining > 1) load_step(0);
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");

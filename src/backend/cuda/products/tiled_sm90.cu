@@ -165,15 +165,7 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
   for (int remaining = uniform(item.end_block - item.first_block); remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(ring.data()), 16);
     const Barrier emptied = ring.emptied();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      attention::begin_products();
-      multiply_batch(sums[0], left[step % 2][0], inputs.at(32 * step));
-      multiply_batch(sums[1], left[step % 2][1], inputs.at(32 * step));
-      attention::commit_products();
-      if (step > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-      if (step + 1 < kSteps) decode(step + 1);
-    }
+    multiply_block<kSteps>(sums, left, inputs, decode);
     ring.advance();
     if (remaining > 1) decode(0);
     // Products left running into the next turn would need more registers than there are.

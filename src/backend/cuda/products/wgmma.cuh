@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "backend/cuda/hopper.cuh"
+
 namespace hysparse::cuda {
 
 #define HYSPARSE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
@@ -49,6 +51,22 @@ __device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint3
     static_assert(kSums == 88);
     HYSPARSE_WGMMA(176, HYSPARSE_FIRST_88, "{%88, %89, %90, %91}, %92", HYSPARSE_SUMS_24(0),
                    HYSPARSE_SUMS_24(24), HYSPARSE_SUMS_24(48), HYSPARSE_SUMS_8(72), HYSPARSE_SUMS_8(80));
+  }
+}
+
+// Starts the products of one block of columns, all but the last of which have ended when it returns.
+// load(step) fills left[step % 2], and has been called for step 0.
+template <int kSteps, int kSums, typename Load>
+__device__ __forceinline__ void multiply_block(float (&sums)[2][kSums], const uint32_t (&left)[2][2][4],
+                                               const attention::Operand& inputs, Load load) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    attention::begin_products();
+    multiply_batch(sums[0], left[step % 2][0], inputs.at(32 * step));
+    multiply_batch(sums[1], left[step % 2][1], inputs.at(32 * step));
+    attention::commit_products();
+    if (step > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    if (step + 1 < kSteps) load(step + 1);
   }
 }
 

@@ -1,0 +1,115 @@
+#include "cache/cell_storage.h"
+
+#include <cstring>
+
+#include "cache/extents.h"
+
+namespace hysparse {
+
+CellStorage::CellStorage(Backend& backend, const Plan& plan, DType type, Cells& cells, int64_t growing_limit,
+                         int64_t window_limit)
+    : backend_(backend), cells_(cells), type_(type) {
+  for (const CachePlan& cache : plan.caches) {
+    if (!cache.grows()) continue;
+    heads_.push_back(cache.heads);
+    planes_[0].entry_bytes = bytes_of(type, cache.key.dim);
+    planes_[1].entry_bytes = bytes_of(type, cache.value.dim);
+  }
+  for (Plane& plane : planes_)
+    plane.region = backend.reserve(plane.entry_bytes * kPageSlots * cells.capacity());
+  const auto row_bytes = static_cast<int64_t>(cells.heads() * sizeof(int32_t));
+  tables_ = {backend.reserve(growing_limit / kPageSlots * row_bytes),
+             backend.reserve(window_limit / kPageSlots * row_bytes)};
+}
+
+CacheView CellStorage::view(const CachePlan& cache, int first_head) const {
+  const auto table = [&](PageKind kind) {
+    return reinterpret_cast<const int32_t*>(tables_.at(static_cast<size_t>(kind))->data()) + first_head;
+  };
+  return {.keys = planes_[0].region->data(),
+          .values = planes_[1].region->data(),
+          .type = type_,
+          .heads = cache.heads,
+          .key_dim = cache.key.dim,
+          .value_dim = cache.value.dim,
+          .slots = int64_t{cells_.capacity()} * kPageSlots,
+          .cells = table(PageKind::growing),
+          .recent_cells = cache.recent > 0 ? table(PageKind::window) : nullptr,
+          .cell_stride = cells_.heads()};
+}
+
+void CellStorage::reserve(bool all) {
+  // With only two planes, growing is quick, and needs little headroom.
+  constexpr int64_t kHeadroomPages = 8;
+  const int64_t needed = all ? cells_.capacity() : cells_.touched();
+  if (needed > reserved_) {
+    const int64_t cells = needed + needed / 16 + kHeadroomPages * cells_.heads();
+    for (const Plane& plane : planes_) plane.region->extend(cells * kPageSlots * plane.entry_bytes);
+    reserved_ = cells;
+  }
+  for (const PageKind kind : {PageKind::growing, PageKind::window}) {
+    const auto changes = std::as_bytes(cells_.take_changes(kind));
+    if (changes.empty()) continue;
+    const auto table = std::as_bytes(cells_.table(kind));
+    Region& copy = *tables_.at(static_cast<size_t>(kind));
+    copy.extend(std::ssize(table));
+    backend_.upload(copy.data() + (changes.data() - table.data()), changes.data(), std::ssize(changes));
+  }
+}
+
+// Calls move(a copy of an entry, its offset in the saved form, bytes). Copies are made a page at a time,
+// since a page's cells are mostly consecutive, and go back if `move` changes them.
+template <typename Move>
+void CellStorage::for_each_entry(std::span<const int32_t> slots, int64_t first, int64_t count, bool changes,
+                                 Move move) const {
+  const int64_t head_bytes = planes_[0].entry_bytes + planes_[1].entry_bytes;
+  std::vector<std::byte> page(cells_.heads() * head_bytes * kPageSlots);
+  for (int64_t begin = 0, end = 0; begin < std::ssize(slots); begin = end) {
+    const int64_t number = slots[begin] / kPageSlots;
+    while (end < std::ssize(slots) && slots[end] / kPageSlots == number) ++end;
+    const auto cells = cells_.table(PageKind::growing).subspan(number * cells_.heads(), cells_.heads());
+    int64_t earlier_bytes = 0;  // of a head, in the planes before this one
+    for (const Plane& plane : planes_) {
+      const int64_t cell_bytes = plane.entry_bytes * kPageSlots;
+      const auto stored = [&](int64_t head) { return plane.region->data() + cells[head] * cell_bytes; };
+      for_each_consecutive(cells, [&](int64_t head, int64_t run) {
+        backend_.download(&page[head * cell_bytes], stored(head), run * cell_bytes);
+      });
+      int64_t first_head = 0;
+      for (const int64_t heads : heads_) {
+        const int64_t offset = (first_head * head_bytes + heads * earlier_bytes) * count;
+        for (int64_t head = 0; head < heads; ++head) {
+          for (int64_t i = begin; cells[first_head + head] != kNoCell && i < end; ++i) {
+            move(&page[(first_head + head) * cell_bytes + slots[i] % kPageSlots * plane.entry_bytes],
+                 offset + ((first + i) * heads + head) * plane.entry_bytes, plane.entry_bytes);
+          }
+        }
+        first_head += heads;
+      }
+      earlier_bytes += plane.entry_bytes;
+      if (!changes) continue;
+      for_each_consecutive(cells, [&](int64_t head, int64_t run) {
+        backend_.upload(stored(head), &page[head * cell_bytes], run * cell_bytes);
+      });
+    }
+  }
+}
+
+std::vector<std::byte> CellStorage::read(std::span<const int32_t> slots) const {
+  std::vector<std::byte> bytes(std::ssize(slots) * cells_.heads() *
+                               (planes_[0].entry_bytes + planes_[1].entry_bytes));
+  for_each_entry(slots, 0, std::ssize(slots), false,
+                 [&](const std::byte* entry, int64_t offset, int64_t size) {
+                   std::memcpy(&bytes[offset], entry, size);
+                 });
+  return bytes;
+}
+
+void CellStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first,
+                        int64_t count) {
+  for_each_entry(slots, first, count, true, [&](std::byte* entry, int64_t offset, int64_t size) {
+    std::memcpy(entry, &bytes[offset], size);
+  });
+}
+
+}  // namespace hysparse

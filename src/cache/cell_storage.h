@@ -1,0 +1,49 @@
+// The growing caches' entries, where they lie in cells.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "cache/cells.h"
+
+namespace hysparse {
+
+class CellStorage {
+ public:
+  // `cells` must outlive it. The limits are in slots.
+  CellStorage(Backend& backend, const Plan& plan, DType type, Cells& cells, int64_t growing_limit,
+              int64_t window_limit);
+
+  // `first_head` counts the heads of the growing caches before it.
+  CacheView view(const CachePlan& cache, int first_head) const;
+
+  // Takes memory for the cells in use, or for all, and brings the back end's tables up to date.
+  void reserve(bool all = false);
+
+  // As CacheStorage's. A head that a page lacks reads as zeros, and is not written.
+  std::vector<std::byte> read(std::span<const int32_t> slots) const;
+  void write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first, int64_t count);
+
+ private:
+  struct Plane {
+    std::unique_ptr<Region> region;
+    int64_t entry_bytes = 0;
+  };
+
+  template <typename Move>
+  void for_each_entry(std::span<const int32_t> slots, int64_t first, int64_t count, bool changes,
+                      Move move) const;
+
+  Backend& backend_;
+  Cells& cells_;
+  DType type_;
+  std::vector<int> heads_;                         // of each growing cache
+  std::array<Plane, 2> planes_;                    // keys and values
+  std::array<std::unique_ptr<Region>, 2> tables_;  // of each kind of page
+  int64_t reserved_ = 0;                           // cells
+};
+
+}  // namespace hysparse

@@ -1,0 +1,65 @@
+#include "cache/cells.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backend/views.h"
+
+namespace hysparse {
+
+int heads_in_cells(const Plan& plan) {
+  if (std::ranges::none_of(plan.caches, &CachePlan::recent)) return 0;
+  int heads = 0;
+  for (const CachePlan& cache : plan.caches) heads += cache.grows() ? cache.heads : 0;
+  return heads;
+}
+
+std::span<int32_t> Cells::Table::change(size_t first, size_t count) {
+  changed_from = changed_from < changed_to ? std::min(changed_from, first) : first;
+  changed_to = std::max(changed_to, first + count);
+  return std::span(cells).subspan(first, count);
+}
+
+void Cells::cover(PageKind kind, int32_t pages) {
+  Table& table = table_of(kind);
+  const size_t size = table.cells.size();
+  const size_t needed = static_cast<size_t>(pages) * heads_;
+  if (needed <= size) return;
+  table.cells.resize(needed, kNoCell);
+  table.change(size, needed - size);
+}
+
+int64_t Cells::missing(PageKind kind, std::span<const int32_t> pages, const HeadList& heads) const {
+  int64_t count = 0;
+  for (const int64_t page : pages) {
+    for (const int32_t head : heads) count += table(kind)[page * heads_ + head] == kNoCell ? 1 : 0;
+  }
+  return count;
+}
+
+void Cells::fill(PageKind kind, std::span<const int32_t> pages, const HeadList& heads) {
+  for (const int64_t page : pages) {
+    for (const int32_t head : heads) {
+      if (table(kind)[page * heads_ + head] != kNoCell) continue;
+      table_of(kind).change(page * heads_ + head, 1).front() =
+          returned_.empty() ? touched_++ : returned_.back();
+      if (!returned_.empty()) returned_.pop_back();
+    }
+  }
+}
+
+// Backwards, so that the next page gets them in the same order, and can be copied in one piece.
+void Cells::clear(PageKind kind, int32_t page) {
+  const std::span<int32_t> cells = table_of(kind).change(static_cast<size_t>(page) * heads_, heads_);
+  for (auto cell = cells.rbegin(); cell != cells.rend(); ++cell) {
+    if (*cell != kNoCell) returned_.push_back(std::exchange(*cell, kNoCell));
+  }
+}
+
+std::span<const int32_t> Cells::take_changes(PageKind kind) {
+  Table& table = table_of(kind);
+  const size_t first = std::exchange(table.changed_from, 0);
+  return std::span(table.cells).subspan(first, std::exchange(table.changed_to, 0) - first);
+}
+
+}  // namespace hysparse
