@@ -57,7 +57,9 @@ class CudaBackend final : public Backend, public Streamed {
   }
 
   Buffer allocate(int64_t bytes) override { return allocate_device(bytes); }
-  std::unique_ptr<Region> reserve(int64_t most_bytes) override { return reserve_device(most_bytes); }
+  std::unique_ptr<Region> reserve(int64_t most_bytes) override {
+    return reserve_device(context_, most_bytes);
+  }
   // CUDA has taken its own copy of pageable memory by the time that the call returns.
   void upload(void* target, const void* host, int64_t bytes) override {
     transfer(target, host, bytes, cudaMemcpyHostToDevice);

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/cuda/context.h"
 #include "base/fail.h"
 
 namespace hysparse::cuda {
@@ -35,7 +34,7 @@ void check_driver(CUresult status) {
 
 class DeviceRegion final : public Region {
  public:
-  explicit DeviceRegion(int64_t most_bytes) {
+  DeviceRegion(const Context& context, int64_t most_bytes) : context_(context) {
     memory_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     memory_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     check_driver(driver().granularity(&granule_, &memory_, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
@@ -46,7 +45,9 @@ class DeviceRegion final : public Region {
   DeviceRegion& operator=(const DeviceRegion&) = delete;
 
   ~DeviceRegion() override {
-    cudaDeviceSynchronize();  // unmapping does not wait for kernels
+    // Unmapping does not wait for kernels. Waiting for the whole device would spoil a graph that another
+    // engine is recording.
+    cudaStreamSynchronize(context_.stream);
     for (size_t i = 1; i < ends_.size(); ++i)
       driver().unmap(address_ + ends_[i - 1], ends_[i] - ends_[i - 1]);
     driver().unreserve(address_, size_);
@@ -72,6 +73,7 @@ class DeviceRegion final : public Region {
   }
 
  private:
+  const Context& context_;
   CUmemAllocationProp memory_{};
   size_t granule_ = 0;
   size_t size_ = 0;
@@ -81,8 +83,8 @@ class DeviceRegion final : public Region {
 
 }  // namespace
 
-std::unique_ptr<Region> reserve_device(int64_t most_bytes) {
-  return std::make_unique<DeviceRegion>(most_bytes);
+std::unique_ptr<Region> reserve_device(const Context& context, int64_t most_bytes) {
+  return std::make_unique<DeviceRegion>(context, most_bytes);
 }
 
 }  // namespace hysparse::cuda

@@ -2,10 +2,10 @@
 
 #include <memory>
 
-#include "backend/backend.h"
+#include "backend/cuda/context.h"
 
 namespace hysparse::cuda {
 
-std::unique_ptr<Region> reserve_device(int64_t most_bytes);
+std::unique_ptr<Region> reserve_device(const Context& context, int64_t most_bytes);
 
 }  // namespace hysparse::cuda

@@ -1,5 +1,6 @@
 #include "compress/calibration/floats.h"
 
+#include <algorithm>
 #include <array>
 
 namespace hysparse::calibration {
@@ -11,8 +12,13 @@ void Floats::append(const Floats& more) {
 
 Floats Floats::transposed() const {
   Floats result{rows(), std::vector<float>(values.size())};
-  for (int64_t i = 0; i < result.cols; ++i) {
-    for (int64_t j = 0; j < cols; ++j) result.values[j * result.cols + i] = values[i * cols + j];
+  // A cache line of the result at a time.
+  constexpr int64_t kLine = 16;
+  for (int64_t first = 0; first < result.cols; first += kLine) {
+    const int64_t end = std::min<int64_t>(first + kLine, result.cols);
+    for (int64_t j = 0; j < cols; ++j) {
+      for (int64_t i = first; i < end; ++i) result.values[j * result.cols + i] = values[i * cols + j];
+    }
   }
   return result;
 }

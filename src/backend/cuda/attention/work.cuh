@@ -82,14 +82,14 @@ __device__ void locate_selected(const Problem& p, unsigned tile, Work& work) {
 }
 
 // Items are dealt out in turn, which is even only if the long ones come first: those of later rows, and of
-// heads that are not frozen. Returns the item's tile.
+// heads that are not frozen. Sets the item's head and split, and returns its tile.
 __device__ inline int choose_head(const Problem& p, unsigned item, Work& work) {
   unsigned count = p.cache.heads;
   uint64_t heads = 0;
   if (p.frozen.recent > 0) {
     const uint64_t all = ~uint64_t{0} >> (64 - count);
     heads = all & ~p.spans[p.tallest_span].frozen_heads[p.frozen.layer];
-    if (const unsigned long_items = __popcll(heads) * p.row_tiles; item >= long_items) {
+    if (const unsigned long_items = __popcll(heads) * p.row_tiles * p.splits; item >= long_items) {
       item -= long_items;
       heads ^= all;
     }
@@ -100,7 +100,9 @@ __device__ inline int choose_head(const Problem& p, unsigned item, Work& work) {
     for (int skipped = 0; skipped < work.kv_head; ++skipped) heads &= heads - 1;
     work.kv_head = __ffsll(heads) - 1;
   }
-  return p.row_tiles - 1 - item / count;
+  item /= count;
+  work.split = item % p.splits;
+  return p.row_tiles - 1 - item / p.splits;
 }
 
 // Each lane counts the tiles of one span.
@@ -151,16 +153,18 @@ __device__ Work locate(const Problem& p, unsigned item) {
   work.window = p.window;
   work.first_value = item % p.value_parts * kMostValueColumns;
   item /= p.value_parts;
-  work.split = item % p.splits;
-  item /= p.splits;
   if (p.selection.slots != nullptr) {
+    work.split = item % p.splits;
+    item /= p.splits;
     work.kv_head = item / p.row_tiles;  // one head at a time, so that L2 holds more of what is selected
     locate_selected<kRows>(p, item % p.row_tiles, work);
   } else {
     locate_in_spans<kRows>(p, choose_head(p, item, work), work);
   }
   if (p.splits > 1) {
-    const int keys = max(ceil_div(work.tiles<kKeys>(), p.splits), p.least_split_tiles) * kKeys;
+    // A frozen head's splits are as long as another's, so that few of them have work.
+    const int tiles = work.tiles<kKeys>() + work.gap / kKeys;
+    const int keys = max(ceil_div(tiles, p.splits), p.least_split_tiles) * kKeys;
     work.first_key += work.split * keys;
     work.end_key = min(work.end_key, work.first_key + keys);
   }

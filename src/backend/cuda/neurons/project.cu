@@ -163,14 +163,12 @@ __global__ void __launch_bounds__(32 * kProjectWarps, 6)
 
 void project_few(Context& context, const NeuronPass& pass, Projection projection) {
   const int tiles = ceil_div(pass.width(), projection == Projection::neurons ? kTileRows / 2 : kTileRows);
-  static const int64_t kBytesWhileChoosing = int64_t{std::atoi(std::getenv("PF") ? std::getenv("PF") : "16")}
-                                             << 20;
+  constexpr int64_t kBytesWhileChoosing = int64_t{24} << 20;
   constexpr int kShortestRun = 4;
   const int64_t bytes =
       int64_t{pass.width()} * pass.up.row_bytes * (projection == Projection::neurons ? 2 : 1);
-  const int run = context.overlap_launches && kBytesWhileChoosing > 0
-                      ? std::clamp<int>(ceil_div(bytes, kBytesWhileChoosing), kShortestRun, 32)
-                      : 0;
+  const int run =
+      context.overlap_launches ? std::clamp<int>(ceil_div(bytes, kBytesWhileChoosing), kShortestRun, 32) : 0;
   with_packed_type(pass.up.type, [&](auto tag) {
     launch(context,
            pass.up.grouped() ? project_tile<tag(), tag() != DType::bf16> : project_tile<tag(), false>,
