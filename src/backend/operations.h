@@ -200,6 +200,7 @@ struct SelectionBudget {
   const float* wanted = nullptr;  // null takes the plan's number
   int least = 0;
   float entropy_weight = 0;  // if not 0, the attention has `entropies`
+  int leading = 0;           // first positions that rank above all others; at most 16
 };
 
 // Full attention that also selects for its first `rows` rows, which end where a span does.

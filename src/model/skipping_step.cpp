@@ -60,7 +60,8 @@ void SkippingStep::adjust(int layer, Attend& op) const {
 void SkippingStep::adjust(AttendSelect& op) const {
   if (!shared_.selects(phase_)) return;
   op.output = {shared_.selection_.slots, shared_.selection_.counts, op.output.capacity};
-  op.budget = {step_.tokens_wanted, policy().selection->min_tokens, policy().selection->entropy_weight};
+  op.budget = {step_.tokens_wanted, policy().selection->min_tokens, policy().selection->entropy_weight,
+               kSinkTokens};
 }
 
 void SkippingStep::adjust(Route& op) const {

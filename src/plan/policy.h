@@ -49,6 +49,9 @@ struct HeadPolicy {
   int most_frozen_of(int kv_heads) const;
 };
 
+// Later layers park their attention on the first tokens, whether or not an anchor does.
+constexpr int kSinkTokens = 4;
+
 struct SelectionPolicy {
   std::vector<int> anchors;  // ascending
   float share = 0;           // of the context; 0 always takes `max_tokens`

@@ -117,7 +117,7 @@ TEST_P(SkippingAttention, SelectsWithinABudget) {
         Floats wanted(rows);
         std::iota(wanted.rbegin(), wanted.rend(), rows > 2 ? 0.0F : 20.0F);
         if (entropy_weight != 0) made.op.entropies = rig.output(rows, shape.heads, DType::f32);
-        rig->attend_select({made.op, plan, rows, view, {rig.put(wanted), 6, entropy_weight}});
+        rig->attend_select({made.op, plan, rows, view, {rig.put(wanted), 6, entropy_weight, 4}});
         return std::pair{rig.get(view.counts, lists), rig.get(view.slots, lists * plan.capacity())};
       });
       int64_t shared = 0;

@@ -152,6 +152,7 @@ class MaskedModel {
           rule.min_tokens, count);
     }
     scores.resize(std::max(0, position_ + 1 - rule.recent_tokens));
+    std::fill_n(scores.begin(), std::min<size_t>(4, scores.size()), 2);
     const std::vector<int> ranked = reference::ranking(scores);
     selected_[kv] = {ranked.begin(), ranked.begin() + std::min<int64_t>(count, std::ssize(ranked))};
     for (auto key = static_cast<int>(scores.size()); key <= position_; ++key) selected_[kv].insert(key);

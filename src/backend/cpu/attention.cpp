@@ -287,7 +287,8 @@ void Attention::select() {
         kernels_,
         {plan_for(block.first_row + token, task.keys.head), task.queries + token * task.token_stride, heads_,
          task.scale, normalisers_.data() + list * heads_, keys,
-         maxima_.data() + block.maxima_start + token * task.maxima_token_stride, task.tiles},
+         maxima_.data() + block.maxima_start + token * task.maxima_token_stride, task.tiles,
+         op_->budget.leading},
         output.slots + list * output.capacity);
   });
 }

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "backend/cpu/ranking.h"
 
 namespace hysparse::cpu {
 namespace {
+
+constexpr float kAlways = std::numeric_limits<float>::max();
 
 int most_tiles_in_block(int block) {
   return ceil_div(block + kMaximaTile - std::gcd(block, kMaximaTile), kMaximaTile);
@@ -26,6 +29,7 @@ int Selector::select(const Kernels& kernels, const SelectionTask& task, int32_t*
   list_promising(task, candidates);
   score_blocks(kernels, task);
   const auto scored = static_cast<int>(scores_.size());
+  std::fill_n(scores_.begin(), std::min(task.leading, scored), kAlways);
   ranks_.resize(scored);
   std::transform(scores_.begin(), scores_.end(), ranks_.begin(), [](float score) { return rank_of(score); });
   const int32_t bar = drop_lowest(kernels, ranks_, std::max(0, scored - task.plan.tokens / block));
@@ -54,6 +58,7 @@ void Selector::list_promising(const SelectionTask& task, int candidates) {
         scores_[tile] = std::max(scores_[tile], maxima[tile] - normaliser);
       size = std::max(size, std::fabs(normaliser));
     }
+    if (task.leading > 0) scores_[0] = kAlways;
     find_best(scores_.data(), whole, enough, best_);
     floor = scores_[best_.back()];
     // Attention may have summed its scores in another order.

@@ -17,6 +17,7 @@ struct SelectionTask {
   KeyList keys;                        // every position up to the row's own
   const float* maxima = nullptr;       // [head, tiles], from attention
   int tiles = 0;
+  int leading = 0;  // as in SelectionBudget
 };
 
 // Exact top-k selection on one thread. It scores again only the tiles whose maxima leave them a chance.

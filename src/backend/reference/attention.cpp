@@ -132,6 +132,7 @@ void select(const AttendSelect& op, const Group& group) {
     const Vector weights = (op.attend.squared ? scores_of : probabilities)(op.attend, group, head);
     for (int j = 0; j < candidates; ++j) scores[j / block] = std::max(scores[j / block], weights[j]);
   }
+  std::fill_n(scores.begin(), std::min(op.budget.leading, candidates), HUGE_VAL);
   std::vector<int> best = ranking(scores);
   best.resize(std::min<size_t>(best.size(), blocks_taken(op, group)));
 

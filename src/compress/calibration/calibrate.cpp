@@ -88,7 +88,10 @@ class Search {
     for (const Ladder& ladder : ladders) {
       const int end = done_ + static_cast<int>(ladder.rungs.size());
       for (const Candidate& rung : ladder.rungs) {
-        const Trial& trial = measure(ladder.method, rung, false);
+        // A trial that fell back would show full compute's quality as the method's.
+        Candidate unguarded = rung;
+        unguarded.policy.min_confidence = 0;
+        const Trial& trial = measure(ladder.method, unguarded, false);
         if (trial.speedup >= kLeastSpeedup) {
           parts.at(static_cast<size_t>(ladder.part))
               .push_back({{ladder.method + ": " + rung.setting, rung.policy},

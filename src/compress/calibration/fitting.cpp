@@ -95,7 +95,7 @@ DepthPolicy fit_depth(const Observation& seen) {
 
 Exits simulate_exits(const Observation& seen, const DepthPolicy& depth) {
   Mean layers;
-  Mean confidence;
+  Mean left_gain;
   for (size_t token = 0; token < seen.hard.size(); ++token) {
     int done = depth.max_layers;
     for (const auto& [checked, estimate] : depth.estimates) {
@@ -103,11 +103,11 @@ Exits simulate_exits(const Observation& seen, const DepthPolicy& depth) {
       const float gain = estimate(progress.entropy, progress.change);
       if (checked >= done || gain >= depth.least_gain) continue;
       done = checked;
-      confidence.add(std::exp(-gain));
+      left_gain.add(gain);
     }
     layers.add(done);
   }
-  return {layers.value(), rounded(confidence.value())};
+  return {layers.value(), rounded(std::exp(-left_gain.value()))};
 }
 
 float gain_for(const Observation& seen, DepthPolicy depth, double layers) {

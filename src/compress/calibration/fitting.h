@@ -13,7 +13,7 @@ DepthPolicy fit_depth(const Observation& seen);
 
 struct Exits {
   double layers = 0;      // the mean that a token goes through
-  double confidence = 0;  // the mean of those that leave
+  double confidence = 0;  // of those that leave: the geometric mean, which a few sure ones do not raise
 };
 
 Exits simulate_exits(const Observation& seen, const DepthPolicy& depth);

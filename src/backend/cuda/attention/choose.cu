@@ -22,7 +22,7 @@ __global__ void score_stretches_kernel(const Problem p, const Selecting s) {
   for (int first = blockIdx.y * kBlockStretches; first < count; first += gridDim.y * kBlockStretches) {
     const int stretch = min(first + threadIdx.x / kStretchLanes, count - 1);
     const float* maxima = p.maxima + (unit * p.strips + stretch * strips) * p.group;
-    float best = -INFINITY;
+    float best = stretch == 0 && s.budget.leading > 0 ? INFINITY : -INFINITY;
 #pragma unroll 1
     for (int strip = 0; strip < strips; ++strip, maxima += p.group) {
 #pragma unroll 8
@@ -68,7 +68,9 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
   int32_t* best = s.best_blocks + unit * s.blocks;
   const bool choosing = wanted > 0 && blocks > wanted;
   if (choosing) {
-    const float* scores = s.token_scores + unit * s.scored_bound;
+    float* scores = s.token_scores + unit * s.scored_bound;
+    if (threadIdx.x < min(s.budget.leading, candidates.scored)) scores[threadIdx.x] = INFINITY;
+    __syncthreads();
     if (block > 1) {
       score_blocks(scores, candidates.scored, block, s.block_scores + unit * s.block_bound);
       scores = s.block_scores + unit * s.block_bound;
