@@ -1,6 +1,7 @@
 #include "backend/host_backend.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -44,6 +45,15 @@ int64_t HostBackend::free_bytes() const {
   std::ifstream meminfo("/proc/meminfo");
   for (std::string word; meminfo >> word;) {
     if (int64_t kilobytes = 0; word == "MemAvailable:" && meminfo >> kilobytes) available = kilobytes * 1024;
+  }
+  // Caches reserve their addresses at once, so under `ulimit -v` they must leave some to the rest of the
+  // process.
+  rlimit addresses{};
+  int64_t mapped_pages = 0;
+  if (getrlimit(RLIMIT_AS, &addresses) == 0 && addresses.rlim_cur != RLIM_INFINITY &&
+      std::ifstream("/proc/self/statm") >> mapped_pages) {
+    const int64_t unused = static_cast<int64_t>(addresses.rlim_cur) - mapped_pages * sysconf(_SC_PAGESIZE);
+    available = std::clamp<int64_t>(unused / 2, 0, available);
   }
   // A container's limit is not in meminfo.
   if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)

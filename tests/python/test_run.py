@@ -23,6 +23,12 @@ def test_the_answer_is_alone_on_standard_output(command):
     assert f"Read {len(NOTES.encode()) + 1 + len(QUESTION) + 3} tokens" in done.stderr
 
 
+def test_it_runs_under_a_limit_on_addresses(command):
+    limited = ["prlimit", f"--as={3 << 30}", command.program, "run", "--device", "cpu", "--threads", "1"]
+    done = subprocess.run([*limited, "--file", "-", QUESTION], input=NOTES, capture_output=True, text=True, timeout=300)
+    assert done.stdout == FACT + "\n", done.stderr
+
+
 def test_an_empty_or_compressed_file_gets_a_warning(command, tmp_path):
     (tmp_path / "log.gz").write_bytes(gzip.compress(NOTES.encode()))
     done = command("run", "--file", tmp_path / "log.gz", "--file", "-", "--max-tokens", 1, QUESTION)
