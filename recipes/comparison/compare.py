@@ -1,19 +1,22 @@
-"""Train every variant on the same batches, and print the table of docs/comparison.md.
+"""Train every variant on the same batches, and print the tables of docs/comparison.md.
 
-python recipes/comparison/compare.py --seeds 0,1 [stages.0.steps=100 ...]
+python recipes/comparison/compare.py --seeds 0,1 [--only cycles] [stages.0.steps=100 ...]
 """
 
 import contextlib
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from types import ModuleType
+from typing import Annotated, Literal
 
+import cycles
 import numpy as np
+import tasks
 import torch
 import typer
 import yaml
-from tasks import all_values, joined, lookup, order, pose, walk
+from rows import joined
 
 from hysparse.training.recipe import Recipe, read_recipe
 from hysparse.training.trainer import Trainer
@@ -21,19 +24,11 @@ from hysparse.training.trainer import Trainer
 Scores = dict[str, dict[str, float]]  # by variant and column, in percent
 
 HERE = Path(__file__).parent
-# Each column's task, the tokens of a question at which every prediction must be right, and its multiple of the length.
-COLUMNS = {
-    "Look-up": (lookup, slice(2, 3), 1),
-    "Look-up, 4× as long": (lookup, slice(2, 3), 4),
-    "Eight values": (all_values, slice(1, None), 1),
-    "Order": (order, slice(1, 2), 1),
-    "Two hops": (walk, slice(2, 3), 1),
-}
+EXPERIMENTS = {"records": ("recipe.yaml", tasks), "cycles": ("cycles.yaml", cycles)}
 TEST_SEED = 1 << 40  # no training batch has it
 
 
-def make_trainers(recipe: Recipe) -> dict[str, Trainer]:
-    variants = yaml.safe_load((HERE / "variants.yaml").read_bytes())
+def make_trainers(recipe: Recipe, variants: dict[str, dict]) -> dict[str, Trainer]:
     return {name: Trainer(dataclasses.replace(recipe, model=recipe.model | model)) for name, model in variants.items()}
 
 
@@ -50,11 +45,11 @@ def side_by_side(trainers: list[Trainer], steps: int) -> None:
 
 
 @torch.no_grad()
-def score(trainer: Trainer, rows: int) -> dict[str, float]:
+def score(trainer: Trainer, experiment: ModuleType, rows: int) -> dict[str, float]:
     scores = {}
-    for column, (task, places, stretch) in COLUMNS.items():
-        length = stretch * trainer.recipe.stages[-1].length
-        records, questions, answers = pose(task, np.random.default_rng(TEST_SEED), rows // stretch or 1, length)
+    for column, (task, places, stretch) in experiment.COLUMNS.items():
+        count = experiment.records_in(stretch * trainer.recipe.stages[-1].length)
+        records, questions, answers = task(np.random.default_rng(TEST_SEED), rows // stretch or 1, count)
         ids = torch.from_numpy(joined(records, questions)).to(trainer.device)
         with torch.autocast(trainer.device.type, torch.bfloat16, enabled=ids.is_cuda):
             logits = trainer.model(ids, logits_to_keep=questions[0].size).logits
@@ -65,26 +60,30 @@ def score(trainer: Trainer, rows: int) -> dict[str, float]:
 
 def table(runs: list[Scores]) -> str:
     """A cell lists the seeds' scores. They tend to the extremes, so a mean would mislead."""
-    lines = [["", *COLUMNS], ["---"] * (1 + len(COLUMNS))]
+    columns = next(iter(runs[0].values()))
+    lines = [["", *columns], ["---"] * (1 + len(columns))]
     for name in runs[0]:
-        lines.append([name, *(" / ".join(f"{run[name][column]:.1f}" for run in runs) for column in COLUMNS)])
+        lines.append([name, *(" / ".join(f"{run[name][column]:.1f}" for run in runs) for column in columns)])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def compare(
-    overrides: Annotated[list[str] | None, typer.Argument(help="Changes to recipe.yaml, as key=value.")] = None,
+    overrides: Annotated[list[str] | None, typer.Argument(help="Changes to the recipes, as key=value.")] = None,
     seeds: str = "0,1",
     rows: Annotated[int, typer.Option(min=1, help="Test rows for each task.")] = 128,
+    only: Annotated[Literal["records", "cycles"] | None, typer.Option(help="Run one experiment.")] = None,
 ) -> None:
-    """Print each seed's scores as a line of JSON, and then the table."""
-    runs = []
-    for seed in seeds.split(","):
-        recipe = read_recipe(HERE / "recipe.yaml", [*(overrides or []), f"seed={seed}"])
-        trainers = make_trainers(recipe)
-        side_by_side(list(trainers.values()), recipe.steps)
-        runs.append({name: score(trainer, rows) for name, trainer in trainers.items()})
-        print(json.dumps({"seed": recipe.seed, "scores": runs[-1]}), flush=True)
-    print(table(runs))
+    """For each experiment, print each seed's scores as a line of JSON, and then the table."""
+    variants = yaml.safe_load((HERE / "variants.yaml").read_bytes())
+    for file, experiment in [EXPERIMENTS[only]] if only else EXPERIMENTS.values():
+        runs = []
+        for seed in seeds.split(","):
+            recipe = read_recipe(HERE / file, [*(overrides or []), f"seed={seed}"])
+            trainers = make_trainers(recipe, variants[file])
+            side_by_side(list(trainers.values()), recipe.steps)
+            runs.append({name: score(trainer, experiment, rows) for name, trainer in trainers.items()})
+            print(json.dumps({"seed": recipe.seed, "scores": runs[-1]}), flush=True)
+        print(table(runs))
 
 
 if __name__ == "__main__":
