@@ -24,9 +24,15 @@ def conversations(
     *,
     filler_bias: float,
     near_misses: float,
+    ramp: float,
     document: int = 0,
 ) -> dict[str, np.ndarray | int]:
-    """Half of the batches open with `document` more tokens, which hold no question and so skip the upper layers."""
+    """Half of the batches open with `document` more tokens, which hold no question and so skip the upper layers.
+
+    The filler's bias grows over the share `ramp` of the run. All at once, it would take the whole attention of full
+    layers that cannot look up yet, and leave them no gradient to learn from.
+    """
+    filler_bias *= min(1, progress / ramp) ** 2
     source = Random(int(rng.integers(1 << 62)))
     document = source.choice([0, document])
     end = document + length

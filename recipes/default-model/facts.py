@@ -12,6 +12,7 @@ LOWER, DIGITS = string.ascii_lowercase, string.digits
 ALPHANUMERIC = string.ascii_letters + DIGITS
 JOINTS = "--------____..../:@+#&'  "
 CLOSING_STOP = re.compile(r"""\.+(?=["'<)\]\\*`,| ])""")  # would read as the end of the sentence
+SUFFIXES = ("com", "org", "net", "io", "dev", "edu", "de", "co.uk", "local", "json", "txt", "py")
 LONGEST_NAME, LONGEST_VALUE = 28, 40
 
 
@@ -38,7 +39,7 @@ def near_miss(fact: Fact, rng: Random) -> Fact:
 
 
 def invent_value(rng: Random) -> str:
-    match rng.randrange(16):
+    match rng.randrange(17):
         case 0 | 1 | 2:
             value = _string(rng, DIGITS, 1, 7)
         case 3 | 4:
@@ -61,6 +62,8 @@ def invent_value(rng: Random) -> str:
             value = word(rng).title() + _string(rng, DIGITS + "!#$%&*?@-_", 1, 5)
         case 14 if rng.random() < 0.4:
             value = rng.choice("-_.:/!=").join(rng.randint(2, 3) * [_string(rng, ALPHANUMERIC, 1, 7)])
+        case 15:
+            value = _address(rng)
         case _:
             value = _name(rng)
     return _trimmed(CLOSING_STOP.sub("", value[:LONGEST_VALUE]), " .")
@@ -87,6 +90,13 @@ def _name(rng: Random) -> str:
             name += rng.choice(JOINTS)
         name += (case or rng.choice([str.lower, str.title, str.upper]))(part)
     return _trimmed(name[:LONGEST_NAME]) + (rng.choice(["++", "#", "()", "[0]", "é"]) if rng.random() < 0.02 else "")
+
+
+def _address(rng: Random) -> str:
+    """Of a person, a host or a file."""
+    user, host = (".".join(_part(rng) for _ in range(rng.choice([1, 1, 1, 2]))) for _ in range(2))
+    start = rng.choice([f"{user}@", f"{user}@", f"{user}{rng.randrange(99)}@", f"/{user}/", "https://", ""])
+    return f"{start}{host}.{rng.choice(SUFFIXES) if rng.random() < 0.7 else _part(rng)}"
 
 
 def _part(rng: Random) -> str:

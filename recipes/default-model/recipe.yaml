@@ -3,7 +3,7 @@
 output: needle-4m
 cuda_graph: true
 compile: true
-workers: 3
+workers: 5
 log_every: 100
 save_dtype: bfloat16
 
@@ -25,16 +25,20 @@ model:
   moe_intermediate_size: 64
   shared_expert_intermediate_size: 128
 
-optimizer: {lr: 3e-3, adam_lr: 4e-3, weight_decay: 0.05, warmup: 0.0012, decay: 0.86}
+optimizer: {lr: 3e-3, adam_lr: 4e-3, weight_decay: 0.05, warmup: 0.002, decay: 0.8}
 
 stages:
-  # Copying and looking up, in short rows.
+  # Copying and looking up, in short rows. A document puts facts beyond the windows, where only full layers reach.
   - steps: 500
     length: 384
     batch: 48
-    data: {generator: conversations.py:conversations, options: {filler_bias: 2, near_misses: 0.3}}
-  # More facts, most of them much alike, against filler that counts up to e^10.5 times.
-  - steps: 9200
+    data:
+      generator: conversations.py:conversations
+      options: &options {filler_bias: 10.5, ramp: 0.22, near_misses: 0.3, document: 256}
+  # More facts, further off and most of them much alike, against filler that comes to count up to e^10.5 times.
+  - steps: 8500
     length: 768
     batch: 32
-    data: {generator: conversations.py:conversations, options: {filler_bias: 10.5, near_misses: 0.55, document: 1024}}
+    data:
+      generator: conversations.py:conversations
+      options: {<<: *options, near_misses: 0.55, document: 1024}

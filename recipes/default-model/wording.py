@@ -18,10 +18,20 @@ SUBJECTS = (
     *("{} of {}", "{1} {0}", "{1}'s {0}", "{} {}", "{} to {}", "{} for the {}", '{} for "{}"', "{} for `{}`"),
 )
 WHOLE_QUESTIONS = (
-    *("what {} does {} use", "which {} does {} have", "what {} is {} on", "which {} is {} using", "{1}: {0}"),
+    *(
+        "what {} does {} use",
+        "which {} does {} have",
+        "what {} is {} on",
+        "which {} is {} using",
+        "{1}: {0}",
+        "{1} - {0}",
+    ),
     *("what {} is used for {}", "which {} is for {}", "{1} has which {0}", "for {1}, what is the {0}"),
     *("tell me what the {} for {} is", "the {} for {} is", "the {} for {} is what", "which {} belongs to {}"),
 )
+SPEAKERS = ("", "", "", "i", "i'm", "i am", "i was", "i'd", "we", "we're", "we are", "can you", "just", "please")
+PREPOSITIONS = ("for", "for", "for", "to", "of", "about", "at", "in", "on", "with", "from", "up")
+AUXILIARIES = ("is", "was", "did we", "did i", "do you", "has been")
 ENDINGS = (" please", ", please", " pls", " again", " now", "? Thanks", ", thanks", "? Answer briefly", " in this file")
 MARKS = ("?", "?", "?", "", "", "", ".", "??", " ?", "!", "?!", "? ", "?\n", "\n", " ")
 INSTRUCTIONS = (
@@ -36,15 +46,15 @@ SURROUNDINGS = (
 
 
 def statement(fact: Fact, rng: Random) -> str:
-    sentence, undotted, chance = f"The {fact.noun} for {fact.name} is {fact.value}", "." not in fact.value, rng.random()
+    sentence, chance = f"The {fact.noun} for {fact.name} is {fact.value}", rng.random()
     if chance < 0.12:
         before, after = rng.choice(SURROUNDINGS)
         return f"{before}{sentence}.{after}"
-    if chance < 0.16 and undotted:  # runs into whatever follows
+    if chance < 0.17 and fact.value.isalnum():  # runs into whatever follows, which an address could not
         return f"{sentence}.{rng.choice(['', word(rng) + ' '])}"
     if chance > 0.92:
         noun = rng.choice([fact.noun, fact.noun.upper(), fact.noun.title()])
-        stop = rng.choice([".", ""]) if undotted else "."
+        stop = "." if "." in fact.value else rng.choice([".", ""])
         return f"{rng.choice(['The', 'the'])} {noun} for {fact.name} is {fact.value}{stop}\n"
     return sentence + rng.choice([".\n", ".\n", ".\n", ". ", ".\r\n"])
 
@@ -71,6 +81,11 @@ def _loose_form(usual_noun: bool, rng: Random) -> str:
         form = f"{rng.choice(OPENINGS)} the {{}} for {{}}".lstrip()
     elif rng.random() < 0.15:
         form = rng.choice(WHOLE_QUESTIONS)
+    elif rng.random() < 0.06:
+        opening = rng.choice(["what is the {}", f"{rng.choice(['what', 'which'])} {{}} {rng.choice(AUXILIARIES)}"])
+        form = f"{opening} {word(rng)} {rng.choice(['for', 'for', 'to', 'with'])} {{}}"
+    elif rng.random() < 0.15:
+        form = f"{_lead_in(rng)} the {rng.choice([SUBJECTS[0], rng.choice(SUBJECTS)])}"
     else:
         words = [rng.choice(OPENINGS) if rng.random() < 0.6 else "what is", rng.choice(["the", "the", ""])]
         words = words if rng.random() < 0.88 else []
@@ -79,7 +94,15 @@ def _loose_form(usual_noun: bool, rng: Random) -> str:
         form = (rng.choice(GREETINGS) if rng.random() < 0.7 else word(rng) + ", ") + form
     if rng.random() < 0.12:
         form += rng.choice(ENDINGS)
+    elif usual_noun and rng.random() < 0.05:
+        form += rng.choice([" for me", f" {rng.choice(['in', 'from'])} the {word(rng)}{rng.choice(['', ' above'])}"])
     return _mistyped(form, rng) if rng.random() < 0.15 else form
+
+
+def _lead_in(rng: Random) -> str:
+    """Any word stands for the verb, so that the model learns to pass over it, even where "for" follows."""
+    verbs = [word(rng) + rng.choice(["", "ing", "ed"]) for _ in range(rng.choice([1, 1, 2]))]
+    return f"{rng.choice(SPEAKERS)} {' to '.join(verbs)} {rng.choice(['', *PREPOSITIONS])}".strip()
 
 
 def filler(fact: Fact, rng: Random) -> str:

@@ -35,7 +35,7 @@ def test_each_kind_of_question(default_engine, kind):
         f"{FACT}\nwhat is the prot for billing",
     ],
 )
-def test_answers_of_the_first_weights_are_kept(default_engine, message):
+def test_a_fact_is_found_however_it_is_set_down(default_engine, message):
     assert ask(default_engine, message) == FACT
 
 

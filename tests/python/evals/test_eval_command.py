@@ -10,6 +10,7 @@ from hysparse import Engine, Error
 from hysparse.evals.journal import Journal, kept_until_finished
 from hysparse.evals.models import LocalModel
 from hysparse.evals.remote import RemoteModel
+from hysparse.evals.run import check_data, select_tasks
 from hysparse.options import DEFAULT_MODEL
 
 NEEDLES = ["--task", "ruler-style/single-2", "--lengths", 512, "--samples", 5]
@@ -110,10 +111,17 @@ def test_another_file_is_not_taken_for_a_journal(tmp_path, content):
 
 
 @pytest.mark.parametrize(
+    ("task", "hint"),
+    [("mrcr", "mrcr-style gen"), ("ruler-v2", "ruler-style gen"), ("mrcr-style/3", "mrcr-style/2-needle")],
+)
+def test_a_task_that_cannot_run_points_to_one_that_can(task, hint):
+    with pytest.raises(Error, match=hint):
+        check_data(select_tasks([task]), [])
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--task", "mrcr"], "mrcr-style generates questions"),
-        (["--task", "mrcr-style/3-needle"], "choose from mrcr-style/2-needle"),
         (["--task", "ruler-style", "--lengths", "64M"], "exceeds needle-4m's context"),
         (["--task", "ruler-style", "--url", "unused", "--kv-dtype", "fp8"], "--kv-dtype sets up the engine"),
     ],

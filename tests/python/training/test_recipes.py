@@ -32,7 +32,7 @@ def test_the_default_recipe_trains_the_shipped_shape(checkout):
 @pytest.mark.parametrize("seed", range(4))
 def test_taught_answers_are_those_of_the_text(load, seed):
     generate = load("default-model", "conversations").conversations
-    batch = generate(None, np.random.default_rng(seed), 8, 768, 0, filler_bias=9, near_misses=0.5, document=512)
+    batch = generate(None, np.random.default_rng(seed), 8, 768, 1, filler_bias=9, ramp=1, near_misses=0.5, document=512)
     answers = []
     for ids, labels in zip(batch["input_ids"], batch["labels"], strict=True):
         row, read = "".join(map(chr, ids)), ""
@@ -53,7 +53,7 @@ def test_taught_answers_are_those_of_the_text(load, seed):
 def test_the_comparisons_answers_follow_from_the_records(load, length):
     tasks = load("comparison", "tasks")
     for task in tasks.TASKS:
-        problem = tasks.pose(task, np.random.default_rng(length), 3, length)
+        problem = task(np.random.default_rng(length), 3, tasks.records_in(length))
         for records, questions, answers in zip(*(part.tolist() for part in problem), strict=True):
             values = {}
             for group, key, value in records:
@@ -70,8 +70,27 @@ def test_the_comparisons_answers_follow_from_the_records(load, length):
                 assert [token for token in answer if token != tasks.IGNORED] == expected
 
 
-def test_the_comparison_prints_a_row_for_each_variant(load, capsys):
-    load("comparison", "compare").compare(["device=cpu", "stages=[{steps: 1, length: 64, batch: 4}]"], "0", rows=1)
+def test_the_cycles_answers_follow_from_the_edges(load):
+    cycles = load("comparison", "cycles")
+    for name, (task, places, _) in cycles.COLUMNS.items():
+        problem = task(np.random.default_rng(0), 3, cycles.records_in(480))
+        assert (problem[2][..., places] != cycles.IGNORED).all()
+        for records, questions, answers in zip(*(part.tolist() for part in problem), strict=True):
+            after = {(group, node): following for group, node, following in records}
+            assert (len({group for group, _, _ in records[:8]}) == 1) == name.endswith("together")
+            for (*own, kind, group, node), answer in zip(questions, answers, strict=True):
+                node = after[group, node]
+                if kind == cycles.TWO_HOPS:
+                    node = after[group, node]
+                elif kind == cycles.LOCAL_HOP:
+                    (node,) = (end for start, end in zip(own[1::3], own[2::3], strict=True) if start == node)
+                assert answer == [cycles.IGNORED] * (len(own) + 2) + [node]
+
+
+@pytest.mark.parametrize(("experiment", "variants"), [("records", 8), ("cycles", 6)])
+def test_the_comparison_prints_a_row_for_each_variant(load, capsys, experiment, variants):
+    tiny = ["device=cpu", "stages=[{steps: 1, length: 64, batch: 4}]", "model.hidden_size=16", "model.head_dim=16"]
+    load("comparison", "compare").compare(tiny, "0", rows=1, only=experiment)
     record, _, _, *rows = capsys.readouterr().out.splitlines()
     assert [row.split(" | ")[0][2:] for row in rows] == list(json.loads(record)["scores"])
-    assert len(rows) == 8
+    assert len(rows) == variants
