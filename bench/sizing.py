@@ -12,10 +12,10 @@ MILLION = 2**20
 EIGHTH = MILLION // 8
 
 # Measured on one H100 with those formats: see docs/benchmarks.md.
-SECONDS_FOR_MILLION = 6.18
-SECONDS_FOR_EIGHTH = 0.79
-SECONDS_AFTER_EDIT = 0.27  # of 1M tokens; it stands for the tail
-RATE_OF_EIGHT = 548  # tokens a second, from eight contexts of 1M
+SECONDS_FOR_MILLION = 6.30
+SECONDS_FOR_EIGHTH = 0.80
+SECONDS_AFTER_EDIT = 0.32  # of 1M tokens; it stands for the tail
+RATE_OF_EIGHT = 537  # tokens a second, from eight contexts of 1M
 
 USABLE_MEMORY = 0.85  # of what the weights leave
 WORKER_SECONDS_PER_TOKEN = (SECONDS_FOR_MILLION - SECONDS_AFTER_EDIT) / MILLION

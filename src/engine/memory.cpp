@@ -38,12 +38,11 @@ void divide_into_cells(int heads, int32_t opening, CacheLimits& limits) {
 
 }  // namespace
 
-// Skipping neurons takes memory for a predictor and for scratch. A GPU's steps are so large that halving them
-// more than makes up for it.
+// A policy takes some memory for scratch, and perhaps for a predictor. A GPU's steps are so large that
+// halving them more than makes up for it.
 int chunk_rows_for(const BackendTraits& traits, const EngineOptions& options, const Policy& policy) {
   if (options.chunk_size > 0) return options.chunk_size;
-  const bool halves = traits.device == Device::cuda && policy.ffn && policy.ffn->skips_neurons();
-  return halves ? traits.chunk_rows / 2 : traits.chunk_rows;
+  return traits.device == Device::cuda && policy.skips() ? traits.chunk_rows / 2 : traits.chunk_rows;
 }
 
 DType cache_type_for(const EngineOptions& options, DType automatic) {
