@@ -30,9 +30,9 @@ NOT_SANITIZED := $(foreach suite,$(SWEEPS),On/$(suite).*/reference:On/$(suite).*
 
 all: $(BIN)/pip
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
-	$(PIP) install --quiet scikit-build-core nanobind
+	@$(PIP) install --quiet scikit-build-core nanobind
 	@echo "Compiling. The first time takes some minutes."
-	$(PIP) install --quiet --no-compile $(SHARED_TREE) --editable '.$(EXTRAS)'
+	@$(PIP) install --quiet --no-compile $(SHARED_TREE) --editable '.$(EXTRAS)'
 
 $(BIN)/pip:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
@@ -82,7 +82,8 @@ test-python: tools
 
 wheel: all
 	rm -rf dist
-	$(PIP) wheel --quiet $(SHARED_TREE) --no-deps --wheel-dir dist .
+	@$(PIP) wheel --quiet $(SHARED_TREE) --no-deps --wheel-dir dist .
+	@ls dist/*.whl
 
 test-install: wheel
 	tests/install/check.sh $(BIN)/python

@@ -107,7 +107,7 @@ class Exchange(Response):
 
     def _begin(self, body: bytearray) -> Work | Json:
         try:
-            data = json_text.loads(body.decode())
+            data = json_text.loads(body.decode("utf-8-sig"))
         except ValueError as error:
             raise ApiError(f"the body is not acceptable JSON: {error}") from None
         return self._endpoint(self._shared.service, data)

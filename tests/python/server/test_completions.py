@@ -56,3 +56,7 @@ def test_an_echo_of_a_cached_prompt_matches_a_cold_run(default):
 def test_a_lone_surrogate_becomes_the_replacement_character(scripted):
     _, reply = scripted.send("/v1/completions", rb'{"prompt": "a\ud83d \ud83d\ude00", "echo": true, "max_tokens": 0}')
     assert reply["choices"][0]["text"] == "a\ufffd \U0001f600"
+
+
+def test_a_body_from_a_file_may_have_a_byte_order_mark(scripted):
+    assert scripted.send("/v1/completions", '{"prompt": "Hi",\r\n"max_tokens": 1}\r\n'.encode("utf-8-sig"))[0] == 200
