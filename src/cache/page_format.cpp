@@ -17,11 +17,10 @@ std::string page_label(const PageFormat& format, std::span<const Token> prompt, 
 
 }  // namespace
 
-std::vector<std::byte> PageFormat::pack(std::span<const Token> prompt, int32_t first, Bytes entries) const {
-  std::vector<std::byte> pages =
-      checked_header(page_label(*this, prompt, first, std::ssize(entries)), entries);
-  pages.insert(pages.end(), entries.begin(), entries.end());
-  return pages;
+void PageFormat::seal(std::span<const Token> prompt, int32_t first, std::span<std::byte> pages) const {
+  const Bytes entries = pages.subspan(kCheckedHeaderBytes);
+  std::ranges::copy(checked_header(page_label(*this, prompt, first, std::ssize(entries)), entries),
+                    pages.begin());
 }
 
 Bytes PageFormat::unpack(std::span<const Token> prompt, int32_t first, Bytes pages) const {

@@ -15,7 +15,8 @@ struct PageFormat {
   uint64_t identity = 0;
   int64_t entry_bytes = 0;
 
-  std::vector<std::byte> pack(std::span<const Token> prompt, int32_t first, Bytes entries) const;
+  // Writes the header of `pages`, whose entries are in their place behind it.
+  void seal(std::span<const Token> prompt, int32_t first, std::span<std::byte> pages) const;
   // The entries within `pages`. Throws an Error unless they are this prompt's, from `first` on.
   Bytes unpack(std::span<const Token> prompt, int32_t first, Bytes pages) const;
 };
