@@ -16,7 +16,7 @@
 namespace hysparse {
 namespace {
 
-constexpr int64_t kTravellingBytes = int64_t{8} << 20;
+constexpr int64_t kTravellingBytes = int64_t{24} << 20;  // Ray spends milliseconds on each message
 
 std::vector<int32_t> consecutive_slots(int32_t first, int32_t count) {
   std::vector<int32_t> slots(count);

@@ -10,4 +10,4 @@ def keep_freed_blocks() -> None:
     """Otherwise glibc returns each block's buffers to the kernel, and mapping them again costs more than a copy."""
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 128 << 20)
