@@ -95,14 +95,11 @@ void CellStorage::for_each_entry(std::span<const int32_t> slots, int64_t first, 
   }
 }
 
-std::vector<std::byte> CellStorage::read(std::span<const int32_t> slots) const {
-  std::vector<std::byte> bytes(std::ssize(slots) * cells_.heads() *
-                               (planes_[0].entry_bytes + planes_[1].entry_bytes));
+void CellStorage::read(std::span<const int32_t> slots, std::span<std::byte> bytes) const {
   for_each_entry(slots, 0, std::ssize(slots), false,
                  [&](const std::byte* entry, int64_t offset, int64_t size) {
                    std::memcpy(&bytes[offset], entry, size);
                  });
-  return bytes;
 }
 
 void CellStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first,

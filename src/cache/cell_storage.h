@@ -23,8 +23,8 @@ class CellStorage {
   // Takes memory for the cells in use, or for all, and brings the back end's tables up to date.
   void reserve(bool all = false);
 
-  // As CacheStorage's. A head that a page lacks reads as zeros, and is not written.
-  std::vector<std::byte> read(std::span<const int32_t> slots) const;
+  // As CacheStorage's. A head that a page lacks is passed over.
+  void read(std::span<const int32_t> slots, std::span<std::byte> bytes) const;
   void write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first, int64_t count);
 
  private:

@@ -1,6 +1,7 @@
 #include "cache/storage.h"
 
 #include "cache/extents.h"
+#include "plan/cost.h"
 
 namespace hysparse {
 namespace {
@@ -23,7 +24,10 @@ void CacheStorage::Planes::reserve(int64_t slots) {
 
 CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit,
                            int64_t window_limit, Cells* cells)
-    : backend_(backend), growing_{growing_limit}, window_{window_limit} {
+    : backend_(backend),
+      entry_bytes_(growing_entry_bytes(plan, type)),
+      growing_{growing_limit},
+      window_{window_limit} {
   if (cells != nullptr) in_cells_.emplace(backend, plan, type, *cells, growing_limit, window_limit);
   int earlier_heads = 0;
   for (const CachePlan& cache : plan.caches) {
@@ -65,19 +69,19 @@ void CacheStorage::for_each_run(std::span<const int32_t> slots, int64_t first, i
   }
 }
 
-std::vector<std::byte> CacheStorage::read(std::span<const int32_t> slots) const {
-  if (in_cells_) return in_cells_->read(slots);
-  std::vector<std::byte> bytes;
+std::vector<std::byte> CacheStorage::read(std::span<const int32_t> slots, int64_t header_bytes) const {
+  std::vector<std::byte> block(header_bytes + std::ssize(slots) * entry_bytes_);
+  const std::span<std::byte> bytes = std::span(block).subspan(header_bytes);
+  if (in_cells_) in_cells_->read(slots, bytes);
   for_each_run(slots, 0, std::ssize(slots), [&](const std::byte* entries, int64_t offset, int64_t size) {
-    bytes.resize(offset + size);
     backend_.download(&bytes[offset], entries, size);
   });
-  return bytes;
+  return block;
 }
 
 void CacheStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first,
                          int64_t count) {
-  if (in_cells_) return in_cells_->write(slots, bytes, first, count);
+  if (in_cells_) in_cells_->write(slots, bytes, first, count);
   for_each_run(slots, first, count, [&](std::byte* entries, int64_t offset, int64_t size) {
     backend_.upload(entries, &bytes[offset], size);
   });

@@ -27,8 +27,8 @@ class CacheStorage {
   void reserve(int64_t growing_slots, int64_t window_slots);
   void reserve_all();
 
-  // The growing caches' entries at these slots, as [cache][keys, values][slot].
-  std::vector<std::byte> read(std::span<const int32_t> slots) const;
+  // The growing caches' entries at these slots, as [cache][keys, values][slot], behind room for a header.
+  std::vector<std::byte> read(std::span<const int32_t> slots, int64_t header_bytes = 0) const;
   // Stores entries [first, first + slots.size()) of what `read` gave for `count` slots.
   void write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first, int64_t count);
 
@@ -51,6 +51,7 @@ class CacheStorage {
   void for_each_run(std::span<const int32_t> slots, int64_t first, int64_t count, Move move) const;
 
   Backend& backend_;
+  int64_t entry_bytes_;  // of one slot, in all growing caches
   Planes growing_;
   Planes window_;
   std::optional<CellStorage> in_cells_;  // in place of `growing_`

@@ -73,29 +73,13 @@ class Prefiller::Worker {
     const int32_t end = std::min(static_cast<int32_t>(tokens_.size()), block_first_ + block_rows_);
     if (block_first_ >= end) return std::nullopt;
     while (position_ < end) run(std::min(chunk_rows_, end - position_));
-    Pages pages{{block_first_, end}, download(slot_of(block_first_), end - block_first_)};
+    const std::vector<int32_t> slots = consecutive_slots(slot_of(block_first_), end - block_first_);
+    Pages pages{{block_first_, end}, storage_.read(slots, kCheckedHeaderBytes)};
     format_.seal(tokens_, std::exchange(block_first_, end), pages.bytes);
     return pages;
   }
 
  private:
-  // As CacheStorage::read, but in one copy, to their place behind the header.
-  std::vector<std::byte> download(int64_t first_slot, int64_t count) const {
-    std::vector<std::byte> block(kCheckedHeaderBytes + count * format_.entry_bytes);
-    std::byte* next = block.data() + kCheckedHeaderBytes;
-    for (int cache = 0; cache < std::ssize(plan_.caches); ++cache) {
-      if (!plan_.caches[cache].grows()) continue;
-      const CacheView& view = storage_.view(cache);
-      for (const auto& [plane, dim] : {std::pair(view.keys, view.key_dim), {view.values, view.value_dim}}) {
-        const int64_t slot_bytes = bytes_of(cache_type_, int64_t{view.heads} * dim);
-        backend_.download(next, static_cast<const std::byte*>(plane) + first_slot * slot_bytes,
-                          count * slot_bytes);
-        next += count * slot_bytes;
-      }
-    }
-    return block;
-  }
-
   int32_t slot_of(int32_t position) const {
     if (!overlap_) return position;
     return position < block_first_ ? kNoSlot : position - block_first_;
