@@ -55,8 +55,8 @@ class PagePool {
 
   int32_t free_pages() const { return capacity_ - used_pages(); }
   int32_t used_pages() const { return touched_ - static_cast<int32_t>(returned_.size()); }
-  // No slot in use is beyond this.
   int32_t touched_pages() const { return touched_; }
+  // No slot in use is beyond this.
   int64_t touched_slots() const { return int64_t{touched_} * kPageSlots; }
 
   // Whole pages, which must be free. The lowest go first, so that runs stay contiguous and storage small.

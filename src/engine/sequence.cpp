@@ -40,23 +40,19 @@ void Sequence::begin_pass() {
 bool Sequence::make_room() {
   if (table_.host().empty()) table_.append(shared_.backend, cache_.extents.slots());
   if (heads_.provisional() && !job_->record()->awaits_warmup) {
-    heads_ = shared_.heads_of(*job_);
-    furnished_ = 0;
+    KeptHeads chosen = shared_.heads_of(*job_);
+    if (!chosen.furnish(shared_.contexts, cache_.extents, 0)) return false;
+    heads_ = std::move(chosen);
   }
   return reserve_slots(job_->length());
 }
 
 bool Sequence::reserve_slots(int32_t end) {
-  if (cache_.extents.size() < end) {
-    const std::optional<Extents> page = shared_.contexts.take_growing(1);
-    if (!page) return false;
-    table_.append(shared_.backend, page->slots());
-    cache_.extents.append(*page);
-  }
-  const int32_t bare = cache_.extents.size() - furnished_;
-  if (bare > 0 && !heads_.furnish(shared_.contexts, cache_.extents.slice(furnished_, bare), furnished_))
-    return false;
-  furnished_ += bare;
+  if (cache_.extents.size() >= end) return true;
+  const std::optional<Extents> page = shared_.contexts.take_growing(1);
+  if (!page || !heads_.furnish(shared_.contexts, *page, cache_.extents.size())) return false;
+  table_.append(shared_.backend, page->slots());
+  cache_.extents.append(*page);
   return true;
 }
 

@@ -37,6 +37,7 @@ struct Guessing {
 // A running job: its cache, and the passes that remain before its next token.
 class Sequence {
  public:
+  // The placement's pages are already furnished for the job's heads.
   Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement);
 
   Job& job() { return *job_; }
@@ -77,7 +78,6 @@ class Sequence {
   int window_;
   int slack_;
   KeptHeads heads_;
-  int32_t furnished_ = 0;  // positions whose pages hold those heads
   Placement cache_;
   int32_t reused_;  // entries that were there at the start
   SlotTable table_;

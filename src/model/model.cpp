@@ -28,11 +28,11 @@ void Model::follow(const Policy& policy, const std::string& trace_path) {
 
 std::vector<std::vector<ScoredToken>> Model::run(std::span<const Segment> segments,
                                                  const CacheStorage& storage) {
+  if (!skipping_) return run_together(segments, storage);
   const auto in_first_phase = [&](const Segment& segment) { return segment.phase == segments.front().phase; };
   int64_t rows = 0;
   for (const Segment& segment : segments) rows += std::ssize(segment.tokens);
-  if (!skipping_ ||
-      (std::ranges::all_of(segments, in_first_phase) && rows <= skipping_->most_rows(segments.front().phase)))
+  if (std::ranges::all_of(segments, in_first_phase) && rows <= skipping_->most_rows(segments.front().phase))
     return run_together(segments, storage);
   std::vector<std::vector<ScoredToken>> tokens(segments.size());
   std::vector<size_t> waiting(segments.size());

@@ -115,7 +115,6 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
     const int gap = std::max(0, first_recent - op.frozen.first);
     const int later = std::min(op.frozen.first + gap, end);
     task.keys.leading = op.frozen.first;
-    task.keys.later_cells = op.cache.recent_cells;
     task.keys.later_slots = op.cache.recent_cells != nullptr ? span.window_slots + (later - span.window_start)
                                                              : span.growing_slots + later;
     task.keys.count -= gap;

@@ -91,12 +91,12 @@ struct KeyList {
   // A frozen head's list goes on elsewhere after its first `leading` keys.
   int leading = 0;
   const int32_t* later_slots = nullptr;
-  const int32_t* later_cells = nullptr;  // if not the cache's `cells`
 
   int64_t entry(int key) const {
     if (later_slots == nullptr || key < leading) return cache->entry(slots[key], head);
     const int32_t slot = later_slots[key - leading];
-    return later_cells != nullptr ? cache->entry_in(later_cells, slot, head) : cache->entry(slot, head);
+    return cache->recent_cells != nullptr ? cache->entry_in(cache->recent_cells, slot, head)
+                                          : cache->entry(slot, head);
   }
 };
 
