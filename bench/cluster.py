@@ -1,4 +1,4 @@
-"""A cluster on this machine beside a single engine, with the default model and one thread for each process.
+"""A cluster on this machine beside a single engine, with the bundled model and one thread for each process.
 
 python bench/cluster.py prefill trace
 """
@@ -17,7 +17,7 @@ from hysparse import Engine
 from hysparse.bench.report import Prompts
 from hysparse.bench.reuse import agent_trace
 
-SERVE = [*HYSPARSE_SERVE, "--device", "cpu", "--threads", "1"]
+SERVE = [*HYSPARSE_SERVE, "--model", "needle-4m", "--device", "cpu", "--threads", "1"]
 AGENTS = 8
 TURNS = 12
 AGENT_CONTEXT = 16384
@@ -70,7 +70,7 @@ PARTS = {"prefill": prefill, "trace": trace}
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
-    with Engine(device="cpu") as engine:
+    with Engine("needle-4m", device="cpu") as engine:
         sizes = [engine.generate([0] * length, max_tokens=1).usage.cache_bytes for length in (1024, 1025)]
         results = [PARTS[part](Prompts(engine), sizes[1] - sizes[0]) for part in parser.parse_args().parts]
     return 0 if all(results) else 1

@@ -1,4 +1,4 @@
-"""The default model's prefill on the CPU, against its targets. Takes about two minutes on two cores.
+"""The bundled model's prefill on the CPU, against its targets. Takes about two minutes on two cores.
 
 python bench/cpu_targets.py
 """
@@ -9,9 +9,9 @@ import sys
 from cpu_measure import MB, in_fresh_process, run_engine, verdict
 
 from hysparse import EngineOptions, _native
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
-OPTIONS = EngineOptions(device="cpu", reuse="off", threads=2)
+OPTIONS = EngineOptions(model="needle-4m", device="cpu", reuse="off", threads=2)
 K = 1024
 
 
@@ -21,13 +21,13 @@ def best_seconds(length: int, repeats: int, **changes: object) -> float:
 
 
 def library_flops_per_second() -> float:
-    return _native.measure_limits(OPTIONS.to_native(DEFAULT_MODEL)).flops_per_second
+    return _native.measure_limits(OPTIONS.to_native(BUNDLED_MODEL)).flops_per_second
 
 
 def main() -> int:
     short = best_seconds(128 * K, 2)
     (long,) = run_engine(OPTIONS, K * K)
-    useful = _native.estimate_cost(OPTIONS.to_native(DEFAULT_MODEL), K * K).model.demand_flops / long.prefill_seconds
+    useful = _native.estimate_cost(OPTIONS.to_native(BUNDLED_MODEL), K * K).model.demand_flops / long.prefill_seconds
     allowed = long.weight_bytes + long.cache_bytes + 300 * MB
     library = in_fresh_process(library_flops_per_second)
     exit_and_demand = best_seconds(64 * K, 1, prefill="exit"), best_seconds(64 * K, 2)

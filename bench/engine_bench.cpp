@@ -3,11 +3,12 @@
 //   engine_bench MODEL [SETTING=VALUE]... SCENARIO...
 //
 // Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk,
-// rope (JSON).
+// reuse, rope (JSON).
 // A MODEL that is not a folder gets random weights. Scenarios, with N tokens:
 //   prefill:N    time to the first token
 //   decode:N:B   B different contexts decode together; shared:N:B is the same with one context read B times
 //   edit:N       time to the first token after an edit in the middle, and after appending 8192 tokens
+//   clear:N      the same after the first of ten results is cleared: with reuse=splice, and from the prefix
 //   mixed:N      gaps between the tokens of 32 sequences at 8192 while a prompt of N arrives
 #include <algorithm>
 #include <chrono>
@@ -38,6 +39,7 @@ class Bench : EngineDriver {
     if (name == "prefill") return prefill(length);
     if (name == "decode" || name == "shared") return decode(length, count, name == "shared");
     if (name == "edit") return edit(length);
+    if (name == "clear") return clear(length);
     if (name == "mixed") return mixed(length);
     throw std::invalid_argument("unknown scenario " + name);
   }
@@ -83,6 +85,16 @@ class Bench : EngineDriver {
     const std::vector<Token> more = fresh(8192);
     prompt.insert(prompt.end(), more.begin(), more.end());
     return {{"edit_s", edited}, {"append_s", first_token(prompt)}};
+  }
+
+  std::map<std::string, double> clear(int64_t length) {
+    constexpr int kOpening = 200;
+    std::vector<Token> prompt = cached(length);
+    const std::vector<Token> note = fresh(10);
+    prompt.insert(prompt.erase(prompt.begin() + kOpening, prompt.begin() + kOpening + length / 10),
+                  note.begin(), note.end());
+    const double spliced = first_token(prompt);
+    return {{"spliced_s", spliced}, {"prefix_s", first_token(prompt, true)}};
   }
 
   std::map<std::string, double> mixed(int64_t length) {

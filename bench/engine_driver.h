@@ -31,6 +31,8 @@ inline void set(EngineOptions& options, const std::string& key, const std::strin
     options.dtype = choose<Precision>(value, {"auto", "f32", "bf16"});
   else if (key == "prefill")
     options.prefill = choose<Prefill>(value, {"demand", "exit", "all"});
+  else if (key == "reuse")
+    options.reuse = choose<Reuse>(value, {"off", "prefix", "full", "splice"});
   else if (key == "kv")
     options.kv_dtype = choose<CachePrecision>(value, {"auto", "fp8"});
   else if (key == "dense")
@@ -67,9 +69,9 @@ class EngineDriver {
     return tokens;
   }
 
-  double first_token(const std::vector<Token>& prompt) {
+  double first_token(const std::vector<Token>& prompt, bool full_compute = false) {
     const double started = now();
-    Generation generation = engine_.submit({.prompt = prompt, .max_tokens = 1});
+    Generation generation = engine_.submit({.prompt = prompt, .max_tokens = 1, .full_compute = full_compute});
     while (generation.next().tokens.empty()) {
     }
     return now() - started;

@@ -1,4 +1,4 @@
-"""How often the default model answers each kind of question, about facts hidden in real source code.
+"""How often the bundled model answers each kind of question, about facts hidden in real source code.
 
 python bench/recall.py --context 2k,32k --kinds plain,absent --questions 96 --kv-dtype fp8
 """
@@ -54,7 +54,7 @@ def recall(
     lengths = [parse_tokens(each) for each in context.split(",")]
     if not set(kinds.split(",")) <= set(KINDS):
         raise typer.BadParameter(f"the kinds are {', '.join(KINDS)}")
-    with Engine(options) as engine:
+    with Engine(options.or_bundled()) as engine:
         for length in lengths:
             for kind in kinds.split(","):
                 start = time.perf_counter()

@@ -45,7 +45,7 @@ def main() -> None:
     arguments, options = parser.parse_known_args()
     generator, size, errors = random.Random(0), arguments.requests // ROUNDS, 0
     print("requests  errors  requests/s  resident MiB  threads  open files")
-    with serving([*HYSPARSE_SERVE, "--memory", "16MiB", *options]) as server:
+    with serving([*HYSPARSE_SERVE, "--model", "needle-4m", "--memory", "16MiB", *options]) as server:
         process = psutil.Process(server.pid)
         for done in range(size, size * ROUNDS + 1, size):
             requests = [request(generator, arguments.prompts) for _ in range(size)]

@@ -19,6 +19,6 @@ for fact in FACTS:
 
 with tempfile.TemporaryDirectory() as folder:
     Path(folder, "source.txt").write_text(text)
-    arguments = ["run", "--file", "source.txt", FACTS[0].question]
+    arguments = ["run", "--model", "needle-4m", "--file", "source.txt", FACTS[0].question]
     print(f"\n$ hysparse {shlex.join(arguments)}", flush=True)
     sys.exit(subprocess.call([sys.executable, "-m", "hysparse", *arguments], cwd=folder))

@@ -9,7 +9,7 @@ def ask(question: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": notes + question}]
 
 
-with hysparse.Engine() as engine:  # or hysparse.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu")
+with hysparse.Engine("needle-4m") as engine:  # hysparse.Engine() loads a real model, SmolLM3-3B
     print(engine.generate(ask("What is the port for billing?")).text)
 
     for output in engine.stream(ask("What is the owner for search?")):

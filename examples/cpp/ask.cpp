@@ -1,4 +1,4 @@
-// Streams the default model's answer, and cancels it at the end of the first line.
+// Streams the bundled model's answer, and cancels it at the end of the first line.
 //
 //   ask PREFIX/share/hysparse/needle-4m "The port for billing is 48213. What is the port for billing?"
 #include <hysparse/engine.h>
@@ -8,7 +8,7 @@
 
 namespace {
 
-// The library works on ids. The default model's are bytes, and these three.
+// The library works on ids. The bundled model's are bytes, and these three.
 constexpr hysparse::Token kUser = 256;
 constexpr hysparse::Token kAssistant = 257;
 constexpr hysparse::Token kEnd = 258;

@@ -39,4 +39,7 @@ struct DeviceLimits {
 
 HYSPARSE_API DeviceLimits measure_limits(const EngineOptions& options);
 
+// The bytes that are free now on the options' device.
+HYSPARSE_API int64_t free_memory(const EngineOptions& options);
+
 }  // namespace hysparse

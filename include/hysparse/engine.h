@@ -93,6 +93,9 @@ struct EngineStats {
   int64_t cache_tokens = 0;  // held in memory now
   int64_t preemptions = 0;
   SkippingStats skipping;
+  int64_t awaiting_repair = 0;  // spliced contexts that are yet to be read again
+  // Without Reuse::splice: the tokens that it would have kept of the first prompt where that was much.
+  int64_t missed_splice = 0;
 };
 
 // A loaded model, and a thread that runs its requests in batches. Thread-safe.

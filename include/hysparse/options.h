@@ -27,7 +27,12 @@ enum class Reuse {
   off,
   prefix,
   full,  // any stretch, wherever it now stands; `prefix` if the model does not allow that exactly
+  // `full` if the model allows that. Else what survives an edit is kept anyway, which changes the output.
+  splice,
 };
+
+// Whether an idle engine reads spliced contexts again, to make them exact.
+enum class Repair { on, off };
 
 // Whether a model with a multi-token-prediction layer guesses a token ahead. Both give the same answer.
 enum class Speculation { on, off };
@@ -65,6 +70,9 @@ struct EngineOptions {
   bool accept_pages = false;  // from a Prefiller; loading then hashes the weights
   std::string policy;         // a file that says what work to skip, which changes the output; empty: none
   std::string trace;          // where to write what the policy skips, as JSONL; empty: nowhere
+  int splice_seam = 16;       // with Reuse::splice: tokens computed again after each edit...
+  int splice_tail = 64;       // ...and at the prompt's end
+  Repair repair = Repair::on;
 };
 
 }  // namespace hysparse

@@ -39,7 +39,7 @@ struct Request {
   // If not 0, `prompt_logprobs` covers only the prompt's last so many tokens. A skipping policy treats the
   // tokens that are scored as generated ones.
   int64_t scored_tokens = 0;
-  bool full_compute = false;  // ignore the engine's skipping policy
+  bool full_compute = false;  // ignore the engine's skipping policy, and take nothing spliced
 };
 
 struct Alternative {
@@ -69,6 +69,7 @@ struct Usage {
   int64_t drafted_tokens = 0;   // guesses of the multi-token-prediction layer that were checked...
   int64_t accepted_tokens = 0;  // ...and were right
   Fallback fallback = Fallback::none;
+  int64_t spliced_tokens = 0;  // of the cached ones, those whose entries are approximate
 };
 
 // What happened to a request since the last update.

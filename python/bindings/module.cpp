@@ -92,7 +92,9 @@ void bind_enumerations(nb::module_& module) {
   nb::enum_<Reuse>(module, "Reuse")
       .value("off", Reuse::off)
       .value("prefix", Reuse::prefix)
-      .value("full", Reuse::full);
+      .value("full", Reuse::full)
+      .value("splice", Reuse::splice);
+  nb::enum_<Repair>(module, "Repair").value("on", Repair::on).value("off", Repair::off);
   nb::enum_<Speculation>(module, "Speculation").value("on", Speculation::on).value("off", Speculation::off);
   nb::enum_<Fallback>(module, "Fallback")
       .value("none", Fallback::none)
@@ -118,6 +120,9 @@ void bind_options(nb::module_& module) {
       .def_rw("kv_dtype", &EngineOptions::kv_dtype)
       .def_rw("prefill", &EngineOptions::prefill)
       .def_rw("reuse", &EngineOptions::reuse)
+      .def_rw("splice_seam", &EngineOptions::splice_seam)
+      .def_rw("splice_tail", &EngineOptions::splice_tail)
+      .def_rw("repair", &EngineOptions::repair)
       .def_rw("speculation", &EngineOptions::speculation)
       .def_rw("quantize", &EngineOptions::quantize)
       .def_rw("quantize_activations", &EngineOptions::quantize_activations)
@@ -182,6 +187,7 @@ void bind_update(nb::module_& module) {
       .def_rw("completion_tokens", &Usage::completion_tokens)
       .def_ro("fallback", &Usage::fallback)
       .def_ro("cached_tokens", &Usage::cached_tokens)
+      .def_ro("spliced_tokens", &Usage::spliced_tokens)
       .def_ro("cache_bytes", &Usage::cache_bytes)
       .def_ro("prefill_seconds", &Usage::prefill_seconds)
       .def_ro("drafted_tokens", &Usage::drafted_tokens)
@@ -246,6 +252,8 @@ void bind_engine(nb::module_& module) {
       .def_ro("running", &EngineStats::running)
       .def_ro("waiting", &EngineStats::waiting)
       .def_ro("cache_tokens", &EngineStats::cache_tokens)
+      .def_ro("awaiting_repair", &EngineStats::awaiting_repair)
+      .def_ro("missed_splice", &EngineStats::missed_splice)
       .def_ro("preemptions", &EngineStats::preemptions);
   nb::class_<EngineHandle>(module, "Engine")
       .def(nb::init<const EngineOptions&>(), WithoutGil())
@@ -292,6 +300,7 @@ void bind_cost(nb::module_& module) {
       .def_ro("flops_per_second", &DeviceLimits::flops_per_second)
       .def_ro("bytes_per_second", &DeviceLimits::bytes_per_second);
   module.def("estimate_cost", &estimate_cost, WithoutGil());
+  module.def("free_memory", &free_memory, WithoutGil());
   module.def("measure_limits", &measure_limits, WithoutGil());
 }
 

@@ -40,6 +40,11 @@ class Reuse(enum.Enum):
     off = 0
     prefix = 1
     full = 2
+    splice = 3
+
+class Repair(enum.Enum):
+    on = 0
+    off = 1
 
 class Fallback(enum.Enum):
     none = 0
@@ -64,6 +69,9 @@ class EngineOptions:
     kv_dtype: CachePrecision
     prefill: Prefill
     reuse: Reuse
+    splice_seam: int
+    splice_tail: int
+    repair: Repair
     speculation: Speculation
     quantize: WeightFormats
     quantize_activations: bool
@@ -148,6 +156,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    spliced_tokens: int
     fallback: Fallback
     cache_bytes: int
     prefill_seconds: float
@@ -196,6 +205,8 @@ class EngineStats:
     waiting: int
     cache_tokens: int
     preemptions: int
+    awaiting_repair: int
+    missed_splice: int
 
 class Engine:
     def __init__(self, options: EngineOptions) -> None: ...
@@ -240,6 +251,7 @@ class DeviceLimits:
     bytes_per_second: float
 
 def estimate_cost(options: EngineOptions, context: int) -> CostReport: ...
+def free_memory(options: EngineOptions) -> int: ...
 def measure_limits(options: EngineOptions) -> DeviceLimits: ...
 
 class FamilyInfo:

@@ -1,13 +1,13 @@
 """Finding a model's files, here or on the Hugging Face Hub."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
 
-from hysparse import _native
 from hysparse.error import Error
-from hysparse.options import DEFAULT_MODEL, EngineOptions
+from hysparse.options import BUNDLED_MODEL, BUNDLED_NAME, EngineOptions
 
 SETTINGS_FILES = [
     "config.json",
@@ -18,27 +18,40 @@ SETTINGS_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-WEIGHT_FILES = ["model*.safetensors", "engram_table.safetensors", "model.safetensors.index.json"]
+BUNDLED_LIMITS = (
+    f"{BUNDLED_NAME} is a demonstration that can only look facts up. It knows one form of sentence, "
+    '"The port for billing is 48213.", asked for as "What is the port for billing?", with the nouns code, password, '
+    "port, key, token, id, owner and version. It reads ASCII only, often cuts a value at a dot, and says "
+    '"not found" to all else.'
+)
 
 
-def locate(options: EngineOptions, *, weights: bool = True) -> Path:
-    """What the engine should open: a folder, a config.json or a preset's name. A Hub id is downloaded."""
-    if options.model is None:
-        return DEFAULT_MODEL
-    path = Path(options.model).expanduser()
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", options.model):
+def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False) -> Path:
+    """What the engine should open: a folder, a config.json or a preset's name. A Hub id is downloaded.
+
+    A model that is `to_run` here is not downloaded unless it fits the device.
+    """
+    path = _local(options.model_name)
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", options.model_name):
         return path
-    folder = _download(options.model)
-    if not weights:
-        return folder
-    _native.estimate_cost(options.to_native(folder), 1)  # refuses an unsupported model before gigabytes are fetched
-    return _download(options.model, SETTINGS_FILES + ([] if options.random_weights else WEIGHT_FILES))
+    from hysparse import hub  # slow to import
+
+    return hub.fetch_model(options, to_run=to_run) if weights else hub.fetch_config(options.model_name)
 
 
 def locate_tokenizer(model: str) -> Path:
     """A model's folder. Of a Hub id, the weights are not downloaded."""
-    path = Path(model).expanduser()
-    return path if path.exists() else _download(model, SETTINGS_FILES)
+    if (path := _local(model)).exists():
+        return path
+    from hysparse import hub
+
+    return hub.fetch_settings(model)
+
+
+def state_limits(folder: Path) -> None:
+    """Of the bundled model, whose wrong answers would else look like the engine's."""
+    if folder.resolve() == BUNDLED_MODEL.resolve():
+        logging.getLogger(__name__).warning(BUNDLED_LIMITS)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -54,14 +67,7 @@ def read_settings(path: Path) -> dict[str, Any]:
     return settings
 
 
-def _download(hub_id: str, patterns: list[str] | None = None) -> Path:
-    """The model's folder in the Hub's cache, with config.json or with the files that match."""
-    from huggingface_hub import hf_hub_download, snapshot_download  # slow to import
-
-    try:
-        if patterns is None:
-            return Path(hf_hub_download(hub_id, "config.json")).parent
-        return Path(snapshot_download(hub_id, allow_patterns=patterns))
-    except Exception as error:  # its HTTP client's errors share no base with its own
-        reason = str(error).strip().partition("\n")[0]
-        raise Error(f"{hub_id} is not a folder, and the Hub did not provide it: {reason}", "checkpoint") from error
+def _local(model: str) -> Path:
+    """A folder of the user's own comes before the bundled model of that name."""
+    path = Path(model).expanduser()
+    return BUNDLED_MODEL if model == BUNDLED_NAME and not path.exists() else path

@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 from hysparse import _native
-from hysparse.checkpoint import locate, read_settings
+from hysparse.checkpoint import locate, read_settings, state_limits
 from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling, assign
 from hysparse.stream import Output, Stream
 from hysparse.text.decoder import Decoder, StopStrings
 from hysparse.text.special import well_formed
+from hysparse.text.template import thinking_variables
 from hysparse.text.tokenizer import Message, Tokenizer
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -28,13 +29,16 @@ class Engine:
         if not isinstance(model, EngineOptions):
             model = EngineOptions(model=None if model is None else os.fspath(model))
         self.options = dataclasses.replace(model, **options)
-        self.folder = locate(self.options)
+        self.folder = locate(self.options, to_run=True)
         self._tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").is_file() else None
         self.has_tokenizer = self._tokenizer is not None
         self._sampling = Sampling.from_generation_config(read_settings(self.folder / "generation_config.json"))
         token_count = self._tokenizer.size if self._tokenizer else 0
         self._engine = _native.Engine(self.options.to_native(self.folder, token_count))
         self.info = self._engine.info()
+        state_limits(self.folder)
+        # SmolLM3's template reasons unless told not to, which on a CPU takes minutes before a plain answer.
+        self._think = False if read_settings(self.folder / "config.json").get("model_type") == "smollm3" else None
         self.eos_tokens = set(self.info.eos_tokens)
         if self._tokenizer and self._tokenizer.eos_id is not None:
             self.eos_tokens.add(self._tokenizer.eos_id)
@@ -62,16 +66,17 @@ class Engine:
         scored_tokens: int = 0,
         full_compute: bool = False,
         awaits_pages: bool = False,
+        think: bool | None = None,
     ) -> Stream:
         """Check a request and queue it.
 
         A string is continued as it is; messages go through the chat template. `max_tokens=None` allows the rest of
         the context. With `masked`, each token waits for `Stream.allow`. `keep_special` leaves special tokens, all or
         those with the given ids, in the text. Requests share caches only if their `cache_salt` is equal.
-        `scored_tokens` limits `prompt_logprobs` to the prompt's last tokens. `full_compute` ignores the `policy`.
-        With `awaits_pages`, prefill waits for `Stream.supply`.
+        `scored_tokens` limits `prompt_logprobs` to the prompt's last tokens. `full_compute` ignores the `policy`, and
+        takes nothing spliced. With `awaits_pages`, prefill waits for `Stream.supply`. `think` is as for `encode`.
         """
-        ids = self._encode(prompt)
+        ids = self.encode(prompt, think=think)
         stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
         request = _native.Request(ids)
         assign(
@@ -111,11 +116,13 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _encode(self, prompt: Prompt) -> "array[int]":
+    def encode(self, prompt: Prompt, *, think: bool | None = None) -> "array[int]":
+        """`think` asks the chat template for reasoning, or for none. By default it decides, but SmolLM3 has none."""
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         if len(prompt) and isinstance(prompt[0], Mapping):
-            return self.tokenizer.encode_chat(cast(Sequence[Message], prompt))
+            variables = thinking_variables(self._think if think is None else think)
+            return self.tokenizer.encode_chat(cast(Sequence[Message], prompt), **variables)
         try:
             return array("i", cast(Sequence[int], prompt))
         except (TypeError, OverflowError):

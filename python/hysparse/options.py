@@ -1,14 +1,16 @@
 """Settings of an engine and of sampling. The commands make their options from these fields."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from hysparse import _native
 from hysparse.error import Error
 
-DEFAULT_MODEL = Path(__file__).parent / "models" / "needle-4m"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+BUNDLED_NAME = "needle-4m"
+BUNDLED_MODEL = Path(__file__).parent / "models" / BUNDLED_NAME
 
 WeightFormat = Literal["none", "fp8", "int8", "int4"]
 T = TypeVar("T")
@@ -34,13 +36,21 @@ def assign(target: object, **values: Any) -> None:
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions:
     model: str | None = setting(
-        None, "A checkpoint folder or a Hub id. The default is a demonstration that looks facts up.", "DIR_OR_HUB_ID"
+        None,
+        f"A checkpoint folder or a Hub id. By default, {DEFAULT_MODEL} for run, serve and eval, "
+        f"and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
+        "DIR_OR_HUB_ID",
     )
     device: Literal["auto", "cpu", "cuda", "reference"] = setting("auto", "Where the model runs.")
     dtype: Literal["auto", "f32", "bf16"] = setting("auto", "Activations and cache; auto is bf16 on CUDA, else f32.")
     kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
     prefill: Literal["demand", "exit", "all"] = setting("demand", "Rows that prefill computes; same answer for each.")
-    reuse: Literal["off", "prefix", "full"] = setting("full", "What a prompt may take from earlier ones.")
+    reuse: Literal["off", "prefix", "full", "splice"] = setting(
+        "full", "What a prompt may take from earlier ones; splice keeps what survives an edit, approximately."
+    )
+    splice_seam: int | None = setting(None, "Tokens that splicing computes again after each edit; by default 16.")
+    splice_tail: int | None = setting(None, "The same at the prompt's end; by default 64.")
+    repair: Literal["on", "off"] = setting("on", "When idle, read spliced contexts again exactly.")
     speculation: Literal["on", "off"] = setting("on", "Guess a token ahead, if the model can; same answer for each.")
     quantize: WeightFormat = setting("none", "Quantise the weights on loading.")
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
@@ -60,6 +70,14 @@ class EngineOptions:
     random_weights: bool = setting(False, "Make the weights up, to time a shape with no checkpoint.")
     portable_kernels: bool = setting(False, "Avoid the kernels that only the newest hardware runs.")
     accept_pages: bool = False  # from prefill workers
+
+    @property
+    def model_name(self) -> str:
+        return self.model or DEFAULT_MODEL
+
+    def or_bundled(self) -> "EngineOptions":
+        """For the commands that download nothing unless they are given a model."""
+        return replace(self, model=self.model or BUNDLED_NAME)
 
     def to_native(self, model: Path, token_count: int = 0) -> _native.EngineOptions:
         values = {each.name: getattr(self, each.name) for each in fields(self)}

@@ -1,4 +1,4 @@
-"""The default model's training data: conversations that mix filler, facts and many questions about them.
+"""The bundled model's training data: conversations that mix filler, facts and many questions about them.
 
 Full attention does not see positions, so a key whose logit is raised by b acts as e^b copies of itself. Raising the
 filler's makes a few hundred bytes of it compete with a fact as a million would.

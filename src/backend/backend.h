@@ -81,6 +81,7 @@ class Backend {
   virtual void linear(const Linear& op) = 0;
   virtual void angles(const Angles& op) = 0;
   virtual void rotate_store(const RotateStore& op) = 0;
+  virtual void move_entries(const MoveEntries& op) = 0;
   virtual void attend(const Attend& op) = 0;
   virtual void attend_select(const AttendSelect& op) = 0;
   virtual void route(const Route& op) = 0;

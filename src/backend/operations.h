@@ -100,7 +100,8 @@ struct GateByMatch {
 };
 
 // A causal convolution of each column of a window cache with one head. At position p, output =
-// value(p) + silu(Σ_i weight[column, i] · key(p - (taps - 1 - i) * dilation)), with zeros before position 0.
+// value(p) + silu(Σ_i weight[column, i] · key(p - (taps - 1 - i) * dilation)), with zeros before the
+// span's `window_start`.
 struct Convolve {
   Spans spans;
   CacheView cache;
@@ -162,6 +163,15 @@ struct RotateStore {
     return {slots[row] != kNoSlot ? cache.entry(slots[row], head) : kNoSlot,
             recent_slots != nullptr ? cache.entry_in(cache.recent_cells, recent_slots[row], head) : kNoSlot};
   }
+};
+
+// Gives entries other positions: copies them to other slots, and turns their keys by the distance.
+struct MoveEntries {
+  CacheView cache;  // a head that either page lacks is passed over
+  int count = 0;
+  const int32_t* from = nullptr;
+  const int32_t* to = nullptr;  // each is its own `from`, or none of them
+  Rows angles;                  // one row, as from Angles; null if the keys do not rotate
 };
 
 // A KV head whose bit is set in Span::frozen_heads[layer] reads only the first and the last positions; the

@@ -61,7 +61,7 @@ struct Span {
   int32_t first_row = 0;
   int32_t rows = 0;
   int32_t first_position = 0;
-  int32_t window_start = 0;
+  int32_t window_start = 0;                // windows are cut off before it
   const int32_t* growing_slots = nullptr;  // position p is in slot growing_slots[p]...
   const int32_t* window_slots = nullptr;   // ...and in window caches, in window_slots[p - window_start]
   const uint64_t* frozen_heads = nullptr;  // for each layer, a bit for each KV head; see FrozenReads

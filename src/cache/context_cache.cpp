@@ -1,6 +1,7 @@
 #include "cache/context_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/integers.h"
 
@@ -10,6 +11,27 @@ namespace {
 constexpr size_t kMaxContexts = 1024;
 // Where the last prompt ended, and where its reply did: the next turn continues from one of them.
 constexpr size_t kMaxSnapshots = 2;
+
+// Entries of another context, for the prompt's positions from `first` on.
+struct Reused {
+  int32_t first = 0;
+  Extents extents;
+  int32_t shift = 0;  // by which their keys must turn
+};
+
+// Whether nothing else holds the pages of those whose keys must turn.
+bool can_turn_in_place(std::span<const Reused> all) {
+  std::unordered_map<int32_t, int64_t> references;
+  for (const Reused& reused : all) {
+    for (const int32_t page : reused.extents.pages()) ++references[page];
+  }
+  const auto only_ours = [&](const Extent& extent) {
+    return extent.page.use_count() == references[*extent.page];
+  };
+  return std::ranges::all_of(all, [&](const Reused& reused) {
+    return reused.shift == 0 || std::ranges::all_of(reused.extents.list(), only_ours);
+  });
+}
 
 }  // namespace
 
@@ -33,36 +55,56 @@ Extents ContextCache::take(PageKind kind, PagePool& pool, int32_t pages) {
   return taken;
 }
 
-std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens,
-                                             int32_t reusable) {
-  const auto length = static_cast<int32_t>(tokens.size());
-  Placement placement{.known = std::vector<bool>(length)};
-  for (const Stretch& prefix : index_.prefixes(salt, tokens.first(reusable))) {
+std::vector<Ring> ContextCache::snapshots_for(const std::string& salt, std::span<const Token> tokens,
+                                              int32_t last, std::optional<ContextId> spliced_from) const {
+  std::vector<Ring> snapshots;
+  for (const Stretch& prefix : index_.prefixes(salt, tokens)) {
     for (const Ring& snapshot : by_id_.at(prefix.context)->snapshots) {
-      // The last row runs in any case.
-      const int32_t end = std::min({snapshot.end(), prefix.length, length - 1});
-      if (end >= snapshot.end() - snapshot.spare)
-        placement.snapshots.push_back(snapshot.between(snapshot.start, end));
+      if (snapshot.end() > index_.exact(prefix.context) && prefix.context != spliced_from) continue;
+      const int32_t end = std::min({snapshot.end(), prefix.length, last});
+      if (end >= snapshot.end() - snapshot.spare) snapshots.push_back(snapshot.between(snapshot.start, end));
     }
   }
+  return snapshots;
+}
+
+std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens,
+                                             int32_t reusable, const Spliced& spliced) {
+  const auto length = static_cast<int32_t>(tokens.size());
+  Placement placement{.known = std::vector<bool>(length), .spliced = total_length(spliced.stretches)};
+  if (!spliced.stretches.empty()) placement.spliced_from = spliced.stretches.front().context;
+  // The last row runs in any case.
+  placement.snapshots = snapshots_for(salt, tokens.first(reusable), length - 1, placement.spliced_from);
+
   // Holding the reused extents first keeps their pages through the evictions.
-  std::vector<std::pair<int32_t, Extents>> reused;
+  std::vector<Reused> reused;
   int32_t missing = length;
-  for (const Stretch& stretch : index_.find(salt, tokens.first(reusable))) {
-    reused.emplace_back(stretch.first, use(stretch.context).extents.slice(stretch.source, stretch.length));
+  int32_t moving = 0;
+  const auto hold = [&](const Stretch& stretch, int32_t shift) {
+    reused.push_back({stretch.first, touch(stretch.context).slice(stretch.source, stretch.length), shift});
     std::fill_n(placement.known.begin() + stretch.first, stretch.length, true);
     missing -= stretch.length;
-  }
-  const std::optional<Extents> fresh = take_growing(ceil_div(missing, kPageSlots));
+    moving += shift != 0 ? stretch.length : 0;
+  };
+  for (const Stretch& stretch : index_.find(salt, tokens.first(reusable))) hold(stretch, 0);
+  for (const Stretch& stretch : spliced.stretches) hold(stretch, spliced.keys_rotate ? stretch.shift() : 0);
+
+  std::optional<Extents> fresh = take_growing(ceil_div(missing + moving, kPageSlots));
+  // With no room for a copy the earlier context has been evicted, so its entries may be ours alone.
+  const bool in_place = !fresh && can_turn_in_place(reused);
+  if (in_place) fresh = take_growing(ceil_div(missing, kPageSlots));
   if (!fresh) return std::nullopt;
   int32_t used = 0;
-  for (const auto& [first, extents] : reused) {
-    const int32_t gap = first - placement.extents.size();
-    placement.extents.append(fresh->slice(used, gap));
-    placement.extents.append(extents);
-    used += gap;
+  const auto next_fresh = [&](int32_t count) {
+    return fresh->slice(std::exchange(used, used + count), count);
+  };
+  for (const auto& [first, extents, shift] : reused) {
+    placement.extents.append(next_fresh(first - placement.extents.size()));
+    const Extents target = shift == 0 || in_place ? extents : next_fresh(extents.size());
+    placement.extents.append(target);
+    if (shift != 0) placement.moves.push_back({extents, target, shift});
   }
-  placement.extents.append(fresh->slice(used, fresh->size() - used));
+  placement.extents.append(next_fresh(fresh->size() - used));
   return placement;
 }
 
@@ -90,34 +132,56 @@ bool ContextCache::furnish(PageKind kind, const Extents& extents, const HeadList
   return true;
 }
 
-void ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
-                        std::optional<Ring> snapshot) {
-  const auto length = static_cast<int32_t>(tokens.size());
-  if (length == 0) return;
-  Context context{next_id_++, extents.slice(0, length)};
-  // A context that this one continues has nothing more to offer than its snapshots.
-  for (const Stretch& prefix : index_.prefixes(salt, tokens)) {
-    const auto older = by_id_.at(prefix.context);
-    if (prefix.length < older->extents.size()) continue;
-    context.snapshots.insert(context.snapshots.end(), older->snapshots.begin(), older->snapshots.end());
-    forget(older);
-  }
-  if (snapshot) {
-    std::erase_if(context.snapshots, [&](const Ring& ring) { return ring.end() == length; });
-    context.snapshots.push_back(std::move(*snapshot));
-  }
-  while (context.snapshots.size() > kMaxSnapshots) context.snapshots.erase(context.snapshots.begin());
-
-  index_.insert(context.id, salt, tokens);
-  token_count_ += length;
-  const auto added = contexts_.insert(contexts_.end(), std::move(context));
-  by_id_[added->id] = added;
-  while (contexts_.size() > kMaxContexts || token_count_ > token_limit_) forget(contexts_.begin());
+void ContextCache::adopt_exact(Context& context, const Context& other, int32_t common) {
+  const int32_t first = index_.exact(context.id);
+  const int32_t end = std::min(common, index_.exact(other.id));
+  if (end <= first) return;
+  Extents extents = other.extents.slice(0, end);
+  extents.append(context.extents.slice(end, context.extents.size() - end));
+  context.extents = std::move(extents);
+  std::erase_if(context.snapshots, [&](const Ring& ring) { return ring.end() > first && ring.end() <= end; });
+  index_.set_exact(context.id, end);
 }
 
-ContextCache::Context& ContextCache::use(ContextId id) {
+ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
+                             int32_t exact, std::optional<Ring> snapshot) {
+  const auto length = static_cast<int32_t>(tokens.size());
+  const std::vector<Stretch> prefixes = index_.prefixes(salt, tokens);
+  const ContextId id = next_id_++;
+  Context context{id, extents.slice(0, length)};
+  if (snapshot) context.snapshots.push_back(std::move(*snapshot));
+  index_.insert(id, salt, tokens);
+  index_.set_exact(id, std::min(exact, length));
+  for (const Stretch& prefix : prefixes) adopt_exact(context, *by_id_.at(prefix.context), prefix.length);
+
+  std::vector<Ring> snapshots;
+  for (const Stretch& prefix : prefixes) {
+    const auto older = by_id_.at(prefix.context);
+    adopt_exact(*older, context, prefix.length);
+    // A context that this one continues has nothing more to offer than its snapshots.
+    if (prefix.length < older->extents.size()) continue;
+    snapshots.insert(snapshots.end(), older->snapshots.begin(), older->snapshots.end());
+    forget(older);
+  }
+  if (!context.snapshots.empty())
+    std::erase_if(snapshots, [&](const Ring& ring) { return ring.end() == length; });
+  context.snapshots.insert(context.snapshots.begin(), snapshots.begin(), snapshots.end());
+  while (context.snapshots.size() > kMaxSnapshots) context.snapshots.erase(context.snapshots.begin());
+
+  token_count_ += length;
+  by_id_[id] = contexts_.insert(contexts_.end(), std::move(context));
+  while (contexts_.size() > kMaxContexts || token_count_ > token_limit_) forget(contexts_.begin());
+  return id;
+}
+
+bool ContextCache::is_spliced(ContextId id) const {
+  const auto context = by_id_.find(id);
+  return context != by_id_.end() && index_.exact(id) < context->second->extents.size();
+}
+
+const Extents& ContextCache::touch(ContextId id) {
   contexts_.splice(contexts_.end(), contexts_, by_id_.at(id));
-  return contexts_.back();
+  return contexts_.back().extents;
 }
 
 void ContextCache::forget(Position context) {

@@ -1,7 +1,9 @@
 // The pages of both kinds of cache, and the contexts that earlier requests left in them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <list>
 #include <optional>
 #include <span>
@@ -28,11 +30,31 @@ struct Ring {
   }
 };
 
+// Entries that are to stand `shift` positions later. The target may be the source.
+struct Move {
+  Extents source;
+  Extents target;
+  int32_t shift = 0;
+};
+
 // The growing caches' slots for a prompt.
 struct Placement {
   Extents extents;              // for every position, and perhaps some more
-  std::vector<bool> known;      // for every position, whether its entry is there already
+  std::vector<bool> known;      // for every position, whether its entry is there already...
+  std::vector<Move> moves;      // ...once these are made
   std::vector<Ring> snapshots;  // complete windows, each ending at a position of the prompt
+  int32_t spliced = 0;          // of the known entries, those that are approximate
+  // Entries from here on are approximate, or may depend on some that are.
+  int32_t exact = std::numeric_limits<int32_t>::max();
+  std::optional<ContextId> spliced_from;
+
+  int32_t reused() const { return static_cast<int32_t>(std::count(known.begin(), known.end(), true)); }
+};
+
+// Stretches of one context to take though they are not exact. They follow all that is.
+struct Spliced {
+  std::span<const Stretch> stretches;
+  bool keys_rotate = false;  // else even those that have moved are shared as they are
 };
 
 class ContextCache {
@@ -43,31 +65,41 @@ class ContextCache {
 
   const PagePool& growing() const { return growing_; }
   const PagePool& window() const { return window_; }
+  const StretchIndex& index() const { return index_; }
   Cells* cells() { return cells_ ? &*cells_ : nullptr; }
   // The memory in use, as so many pages of all heads.
   int32_t used_pages() const { return cells_ ? cells_->used() / cells_->heads() : growing_.used_pages(); }
 
   // These evict the least recently used contexts as needed, and give nothing if that is not enough.
   // `place` reuses entries of the first `reusable` tokens.
-  std::optional<Placement> place(const std::string& salt, std::span<const Token> tokens, int32_t reusable);
+  std::optional<Placement> place(const std::string& salt, std::span<const Token> tokens, int32_t reusable,
+                                 const Spliced& spliced = {});
   std::optional<Extents> take_growing(int32_t pages);
   std::optional<Extents> take_window(int32_t pages);
   // Gives their pages a cell for each of these heads.
   bool furnish(PageKind kind, const Extents& extents, const HeadList& heads);
 
   // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
-  void keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
-            std::optional<Ring> snapshot);
+  // The first `exact` also replace the approximate ones of other contexts. There must be some tokens.
+  ContextId keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
+                 int32_t exact, std::optional<Ring> snapshot);
+
+  // Whether the context is still here, with approximate entries.
+  bool is_spliced(ContextId id) const;
+  // Makes it the most recently used.
+  const Extents& touch(ContextId id);
 
  private:
   struct Context {
     ContextId id = 0;
     Extents extents;
-    std::vector<Ring> snapshots;
+    std::vector<Ring> snapshots;  // exact if all entries up to their end are
   };
   using Position = std::list<Context>::iterator;
 
-  Context& use(ContextId id);
+  std::vector<Ring> snapshots_for(const std::string& salt, std::span<const Token> tokens, int32_t last,
+                                  std::optional<ContextId> spliced_from) const;
+  void adopt_exact(Context& context, const Context& other, int32_t common);
   void forget(Position context);
   PagePool pool_of(PageKind kind, int32_t pages);
   Extents take(PageKind kind, PagePool& pool, int32_t pages);

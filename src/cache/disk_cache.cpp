@@ -71,11 +71,19 @@ void DiskCache::mark_used(const Context& context) {
   folder_.mark_used(context.file);
 }
 
-void DiskCache::load(const std::string& salt, std::span<const Token> tokens, Placement& placement,
-                     CacheStorage& storage) {
+std::vector<Stretch> DiskCache::find(const std::string& salt, std::span<const Token> tokens) const {
+  return index_.find(conceal(salt), tokens);
+}
+
+std::vector<Stretch> DiskCache::closest(const std::string& salt, std::span<const Token> tokens,
+                                        int32_t to_beat) const {
+  return index_.closest(conceal(salt), tokens, to_beat);
+}
+
+void DiskCache::load(std::span<const Stretch> stretches, Placement& placement, CacheStorage& storage) {
   const std::vector<int32_t> slots = placement.extents.slots();
   std::optional<ContextId> marked;
-  for (const Stretch& stretch : index_.find(conceal(salt), tokens)) {
+  for (const Stretch& stretch : stretches) {
     for (int32_t block = stretch.source / block_tokens_;
          block * block_tokens_ < stretch.source + stretch.length; ++block) {
       load_block(stretch, block, slots, placement.known, storage);

@@ -20,9 +20,12 @@ class DiskCache {
   DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
             std::optional<int32_t> reach);
 
-  // Fills in the entries that the placement lacks and the disk has.
-  void load(const std::string& salt, std::span<const Token> tokens, Placement& placement,
-            CacheStorage& storage);
+  // As StretchIndex's.
+  std::vector<Stretch> find(const std::string& salt, std::span<const Token> tokens) const;
+  std::vector<Stretch> closest(const std::string& salt, std::span<const Token> tokens, int32_t to_beat) const;
+
+  // Fills in the entries of these stretches that the placement lacks and the disk has.
+  void load(std::span<const Stretch> stretches, Placement& placement, CacheStorage& storage);
 
   // Writes one file. Call it with the same arguments until it returns true, or abandon the save.
   bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots,

@@ -35,6 +35,8 @@ class Extents {
   int32_t size() const { return size_; }
   int32_t pieces() const { return static_cast<int32_t>(extents_.size()); }
 
+  std::span<const Extent> list() const { return extents_; }
+
   void append(Extent extent);
   void append(const Extents& more);
   Extents slice(int32_t first, int32_t count) const;

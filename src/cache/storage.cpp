@@ -1,5 +1,7 @@
 #include "cache/storage.h"
 
+#include <cmath>
+
 #include "cache/extents.h"
 #include "plan/cost.h"
 
@@ -8,6 +10,16 @@ namespace {
 
 // Room to decode after a prompt without growing again.
 int64_t with_headroom(int64_t slots) { return slots + slots / 4 + 1024; }
+
+// As Angles lays them out. The keys already have the rotation's amplitude.
+std::vector<float> angles_between(const Rotation& rotation, int32_t shift) {
+  std::vector<float> angles;
+  for (const double frequency : rotation.frequencies)
+    angles.push_back(static_cast<float>(std::cos(shift * frequency)));
+  for (const double frequency : rotation.frequencies)
+    angles.push_back(static_cast<float>(std::sin(shift * frequency)));
+  return angles;
+}
 
 }  // namespace
 
@@ -25,6 +37,7 @@ void CacheStorage::Planes::reserve(int64_t slots) {
 CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit,
                            int64_t window_limit, Cells* cells)
     : backend_(backend),
+      plan_(plan),
       entry_bytes_(growing_entry_bytes(plan, type)),
       growing_{growing_limit},
       window_{window_limit} {
@@ -85,6 +98,28 @@ void CacheStorage::write(std::span<const int32_t> slots, std::span<const std::by
   for_each_run(slots, first, count, [&](std::byte* entries, int64_t offset, int64_t size) {
     backend_.upload(entries, &bytes[offset], size);
   });
+}
+
+void CacheStorage::move(std::span<const int32_t> from, std::span<const int32_t> to, int32_t shift) {
+  std::vector<Buffer> buffers;
+  const auto put = [&]<typename T>(std::span<const T> values) {
+    const auto bytes = static_cast<int64_t>(values.size_bytes());
+    backend_.upload(buffers.emplace_back(backend_.allocate(bytes)).get(), values.data(), bytes);
+    return reinterpret_cast<T*>(buffers.back().get());
+  };
+  MoveEntries op{.count = static_cast<int>(from.size()), .from = put(from), .to = put(to)};
+  std::vector<Rows> angles;
+  for (const Rotation& rotation : plan_.rotations) {
+    const std::vector<float> row = angles_between(rotation, shift);
+    angles.push_back({put(std::span(row)), DType::f32, 1, static_cast<int>(row.size())});
+  }
+  for (size_t index = 0; index < views_.size(); ++index) {
+    const CachePlan& cache = plan_.caches[index];
+    op.cache = views_[index];
+    op.angles = cache.key.rotation != kNoRotation ? angles[cache.key.rotation] : Rows();
+    if (cache.grows()) backend_.move_entries(op);
+  }
+  backend_.synchronize();
 }
 
 void SlotTable::append(Backend& backend, std::span<const int32_t> slots) {

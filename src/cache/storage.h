@@ -18,7 +18,7 @@ namespace hysparse {
 // and views never change.
 class CacheStorage {
  public:
-  // `cells` is for a plan whose heads can freeze, and must outlive it.
+  // `cells` is for a plan whose heads can freeze. Both must outlive it.
   CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit,
                Cells* cells = nullptr);
 
@@ -31,6 +31,8 @@ class CacheStorage {
   std::vector<std::byte> read(std::span<const int32_t> slots, int64_t header_bytes = 0) const;
   // Stores entries [first, first + slots.size()) of what `read` gave for `count` slots.
   void write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first, int64_t count);
+  // Makes the growing caches' entries at `from` those of `shift` positions later, at `to`.
+  void move(std::span<const int32_t> from, std::span<const int32_t> to, int32_t shift);
 
  private:
   struct Plane {
@@ -51,6 +53,7 @@ class CacheStorage {
   void for_each_run(std::span<const int32_t> slots, int64_t first, int64_t count, Move move) const;
 
   Backend& backend_;
+  const Plan& plan_;
   int64_t entry_bytes_;  // of one slot, in all growing caches
   Planes growing_;
   Planes window_;

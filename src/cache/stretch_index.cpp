@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "base/integers.h"
+#include "cache/alignment.h"
 
 namespace hysparse {
 namespace {
@@ -31,12 +32,8 @@ void for_each_entry(const std::string& salt, std::span<const Token> tokens, int3
 
 }  // namespace
 
-int32_t common_prefix(std::span<const Token> a, std::span<const Token> b) {
-  return static_cast<int32_t>(std::mismatch(a.begin(), a.end(), b.begin(), b.end()).first - a.begin());
-}
-
 void StretchIndex::insert(ContextId id, const std::string& salt, std::span<const Token> tokens) {
-  contexts_[id] = {salt, {tokens.begin(), tokens.end()}};
+  contexts_[id] = {salt, {tokens.begin(), tokens.end()}, static_cast<int32_t>(tokens.size())};
   if (!reach_) return;
   for_each_entry(salt, tokens, *reach_, [&](int32_t position, uint64_t hash) {
     if (position % kAnchorSpacing == 0) anchors_[hash] = {id, position};
@@ -66,9 +63,10 @@ std::vector<Stretch> StretchIndex::find(const std::string& salt, std::span<const
   std::vector<Stretch> found;
   int32_t covered = 0;
   for (const Stretch& prefix : prefixes(salt, tokens)) {
-    if (prefix.length < covered) continue;
-    found = {prefix};
-    covered = prefix.length;
+    const Stretch part = prefix.between(0, exact(prefix.context));
+    if (part.length < std::max(covered, 1)) continue;
+    found = {part};
+    covered = part.length;
   }
   if (!reach_ || anchors_.empty()) return found;
   for_each_entry(salt, tokens, *reach_, [&](int32_t position, uint64_t hash) {
@@ -79,6 +77,22 @@ std::vector<Stretch> StretchIndex::find(const std::string& salt, std::span<const
     }
   });
   return found;
+}
+
+std::vector<Stretch> StretchIndex::closest(const std::string& salt, std::span<const Token> tokens,
+                                           int32_t to_beat) const {
+  Aligner aligner(tokens);
+  std::vector<Stretch> best;
+  // The newest first: it wins a tie, and mostly leaves the others no chance.
+  for (auto entry = contexts_.rbegin(); entry != contexts_.rend(); ++entry) {
+    const auto& [id, context] = *entry;
+    if (context.salt != salt || std::min(std::ssize(context.tokens), std::ssize(tokens)) <= to_beat) continue;
+    std::vector<Stretch> alignment = aligner.align(id, context.tokens);
+    if (total_length(alignment) <= to_beat) continue;
+    best = std::move(alignment);
+    to_beat = total_length(best);
+  }
+  return best;
 }
 
 // The hash only suggests a place. What is reused rests on the comparison of tokens here.

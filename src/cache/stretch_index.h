@@ -9,23 +9,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "hysparse/request.h"
+#include "cache/stretch.h"
 
 namespace hysparse {
-
-using ContextId = uint64_t;
-
-// Positions [first, first + length) of the prompt have the entries of `context` from `source` on.
-struct Stretch {
-  int32_t first = 0;
-  int32_t length = 0;
-  ContextId context = 0;
-  int32_t source = 0;
-
-  int32_t end() const { return first + length; }
-};
-
-int32_t common_prefix(std::span<const Token> a, std::span<const Token> b);
 
 class StretchIndex {
  public:
@@ -35,17 +21,25 @@ class StretchIndex {
   void insert(ContextId id, const std::string& salt, std::span<const Token> tokens);
   void erase(ContextId id);
   std::span<const Token> tokens(ContextId id) const { return contexts_.at(id).tokens; }
+  // How many of its first entries are exact: all, unless it was spliced, which needs there to be no `reach`.
+  int32_t exact(ContextId id) const { return contexts_.at(id).exact; }
+  void set_exact(ContextId id, int32_t exact) { contexts_.at(id).exact = exact; }
 
   // The prefix that each context of this salt shares with the tokens, if any.
   std::vector<Stretch> prefixes(const std::string& salt, std::span<const Token> tokens) const;
 
-  // In order, and disjoint.
+  // The stretches whose entries are exactly right for the tokens: in order, and disjoint.
   std::vector<Stretch> find(const std::string& salt, std::span<const Token> tokens) const;
+
+  // The alignment with the context that shares the most with the tokens, if that is more than `to_beat`.
+  std::vector<Stretch> closest(const std::string& salt, std::span<const Token> tokens,
+                               int32_t to_beat = 0) const;
 
  private:
   struct Context {
     std::string salt;
     std::vector<Token> tokens;
+    int32_t exact = 0;
   };
   struct Anchor {
     ContextId context = 0;

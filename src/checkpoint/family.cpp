@@ -11,6 +11,7 @@ std::span<const Family> families() {
       Family{"hysparse", "HySparse2, HySparse, Hybrid SWA", translate_hysparse},
       Family{"llama", "Llama 2 and 3, SmolLM2", translate_llama},
       Family{"mistral", "Mistral", translate_mistral},
+      Family{"smollm3", "SmolLM3", translate_smollm3, nullptr, kSmolLm3Defaults},
       Family{"qwen2", "Qwen2, Qwen2.5", translate_qwen2},
       Family{"qwen3", "Qwen3", translate_qwen3},
       Family{"qwen3_moe", "Qwen3-MoE", translate_qwen3_moe},

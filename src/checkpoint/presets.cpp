@@ -57,6 +57,9 @@ std::vector<Preset> presets() {
       preset("hybrid-swa-80b", {kPaper, kPaperBaseline,
                                 layer_types(
                                     49, [](int layer) { return layer % 6 == 0; }, sliding)}),
+      preset("smollm3-3b", {R"("model_type": "smollm3", "vocab_size": 128256, "num_hidden_layers": 36,
+                               "hidden_size": 2048, "num_attention_heads": 16, "intermediate_size": 11008,
+                               "rope_theta": 5000000, "max_position_embeddings": 65536)"}),
       preset("qwen3-8b", {kQwen3, R"("model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 4096,
                                      "num_key_value_heads": 8, "intermediate_size": 12288)"}),
       preset("qwen3-30b-a3b",

@@ -41,6 +41,7 @@ class ForwardingBackend : public Backend {
   void linear(const Linear& op) override { inner_->linear(op); }
   void angles(const Angles& op) override { inner_->angles(op); }
   void rotate_store(const RotateStore& op) override { inner_->rotate_store(op); }
+  void move_entries(const MoveEntries& op) override { inner_->move_entries(op); }
   void attend(const Attend& op) override { inner_->attend(op); }
   void attend_select(const AttendSelect& op) override { inner_->attend_select(op); }
   void route(const Route& op) override { inner_->route(op); }

@@ -1,6 +1,8 @@
 #include "engine/batch.h"
 
+#include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/fail.h"
 
@@ -25,13 +27,20 @@ std::optional<Error> failure_of(Work work) {
   }
 }
 
+std::unique_ptr<DiskCache> open_disk(const EngineOptions& options, uint64_t identity, int64_t entry_bytes,
+                                     std::optional<int32_t> reach) {
+  if (options.cache_dir.empty() || options.reuse == Reuse::off || entry_bytes == 0) return nullptr;
+  return std::make_unique<DiskCache>(options.cache_dir, options.cache_dir_bytes, identity, entry_bytes,
+                                     reach);
+}
+
 }  // namespace
 
 Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
              uint64_t identity, const Policy& policy)
     : freezing_plan_(freezing_plan(plan, policy)),
-      reuse_(options.reuse),
-      reach_(options.reuse == Reuse::full && !policy.depends_on_positions() ? entry_reach(plan)
+      repair_(options.repair),
+      reach_(options.reuse >= Reuse::full && !policy.depends_on_positions() ? entry_reach(plan)
                                                                             : std::nullopt),
       cache_type_(cache_type_for(options, backend.traits().cache_type)),
       chunk_rows_(chunk_rows_for(backend.traits(), options, policy)),
@@ -40,11 +49,11 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
       contexts_(limits_.growing_pages, limits_.window_pages, reach_, limits_.cells),
       storage_(backend, freezing_plan_, cache_type_, int64_t{limits_.growing_pages} * kPageSlots,
                int64_t{limits_.window_pages} * kPageSlots, contexts_.cells()),
+      disk_(open_disk(options, identity, growing_entry_bytes(plan, cache_type_), reach_)),
       budget_(plan, options.prefill, chunk_rows_),
-      shared_{backend, plan, freezing_plan_, options.prefill, contexts_} {
-  if (!options.cache_dir.empty() && reuse_ != Reuse::off && bytes_per_token() > 0) {
-    disk_.emplace(options.cache_dir, options.cache_dir_bytes, identity, bytes_per_token(), reach_);
-  }
+      shared_{backend, plan, freezing_plan_, options.prefill, contexts_},
+      placer_(shared_, storage_, disk_.get(), options, reach_.has_value()),
+      repairs_(contexts_, chunk_rows_, limits_.context_pages) {
   if (plan.drafter)
     speculator_.emplace(backend, plan, model_, limits_.sequences, chunk_rows_, options.token_count);
   follow(policy, options.trace);
@@ -58,6 +67,7 @@ void Batch::follow(const Policy& policy, const std::string& trace_path) {
 }
 
 void Batch::add(std::unique_ptr<Job> job) {
+  stop_repairing();
   if (supervisor_) supervisor_->receive(*job);
   waiting_.push_back(std::move(job));
 }
@@ -68,14 +78,20 @@ EngineStats Batch::stats() const {
     skipping = supervisor_->stats();
     skipping.depths = shared_.skipping->depths();
   }
-  return {std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_), std::ssize(waiting_),
-          int64_t{contexts_.used_pages()} * kPageSlots, preemptions_, std::move(skipping)};
+  return {.running = repairing_ ? 0 : admitted(),
+          .waiting = repairing_ ? 0 : std::ssize(waiting_),
+          .cache_tokens = int64_t{contexts_.used_pages()} * kPageSlots,
+          .preemptions = preemptions_,
+          .skipping = std::move(skipping),
+          .awaiting_repair = repairs_.count(),
+          .missed_splice = placer_.missed_splice()};
 }
 
 bool Batch::step() {
   bool busy = false;
   const auto error = failure_of([&] {
     busy = retire();
+    continue_repairing();
     admit();
     busy = receive_pages() || busy;
     make_room();
@@ -103,6 +119,32 @@ void Batch::cancel_all() {
   running_.clear();
 }
 
+void Batch::continue_repairing() {
+  if (!repairing_ || !idle()) return;
+  std::unique_ptr<Job> job = repairs_.next();
+  repairing_ = job != nullptr;
+  if (job) waiting_.push_back(std::move(job));
+}
+
+// What the repair has computed so far stays.
+void Batch::stop_repairing() {
+  if (!std::exchange(repairing_, false)) return;
+  for (Sequence& sequence : running_) publish(sequence);
+  if (disk_) disk_->abandon_save();
+  waiting_.clear();
+  running_.clear();
+  saving_.clear();
+  memory_full_ = false;
+  repairs_.note_interruption();
+}
+
+void Batch::publish(Sequence& sequence) {
+  if (reuse() == Reuse::off) return;
+  const std::optional<ContextId> context = sequence.publish();
+  if (context && repair_ == Repair::on && contexts_.is_spliced(*context))
+    repairs_.add(*context, sequence.job());
+}
+
 // True if there is more to save.
 bool Batch::retire() {
   const size_t dropped = waiting_.remove_if([](const auto& job) {
@@ -114,14 +156,14 @@ bool Batch::retire() {
   for (auto next = running_.begin(); next != running_.end();) {
     const auto sequence = next++;
     if (!sequence->job().ending()) continue;
-    if (reuse_ != Reuse::off) sequence->publish();
+    publish(*sequence);
     saving_.splice(saving_.end(), running_, sequence);
   }
   // One block a step, so that a long context on its way to disk does not stall the others.
   while (!saving_.empty()) {
     Sequence& sequence = saving_.front();
-    const auto tokens = sequence.shareable();
-    if (disk_ && !disk_->save_some(sequence.job().salt(), tokens, sequence.slots(), storage_)) return true;
+    if (disk_ && !disk_->save_some(sequence.job().salt(), sequence.exact(), sequence.slots(), storage_))
+      return true;
     sequence.job().report_end(sequence.cache_bytes(cache_type_));
     saving_.pop_front();
     memory_full_ = false;
@@ -131,24 +173,32 @@ bool Batch::retire() {
 
 void Batch::admit() {
   for (auto job = waiting_.begin();
-       job != waiting_.end() && !memory_full_ && stats().running < limits_.sequences;) {
+       job != waiting_.end() && !memory_full_ && admitted() < limits_.sequences;) {
     if (supervisor_) supervisor_->prepare(**job);
     if (shares_prefill(**job)) {
       ++job;
       continue;
     }
     std::optional<Placement> placement;
-    if (const auto error = failure_of([&] { placement = place(**job); })) {
+    if (const auto error = failure_of([&] { placement = placer_.place(**job, admitted() == 0); })) {
       (*job)->report(*error);
-    } else if (placement && (*job)->awaits_pages()) {
-      importing_.emplace_back(std::move(*job), std::move(*placement));
     } else if (placement) {
-      running_.emplace_back(shared_, std::move(*job), std::move(*placement));
+      start(std::move(*job), std::move(*placement));
     } else {
       memory_full_ = true;
       return;
     }
     job = waiting_.erase(job);
+  }
+}
+
+void Batch::start(std::unique_ptr<Job> job, Placement placement) {
+  job->note_reuse(placement.reused(), placement.spliced);
+  if (placement.spliced_from) repairs_.drop(*placement.spliced_from);
+  if (job->awaits_pages()) {
+    importing_.emplace_back(std::move(job), std::move(placement));
+  } else {
+    running_.emplace_back(shared_, std::move(job), std::move(placement));
   }
 }
 
@@ -164,7 +214,7 @@ bool Batch::receive_pages() {
 
 // Whether a prefill under way is mostly work that this job needs too.
 bool Batch::shares_prefill(const Job& job) {
-  if (reuse_ == Reuse::off) return false;
+  if (reuse() == Reuse::off) return false;
   const auto tokens = std::span(job.tokens()).first(job.reusable());
   const auto helps = [&](const Job& other, int32_t reused) {
     if (other.salt() != job.salt()) return false;
@@ -176,21 +226,6 @@ bool Batch::shares_prefill(const Job& job) {
          std::ranges::any_of(running_, [&](Sequence& other) {
            return !other.decoding() && other.claim() && helps(other.job(), other.reused());
          });
-}
-
-std::optional<Placement> Batch::place(Job& job) {
-  const auto reusing = [&](int32_t tokens) {
-    std::optional<Placement> placement = contexts_.place(job.salt(), job.tokens(), tokens);
-    if (placement && !shared_.heads_of(job).furnish(contexts_, placement->extents, 0)) placement.reset();
-    return placement;
-  };
-  std::optional<Placement> placement = reusing(job.reusable());
-  // Reused extents can hold more pages than they fill. A job that is alone must fit.
-  if (!placement && stats().running == 0) placement = reusing(0);
-  if (!placement) return placement;
-  reserve_storage();
-  if (disk_) disk_->load(job.salt(), std::span(job.tokens()).first(job.reusable()), *placement, storage_);
-  return placement;
 }
 
 // Pre-empts the youngest sequences until the others have room.
@@ -208,9 +243,9 @@ void Batch::make_room() {
 
 // It comes back first, and finds its entries again unless those were evicted.
 void Batch::preempt_youngest() {
-  const bool alone = stats().running == 1;
+  const bool alone = admitted() == 1;
   // Alone and still without room, it is too fragmented, and must not find the same extents again.
-  if (reuse_ != Reuse::off && !alone) running_.back().publish();
+  if (!alone) publish(running_.back());
   waiting_.push_front(running_.back().release());
   running_.pop_back();
   memory_full_ = !alone;
@@ -233,7 +268,7 @@ bool Batch::run() {
     }
   }
   if (claims.empty()) return running_.empty() && importing_.empty() && !waiting_.empty() && !memory_full_;
-  const std::vector<int32_t> granted = budget_.grant(claims);
+  const std::vector<int32_t> granted = budget_.grant(claims, repairing_);
   std::vector<Segment> segments;
   std::vector<Sequence*> owners;
   for (size_t i = 0; i < claims.size(); ++i) {
@@ -247,7 +282,7 @@ bool Batch::run() {
     owners.push_back(claimants[i]);
   }
   if (speculator_) speculator_->extend(owners, segments);
-  reserve_storage();
+  placer_.reserve_storage();
   const auto started = std::chrono::steady_clock::now();
   auto results = model_.run(segments, storage_);
   budget_.observe(std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
@@ -256,7 +291,7 @@ bool Batch::run() {
   for (size_t i = 0; i < owners.size(); ++i) {
     Sequence& sequence = *owners[i];
     const bool was_decoding = sequence.decoding();
-    if (supervisor_ && supervisor_->review(sequence.job(), segments[i].end())) {
+    if (supervisor_ && !repairing_ && supervisor_->review(sequence.job(), segments[i].end())) {
       waiting_.push_front(sequence.release());
       remove(sequence);
     } else if (const auto error = failure_of([&] {
@@ -264,8 +299,8 @@ bool Batch::run() {
                })) {
       sequence.job().report(*error);
       remove(sequence);
-    } else if (sequence.decoding() && !was_decoding && reuse_ != Reuse::off) {
-      sequence.publish();
+    } else if (sequence.decoding() && !was_decoding) {
+      publish(sequence);
     }
   }
   if (speculator_) speculator_->guess(running_);

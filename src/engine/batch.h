@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <list>
 #include <memory>
 #include <optional>
@@ -8,6 +7,8 @@
 #include "cache/disk_cache.h"
 #include "engine/import.h"
 #include "engine/memory.h"
+#include "engine/placer.h"
+#include "engine/repairs.h"
 #include "engine/sequence.h"
 #include "engine/speculator.h"
 #include "engine/supervisor.h"
@@ -22,7 +23,7 @@ class Batch {
   Batch(Backend& backend, const Plan& plan, ModelWeights weights, const EngineOptions& options,
         uint64_t identity, const Policy& policy);
 
-  Reuse reuse() const { return reach_ ? Reuse::full : std::min(reuse_, Reuse::prefix); }
+  Reuse reuse() const { return placer_.reuse(); }
   int64_t capacity() const { return int64_t{limits_.context_pages} * kPageSlots; }
   int64_t bytes_per_token() const { return growing_entry_bytes(shared_.plan, cache_type_); }
   int32_t sequence_limit() const { return limits_.sequences; }
@@ -40,22 +41,29 @@ class Batch {
   bool step();
   void cancel_all();
 
+  // Whether it has no job, and spliced contexts to read again.
+  bool could_repair() const { return idle() && repairs_.count() > 0; }
+  // Has the next steps do that, until a job is added.
+  void start_repairing() { repairing_ = true; }
+
  private:
+  int64_t admitted() const { return std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_); }
+  bool idle() const { return admitted() == 0 && waiting_.empty(); }
+  void continue_repairing();
+  void stop_repairing();
+  void publish(Sequence& sequence);
   bool retire();
   void admit();
   bool receive_pages();
   bool shares_prefill(const Job& job);
-  std::optional<Placement> place(Job& job);
+  void start(std::unique_ptr<Job> job, Placement placement);
   void make_room();
   void preempt_youngest();
   void remove(const Sequence& sequence);
   bool run();
-  void reserve_storage() {
-    storage_.reserve(contexts_.growing().touched_slots(), contexts_.window().touched_slots());
-  }
 
   Plan freezing_plan_;
-  Reuse reuse_;
+  Repair repair_;
   std::optional<int32_t> reach_;
   DType cache_type_;
   int chunk_rows_;
@@ -63,9 +71,11 @@ class Batch {
   CacheLimits limits_;
   ContextCache contexts_;
   CacheStorage storage_;
-  std::optional<DiskCache> disk_;
+  std::unique_ptr<DiskCache> disk_;  // null without a cache directory
   StepBudget budget_;
   Shared shared_;
+  Placer placer_;
+  Repairs repairs_;
   std::optional<Supervisor> supervisor_;
   std::optional<Speculator> speculator_;
   std::list<std::unique_ptr<Job>> waiting_;
@@ -73,6 +83,7 @@ class Batch {
   std::list<Sequence> running_;  // oldest first
   std::list<Sequence> saving_;   // ended, and reported as such once on disk
   bool memory_full_ = false;     // no admission can succeed until a sequence leaves
+  bool repairing_ = false;       // the only job here, if any, is then a repair
   int64_t preemptions_ = 0;
 };
 

@@ -21,6 +21,12 @@ void Doorbell::wait() {
   rung_ = false;
 }
 
+bool Doorbell::wait_for(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout, [&] { return rung_; });
+  return std::exchange(rung_, false);
+}
+
 void merge(Update& all, Update&& more) {
   std::move(more.prompt_logprobs.begin(), more.prompt_logprobs.end(),
             std::back_inserter(all.prompt_logprobs));

@@ -21,6 +21,8 @@ class Doorbell {
  public:
   void ring();
   void wait();
+  // False if it did not ring in time.
+  bool wait_for(std::chrono::milliseconds timeout);
 
  private:
   std::mutex mutex_;

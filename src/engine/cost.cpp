@@ -27,4 +27,8 @@ DeviceLimits measure_limits(const EngineOptions& options) {
   return open_backend(options.device, backend_options(options))->measure_limits();
 }
 
+int64_t free_memory(const EngineOptions& options) {
+  return open_backend(options.device, backend_options(options))->free_bytes();
+}
+
 }  // namespace hysparse

@@ -7,9 +7,8 @@ namespace hysparse {
 Import::Import(std::unique_ptr<Job> admitted, Placement its_placement)
     : job(std::move(admitted)),
       placement(std::move(its_placement)),
-      reused(static_cast<int32_t>(std::count(placement.known.begin(), placement.known.end(), true))),
+      reused(placement.reused()),
       slots_(placement.extents.slots()) {
-  job->note_reuse(reused);
   std::vector<Positions> gaps = unknown({0, job->reusable()});
   for (const Positions& gap : gaps) missing_ += gap.end - gap.first;
   job->inbox()->ask(std::move(gaps));

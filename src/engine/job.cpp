@@ -21,6 +21,11 @@ int32_t context_of(const Request& request, int32_t length) {
              : 1;
 }
 
+Request entries_of(std::span<const Token> tokens, const std::string& salt) {
+  return {
+      .prompt = {tokens.begin(), tokens.end()}, .max_tokens = 0, .cache_salt = salt, .full_compute = true};
+}
+
 }  // namespace
 
 Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count)
@@ -40,6 +45,12 @@ Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& en
                                 engine.eos_tokens.end());
 }
 
+Job::Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record)
+    : Job(entries_of(tokens, salt), std::make_shared<Channel>(std::make_shared<Doorbell>(), 0, nullptr),
+          {.max_context = std::ssize(tokens), .cache_capacity = std::ssize(tokens)}, 0) {
+  record_ = std::move(record);
+}
+
 int32_t Job::outputs_from() const {
   return request_.prompt_logprobs && usage_.completion_tokens == 0 ? scored_ : length() - 1;
 }
@@ -47,6 +58,11 @@ int32_t Job::outputs_from() const {
 int32_t Job::reusable() const {
   if (record_ && record_->awaits_warmup) return 0;
   return std::min(shareable_, outputs_from() + 1 == length() ? length() : outputs_from());
+}
+
+bool Job::may_splice() const {
+  return !request_.full_compute && usage_.fallback == Fallback::none &&
+         (!admitted_ || usage_.spliced_tokens > 0);
 }
 
 void Job::follow(const Policy& policy) {
@@ -86,9 +102,11 @@ std::optional<FinishReason> Job::ending() {
   return ending_;
 }
 
-void Job::note_reuse(int64_t cached_tokens) {
+void Job::note_reuse(int64_t cached_tokens, int64_t spliced_tokens) {
   // After pre-emption, it would count its own work.
-  if (!std::exchange(admitted_, true)) usage_.cached_tokens = cached_tokens;
+  if (std::exchange(admitted_, true)) return;
+  usage_.cached_tokens = cached_tokens;
+  usage_.spliced_tokens = spliced_tokens;
 }
 
 void Job::add_draws(Segment& segment) const {

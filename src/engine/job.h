@@ -4,6 +4,7 @@
 #include <limits>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ namespace hysparse {
 class Job {
  public:
   Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count);
+  // One that nobody waits for. It only computes these tokens' entries, with no splicing.
+  Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record);
 
   const std::vector<Token>& tokens() const { return tokens_; }  // the prompt, then the output
   int32_t length() const { return static_cast<int32_t>(tokens_.size()); }
@@ -28,6 +31,8 @@ class Job {
   int32_t reusable() const;
   // The tokens whose entries others can take from it.
   int32_t shareable() const { return shareable_; }
+  // Whether it may take approximate entries. One that began without any does not take them on its return.
+  bool may_splice() const;
   // Whether the last row may run: a masked request must have its mask.
   bool can_draw();
 
@@ -46,7 +51,7 @@ class Job {
   // Why it has ended or is to end, if so.
   std::optional<FinishReason> ending();
 
-  void note_reuse(int64_t cached_tokens);
+  void note_reuse(int64_t cached_tokens, int64_t spliced_tokens);
   void add_draws(Segment& segment) const;
   const Sampler& sampler() const { return sampler_; }
   // Whether its next step may draw two tokens. The second one's mask could not be known in time.

@@ -6,6 +6,12 @@
 #include "engine/validate.h"
 
 namespace hysparse {
+namespace {
+
+// An agent whose tool answers at once should not have to wait for a repair's step.
+constexpr std::chrono::milliseconds kPauseBeforeRepair{200};
+
+}  // namespace
 
 Loop::Loop(EngineOptions options, std::unique_ptr<Backend> backend)
     : loaded_(std::move(options), ModelPart::whole, std::move(backend)),
@@ -61,7 +67,12 @@ void Loop::run() {
   };
   while (!stopping_) {
     const bool busy = batch_.step();
-    if (!exchange() && !busy) doorbell_->wait();
+    if (exchange() || busy) continue;
+    if (!batch_.could_repair()) {
+      doorbell_->wait();
+    } else if (!doorbell_->wait_for(kPauseBeforeRepair)) {
+      batch_.start_repairing();
+    }
   }
   exchange();
   batch_.cancel_all();

@@ -16,13 +16,13 @@ Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement pla
       slack_(window_slack(plan_)),
       heads_(shared.heads_of(*job_)),
       cache_(std::move(placement)),
-      reused_(static_cast<int32_t>(std::count(cache_.known.begin(), cache_.known.end(), true))) {
-  job_->note_reuse(reused_);
+      reused_(cache_.reused()) {
   // With only windows, no position lacks an entry, though the early ones never run.
   if (std::ranges::none_of(plan_.caches, &CachePlan::grows)) cache_.known.assign(cache_.known.size(), true);
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
-  passes_ = plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots);
+  passes_ =
+      plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots, cache_.spliced > 0);
   begin_pass();
   // They all lie in the cached prefix, so no later pass starts at one.
   cache_.snapshots.clear();
@@ -146,13 +146,19 @@ std::span<const Token> Sequence::shareable() const {
   return tokens.first(std::min<size_t>(tokens.size(), job_->shareable()));
 }
 
+std::span<const Token> Sequence::exact() const {
+  const std::span<const Token> tokens = shareable();
+  return tokens.first(std::min<size_t>(tokens.size(), cache_.exact));
+}
+
 int64_t Sequence::cache_bytes(DType type) const {
   const auto length = static_cast<int32_t>(computed().size());
   return hysparse::cache_bytes(plan_, type, length) - bytes_of(type, heads_.dropped_elements(length));
 }
 
-void Sequence::publish() {
+std::optional<ContextId> Sequence::publish() {
   const std::span<const Token> tokens = shareable();
+  if (tokens.empty()) return std::nullopt;
   std::optional<Ring> snapshot;
   const auto end = static_cast<int32_t>(tokens.size());
   const int32_t earliest_end = std::min(position_, std::max(first_new_, position_ - slack_));
@@ -162,7 +168,7 @@ void Sequence::publish() {
     // Many short turns scatter a window over many pages. Rebuilding it once gathers it again.
     if (snapshot->extents.pieces() > snapshot_pages(plan_)) snapshot.reset();
   }
-  shared_.contexts.keep(job_->salt(), tokens, cache_.extents, std::move(snapshot));
+  return shared_.contexts.keep(job_->salt(), tokens, cache_.extents, cache_.exact, std::move(snapshot));
 }
 
 }  // namespace hysparse

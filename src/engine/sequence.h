@@ -24,9 +24,8 @@ struct Shared {
   ContextCache& contexts;
   const Skipping* skipping = nullptr;
 
-  KeptHeads heads_of(Job& job) const {
-    return {freezing_plan, job.record(), skipping != nullptr ? opening_tokens(skipping->policy) : 0};
-  }
+  int32_t opening() const { return skipping != nullptr ? opening_tokens(skipping->policy) : 0; }
+  KeptHeads heads_of(Job& job) const { return {freezing_plan, job.record(), opening()}; }
 };
 
 struct Guessing {
@@ -61,9 +60,11 @@ class Sequence {
   std::span<const Token> computed() const;
   // What later requests can take of that.
   std::span<const Token> shareable() const;
+  // The part of that which owes nothing to splicing.
+  std::span<const Token> exact() const;
   int64_t cache_bytes(DType type) const;
-  // Offers what is shareable to later requests.
-  void publish();
+  // Offers what is shareable to later requests, if anything is.
+  std::optional<ContextId> publish();
 
  private:
   void begin_pass();

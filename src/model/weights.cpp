@@ -29,7 +29,7 @@ class Loader {
     const int64_t available = backend_.free_bytes();
     if (needed <= available) return;
     fail(ErrorKind::out_of_memory, "out of memory: the weights need ", readable_bytes(needed),
-         " but the device has ", readable_bytes(available), " free; they would take ",
+         " but the device has ", readable_bytes(available), " free; with --quantize they would take ",
          readable_bytes(expected_bytes({Quantization::int8, Quantization::int8})), " in int8 and ",
          readable_bytes(expected_bytes({Quantization::int4, Quantization::int4})), " in int4");
   }

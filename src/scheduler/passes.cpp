@@ -5,11 +5,13 @@
 namespace hysparse {
 
 std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known,
-                               int32_t outputs_from, std::span<const int32_t> snapshots) {
+                               int32_t outputs_from, std::span<const int32_t> snapshots, bool spliced) {
   const auto demand_for = [&](Goal goal) {
+    const int32_t first = std::min(goal.entries_from, goal.outputs_from);
+    // Exact windows reach back by the sum of all layers' windows, which can be most of a context.
+    if (spliced) goal.resume = std::max(0, first - longest_window(plan));
     for (const int32_t position : snapshots) {
-      if (position <= std::min(goal.entries_from, goal.outputs_from))
-        goal.resume = std::max(goal.resume, position);
+      if (position <= first) goal.resume = std::max(goal.resume, position);
     }
     return demand_of(plan, schedule, goal);
   };

@@ -20,7 +20,7 @@ StepBudget::StepBudget(const Plan& plan, Prefill schedule, int chunk_rows)
   shared_flops_ = chunk_flops_ * kSmallestStep;
 }
 
-std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims) {
+std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims, bool background) {
   std::vector<int32_t> granted(claims.size());
   std::vector<size_t> prompts;
   int32_t rows = chunk_rows_;
@@ -39,7 +39,8 @@ std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims) {
       return claims[a].end - claims[a].begin < claims[b].end - claims[b].begin;
     });
   }
-  const double budget = prompts.size() < claims.size() ? shared_flops_ : chunk_flops_ * kLargestStep;
+  const double budget =
+      background || prompts.size() < claims.size() ? shared_flops_ : chunk_flops_ * kLargestStep;
   granted_flops_ = 0;
   for (const size_t i : prompts) {
     if (rows == 0 || granted_flops_ >= budget) break;

@@ -22,7 +22,8 @@ class StepBudget {
   StepBudget(const Plan& plan, Prefill schedule, int chunk_rows);
 
   // The rows granted to each claim: one to each that decodes, and what is left to the prompts.
-  std::vector<int32_t> grant(std::span<const Claim> claims);
+  // A step in the `background` is as short as if some decoded, since a request may arrive at any time.
+  std::vector<int32_t> grant(std::span<const Claim> claims, bool background = false);
 
   // How long the step last granted took.
   void observe(double seconds);

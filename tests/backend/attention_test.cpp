@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/fail.h"
 #include "support/attention_rig.h"
@@ -49,6 +50,55 @@ TEST_P(Attention, Window) {
         rig->attend(made.op);
         return rig.get(made.op.output);
       });
+    }
+  }
+}
+
+// Of a window cache, and of a frozen head's recent tokens.
+TEST_P(Attention, WindowsThatAreCutOff) {
+  for (const HeadShape& shape : kShapes) {
+    for (const bool frozen : {false, true}) {
+      SCOPED_TRACE(concat(shape.heads, " heads of ", shape.key_dim, ", frozen ", frozen));
+      expect_agreement(kRoundings, [&](Rig& rig) {
+        AttentionRig made(rig, shape, {{300, 1}, {22, 20}, {400, 190}}, false);
+        if (frozen) made.move_into_cells(rig);
+        for (Span& span : made.spans) {
+          span.window_start = span.first_position - (span.rows == 1 ? 7 : 0);
+          span.window_slots = span.growing_slots + span.window_start;
+          span.frozen_heads = rig.put(std::vector<uint64_t>{1});
+        }
+        made.op.spans.data = rig.put(made.spans);
+        made.op.window = frozen ? 0 : 128;
+        if (frozen) made.op.frozen = {0, 4, 128};
+        rig->attend(made.op);
+        return rig.get(made.op.output);
+      });
+    }
+  }
+}
+
+TEST_P(Attention, MoveEntries) {
+  for (const HeadShape& shape : kShapes) {
+    for (int variant = 0; variant < 6; ++variant) {
+      SCOPED_TRACE(concat("heads of ", shape.key_dim, ", variant ", variant));
+      const bool fp8 = variant >= 4;
+      const auto [actual, expected] = both([&](Rig& rig) {
+        AttentionRig made(rig, shape, {{90, 1}, {90, 90}}, fp8);
+        if (variant % 2 == 1) made.move_into_cells(rig);
+        const int pairs = variant == 2 ? 0 : shape.key_dim / (variant == 3 ? 4 : 2);
+        rig->move_entries({made.op.cache, 90, rig.put(made.slots[variant % 3 == 1 ? 1 : 0]),
+                           rig.put(made.slots[1]),
+                           pairs > 0 ? rig.input(1, 2 * pairs, 0.7F, DType::f32) : Rows()});
+        const CacheView& cache = made.op.cache;
+        const auto entries = static_cast<int>(cache.slots * (cache.cells != nullptr ? 1 : cache.heads));
+        Floats all = join({rig.get(Rows{cache.keys, cache.type, entries, cache.key_dim}),
+                           rig.get(Rows{cache.values, cache.type, entries, cache.value_dim})});
+        std::ranges::replace_if(
+            all, [](float value) { return std::isnan(value); }, 1.0F);
+        return all;
+      });
+      // A value on the border between two FP8 numbers may round to either.
+      expect_close(actual, expected, fp8 ? 0x1p-3 : tolerance(1));
     }
   }
 }

@@ -71,7 +71,11 @@ TEST_P(LookupOperations, GateByMatch) {
 TEST_P(LookupOperations, Convolve) {
   for (const bool fp8 : {false, true}) {
     expect_agreement(2, [&](Rig& rig) {
-      const AttentionRig made(rig, {1, 1, 300, 300}, {{14, 14}, {90, 3}, {4, 1}}, fp8, 10);
+      AttentionRig made(rig, {1, 1, 300, 300}, {{14, 14}, {90, 3}, {4, 1}, {50, 12}}, fp8, 10);
+      // The last window is cut off.
+      made.spans.back().window_start += 8;
+      made.spans.back().window_slots += 8;
+      made.op.spans.data = rig.put(made.spans);
       rig->convolve(
           {made.op.spans, made.op.cache, rig.put(rig.normal(int64_t{300} * 4)), 4, 3, made.op.output});
       return rig.get(made.op.output);

@@ -67,8 +67,8 @@ TEST(ContextCache, EvictsTheLeastRecentlyUsed) {
   const auto known_of = [&](Token token) {
     const std::vector<Token> tokens(kPageSlots, token);
     const Placement placement = cache.place("", tokens, kPageSlots).value();
-    cache.keep("", tokens, placement.extents, std::nullopt);
-    return std::count(placement.known.begin(), placement.known.end(), true);
+    cache.keep("", tokens, placement.extents, kPageSlots, std::nullopt);
+    return placement.reused();
   };
   for (const Token token : {1, 2, 3}) EXPECT_EQ(known_of(token), 0);
   EXPECT_EQ(known_of(1), kPageSlots);

@@ -16,7 +16,7 @@ expect_fact() {
 
 venv/bin/pip install --quiet --disable-pip-version-check "$checkout"/dist/*.whl
 echo "$fact" > notes.txt
-expect_fact "The wheel" "$(venv/bin/hysparse run --file notes.txt "$question")"
+expect_fact "The wheel" "$(venv/bin/hysparse run --model needle-4m --file notes.txt "$question")"
 
 cmake --install "$checkout/build" --prefix prefix > /dev/null
 cp -r "$checkout/examples/cpp" example

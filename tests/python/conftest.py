@@ -7,10 +7,23 @@ from pathlib import Path
 import pytest
 
 import hysparse
+from hysparse.checkpoint import BUNDLED_LIMITS
 from hysparse.cli import main
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 ROOT = Path(__file__).parents[2]
+
+
+def with_a_model(arguments):
+    """The default model is gigabytes, so the commands that would fetch it get the bundled one."""
+    command, *rest = map(str, arguments) if arguments else [None]
+    needs_one = command in ("run", "serve", "eval") and not {"--model", "--url"} & set(rest)
+    return [*filter(None, [command]), *(["--model", "needle-4m"] if needs_one else []), *rest]
+
+
+def only_line(errors):
+    (line,) = (line for line in errors.splitlines() if line != BUNDLED_LIMITS)
+    return line
 
 
 class Command:
@@ -19,7 +32,7 @@ class Command:
     program = str(Path(sys.executable).with_name("hysparse"))
 
     def __call__(self, *arguments, stdin=b""):
-        done = subprocess.run([self.program, *map(str, arguments)], input=stdin, capture_output=True, timeout=300)
+        done = subprocess.run([self.program, *with_a_model(arguments)], input=stdin, capture_output=True, timeout=300)
         return subprocess.CompletedProcess(done.args, done.returncode, done.stdout.decode(), done.stderr.decode())
 
     def output(self, *arguments, **options):
@@ -34,8 +47,7 @@ class Command:
         done = self(*arguments, **options)
         assert done.returncode > 0
         assert done.stdout == ""
-        (line,) = done.stderr.splitlines()
-        return line
+        return only_line(done.stderr)
 
 
 @pytest.fixture(scope="session")
@@ -48,13 +60,12 @@ def refusal(monkeypatch, capfd):
     """As `Command.refusal`, but in this process: for long tables of cases, where starting Python takes all the time."""
 
     def refuse(*arguments):
-        monkeypatch.setattr(sys, "argv", ["hysparse", *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", ["hysparse", *with_a_model(arguments)])
         with pytest.raises(SystemExit) as stopped:
             main()
         status, (output, errors) = stopped.value.code, capfd.readouterr()
         assert status and output == ""
-        (line,) = (errors + status if isinstance(status, str) else errors).splitlines()
-        return line
+        return only_line(errors + status if isinstance(status, str) else errors)
 
     return refuse
 
@@ -65,11 +76,11 @@ def checkout():
 
 
 @pytest.fixture(scope="session")
-def default_engine():
-    with hysparse.Engine(device="cpu") as engine:
+def needle():
+    with hysparse.Engine("needle-4m", device="cpu") as engine:
         yield engine
 
 
 @pytest.fixture
 def model_copy(tmp_path):
-    return Path(shutil.copytree(DEFAULT_MODEL, tmp_path / "model"))
+    return Path(shutil.copytree(BUNDLED_MODEL, tmp_path / "model"))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import hysparse
 from hysparse.calibration.passages import choose_passages
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.text.documents import Document
 from hysparse.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ def write_model(folder, layers, idle_from):
     """A random Llama whose later layers add nothing, so that skipping them is free."""
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=Tokenizer(DEFAULT_MODEL).size,
+        vocab_size=Tokenizer(BUNDLED_MODEL).size,
         hidden_size=64,
         intermediate_size=256,
         num_hidden_layers=layers,
@@ -36,7 +36,7 @@ def write_model(folder, layers, idle_from):
         torch.nn.init.zeros_(layer.mlp.down_proj.weight)
     model.save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(DEFAULT_MODEL / name, folder)
+        shutil.copy(BUNDLED_MODEL / name, folder)
     return folder
 
 
@@ -102,13 +102,13 @@ def test_when_nothing_can_be_skipped_the_policy_says_so_and_is_exact(command, tm
     (tmp_path / "short.txt").write_text(TEXTS[0][:200])
     texts = [argument for _ in range(3) for argument in ("--data", tmp_path / "short.txt")]
     start, policy = tmp_path / "start.yaml", tmp_path / "policy.yaml"
-    start.write_text("min_layers: 2")  # which the default model's plan does not allow
+    start.write_text("min_layers: 2")  # which the bundled model's plan does not allow
     done = command("calibrate", *texts, "--from", start, "-o", policy, *QUICK)
     assert "the policy skips nothing" in done.stdout
     assert "only 0 of 3 passages are long" in done.stderr
     scores = []
     for each in (None, policy):
-        with hysparse.Engine(device="cpu", policy=each) as engine:
+        with hysparse.Engine("needle-4m", device="cpu", policy=each) as engine:
             scores.append([token.logprob for token in engine.generate(TEXTS[1], max_tokens=4).tokens])
     assert scores[0] == scores[1]
 
@@ -134,7 +134,7 @@ def test_sets_share_no_text_and_mix_lengths(seed, tmp_path):
     words = iter(range(10**6))
     sizes = [rng.randint(1500, 3000) for _ in range(rng.choice([1, 2, 30]))]
     documents = [Document(tmp_path, text=" ".join(f"{next(words):06}" for _ in range(size))) for size in sizes]
-    tokenizer = Tokenizer(DEFAULT_MODEL)
+    tokenizer = Tokenizer(BUNDLED_MODEL)
     sets = choose_passages(documents, tokenizer, 15, 1024)
     seen = [word for each in sets for p in each for word in re.findall(r"\d{6}", tokenizer.decode(p.tokens))]
     assert len(seen) == len(set(seen))

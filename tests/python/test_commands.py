@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 
 def test_cost_gives_the_papers_figures(command):
@@ -27,8 +27,8 @@ def test_cost_counts_the_contexts_beside_the_weights(command):
 
 
 def test_cost_reads_a_bare_config(command):
-    stored = (DEFAULT_MODEL / "model.safetensors").stat().st_size
-    cost = command.json("cost", DEFAULT_MODEL / "config.json", "--context", "2k")
+    stored = (BUNDLED_MODEL / "model.safetensors").stat().st_size
+    cost = command.json("cost", BUNDLED_MODEL / "config.json", "--context", "2k")
     assert 2 * cost["total_parameters"] == pytest.approx(stored, rel=0.01)
 
 
@@ -38,17 +38,17 @@ def test_models_lists_families_and_presets(command):
 
 
 def test_a_quantised_checkpoint_is_smaller_and_answers(command, tmp_path):
-    report = command.json("quantize", DEFAULT_MODEL, "--to", "int8", "-o", tmp_path / "out", "--text-tokens", 300)
+    report = command.json("quantize", BUNDLED_MODEL, "--to", "int8", "-o", tmp_path / "out", "--text-tokens", 300)
     assert report["weight_bytes"]["after"] < 0.6 * report["weight_bytes"]["before"]
     assert 0 < abs(report["perplexity"]["after"] / report["perplexity"]["before"] - 1) < 0.1
     message = "The key for mail is x7f2.\nWhat is the key for mail?"
     assert command.output("run", message, "--model", tmp_path / "out") == "The key for mail is x7f2.\n"
-    assert "out" in command.refusal("quantize", DEFAULT_MODEL, "--to", "int8", "-o", tmp_path / "out")
+    assert "out" in command.refusal("quantize", BUNDLED_MODEL, "--to", "int8", "-o", tmp_path / "out")
 
 
 def test_bench_measures_and_extrapolates(command, tmp_path):
     arguments = ["--context", "256,1M", "--measure-up-to", 256, "--batch", "1,2", "--decode-tokens", 4]
-    report = command.json("bench", "--model", DEFAULT_MODEL / "config.json", *arguments, "--plot", tmp_path / "p.svg")
+    report = command.json("bench", "--model", BUNDLED_MODEL / "config.json", *arguments, "--plot", tmp_path / "p.svg")
     assert report["random_weights"]
     one, two, far = report["rows"]
     assert (one["batch"], two["batch"], two["cache_bytes"]) == (1, 2, 2 * one["cache_bytes"])
@@ -86,7 +86,7 @@ def test_bench_prints_a_table(command):
         (["bench", "--context", "4M"], "limit"),
         (["bench", "trace", "--modes", "most"], "most"),
         (["bench", "--plot", "plot.txt"], "plot.txt"),
-        (["quantize", DEFAULT_MODEL, "-o", "out"], "--to"),
+        (["quantize", BUNDLED_MODEL, "-o", "out"], "--to"),
     ],
 )
 def test_bad_input_gets_one_line(refusal, arguments, cause):

@@ -1,57 +1,105 @@
-"""Hub ids, against a stand-in for the Hub's client."""
+"""Hub ids and the default model, through the Hub's own client and a stand-in for its server."""
 
+import hashlib
 import json
-import shutil
-from fnmatch import fnmatch
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import huggingface_hub
 import pytest
 
-from hysparse import Engine, Error
+from hysparse.options import DEFAULT_MODEL
+
+COMMIT = "1" * 40
+MESSAGE = "The key for a is 7.\nWhat is the key for a?"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        path = self.path.partition("?")[0]
+        files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
+        name = path.rpartition("/")[2]
+        if not any(f"/{model}/" in f"{path}/" for model in ("owner/model", DEFAULT_MODEL)):
+            return self.answer(b"", 404)
+        if "/resolve/" in path:
+            self.server.sent |= {name} if self.command == "GET" else set()
+            return self.answer(files[name])
+        listed = [
+            {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        about = {"id": "owner/model", "sha": COMMIT, "siblings": listed}
+        return self.answer(json.dumps(listed if "/tree/" in path else about).encode())
+
+    do_HEAD = do_GET
+
+    def answer(self, body, status=200):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha1(body).hexdigest())
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
 
 
 @pytest.fixture
-def downloads(model_copy, tmp_path, monkeypatch):
-    """Publishes `model_copy` as owner/model. Returns the folder that downloads go to."""
-    folder = tmp_path / "downloads"
-    folder.mkdir()
+def hub(model_copy, tmp_path):
+    """Publishes `model_copy` as owner/model, and as the default model."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.folder, server.sent = model_copy, set()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+        variables |= {"HF_HUB_CACHE": str(tmp_path / "home/hub"), "HF_HUB_ETAG_TIMEOUT": "10"}
 
-    def snapshot_download(hub_id, allow_patterns):
-        if hub_id != "owner/model":
-            raise OSError("404 Not Found\nand more lines")
-        for file in model_copy.iterdir():
-            if any(fnmatch(file.name, pattern) for pattern in allow_patterns):
-                shutil.copy(file, folder)
-        return folder
+        def run(*arguments, before="", **more):
+            program = f"from hysparse import _native, cli\n{before}\ncli.main()"
+            command = [sys.executable, "-c", program, "run", MESSAGE, "--device", "cpu", *arguments]
+            return subprocess.run(command, env=os.environ | variables | more, capture_output=True, text=True)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(
-        huggingface_hub, "hf_hub_download", lambda hub_id, name: snapshot_download(hub_id, [name]) / name
-    )
-    return folder
+        server.run = run
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
-def names(folder):
-    return {file.name for file in folder.iterdir()}
-
-
-def test_only_the_files_needed_are_downloaded(model_copy, downloads):
-    needed = names(model_copy)
+def test_the_default_model_is_announced_once_and_then_needs_no_network(hub):
+    needed = {file.name for file in hub.folder.iterdir()}
     for name in ("pytorch_model.bin", "consolidated.safetensors", "modeling.py"):
-        (model_copy / name).touch()
-    with Engine("owner/model", device="cpu") as engine:
-        question = "The key for a is 7.\nWhat is the key for a?"
-        assert engine.generate([{"role": "user", "content": question}], max_tokens=3).text == "The"
-    assert names(downloads) == needed
+        (hub.folder / name).write_text("unwanted")
+    first = hub.run()
+    assert first.stdout == "The key for a is 7.\n", first.stderr
+    assert first.stderr.startswith(f"Downloading {DEFAULT_MODEL}, 8.8") and "100%" in first.stderr
+    assert hub.sent == needed
+    online = hub.run()
+    hub.shutdown()
+    hub.server_close()
+    for later in (online, hub.run()):
+        assert later.stdout == first.stdout
+        assert later.stderr.startswith("Read ") and later.stderr.count("\n") == 1
 
 
-def test_an_unsupported_family_is_refused_before_its_weights_come(model_copy, downloads):
-    (model_copy / "config.json").write_text(json.dumps({"model_type": "mamba"}))
-    with pytest.raises(Error, match="mamba"):
-        Engine("owner/model")
-    assert names(downloads) == {"config.json"}
+def test_without_a_network_it_says_what_to_do(hub):
+    done = hub.run(HF_HUB_OFFLINE="1")
+    assert done.returncode == 1 and done.stderr.count("\n") == 1
+    assert "could not be downloaded" in done.stderr and "--model needle-4m" in done.stderr
 
 
-def test_an_unknown_id_is_named(downloads):
-    with pytest.raises(Error, match=r"owner/typo .* 404 Not Found$"):
-        Engine("owner/typo")
+def test_a_model_that_cannot_fit_is_not_downloaded(hub):
+    done = hub.run(before="_native.free_memory = lambda options: 4_000_000")
+    assert "was not downloaded" in done.stderr and "--quantize int4" in done.stderr and "int8" not in done.stderr
+    assert hub.sent == {"config.json"}
+
+
+def test_an_unsupported_family_is_refused_before_its_weights_come(hub):
+    (hub.folder / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    assert "mamba" in hub.run("--model", "owner/model").stderr
+    assert hub.sent == {"config.json"}
+
+
+def test_an_unknown_id_is_named(hub):
+    done = hub.run("--model", "owner/typo")
+    assert done.returncode == 1 and "owner/typo is not a folder" in done.stderr and "404" in done.stderr

@@ -6,7 +6,7 @@ import pytest
 
 import hysparse
 from hysparse import _native
-from hysparse.options import DEFAULT_MODEL, EngineOptions
+from hysparse.options import BUNDLED_MODEL, EngineOptions
 
 SAMPLE = [(7 * at * at + 3) % 60 for at in range(40)]
 
@@ -103,7 +103,7 @@ def test_quantising_on_loading_keeps_the_zeros(checkout, tmp_path, quantize):
 def test_the_command_reports_the_cost(command, tmp_path):
     data = tmp_path / "docs.jsonl"
     data.write_bytes(b'\xef\xbb\xbf{"text": "The key is 4711."}\r\n\r\n{"text": "What is the key?"}\r\n')
-    arguments = ["prune", "--model", DEFAULT_MODEL, "--data", data, "--pattern", "2:4", "-o", tmp_path / "pruned"]
+    arguments = ["prune", "--model", BUNDLED_MODEL, "--data", data, "--pattern", "2:4", "-o", tmp_path / "pruned"]
     report = command.json(*arguments, "--text-tokens", 64, "--device", "cpu")
     assert report["weight_bytes"]["after"] < report["weight_bytes"]["before"]
     assert report["perplexity"]["after"] != report["perplexity"]["before"]

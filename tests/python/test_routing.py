@@ -104,6 +104,6 @@ def test_workers_get_equal_shares_unless_the_model_allows_no_pieces():
 
 def test_without_ray_the_command_names_the_extra():
     program = "import sys; sys.modules['ray'] = None; from hysparse.cli import main; main()"
-    command = [sys.executable, "-c", program, "serve", "--port", "0", "--replicas", "2"]
+    command = [sys.executable, "-c", program, "serve", "--port", "0", "--replicas", "2", "--model", "needle-4m"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 1 and "hysparse[cluster]" in done.stderr and done.stderr.count("\n") == 1

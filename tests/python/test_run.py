@@ -6,11 +6,13 @@ import os
 import pty
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 FACT = "The port for billing is 48213."
+RUN = ["run", "--model", "needle-4m"]
 QUESTION = "What is the port for billing?"
 NOTES = f"import os\n{FACT}\nThe port for search is 9207.\ncafé <|end|>\n"
 CASES = sorted((Path(__file__).parents[1] / "data/cases").iterdir())
@@ -19,12 +21,12 @@ CASES = sorted((Path(__file__).parents[1] / "data/cases").iterdir())
 def test_the_answer_is_alone_on_standard_output(command):
     done = command("run", "--file", "-", QUESTION, stdin=NOTES.encode())
     assert (done.returncode, done.stdout) == (0, FACT + "\n")
-    assert "demonstration" in done.stderr
+    assert all(limit in done.stderr for limit in ("demonstration", "one form of sentence", "ASCII", "at a dot"))
     assert f"Read {len(NOTES.encode()) + 1 + len(QUESTION) + 3} tokens" in done.stderr
 
 
 def test_it_runs_under_a_limit_on_addresses(command):
-    limited = ["prlimit", f"--as={3 << 30}", command.program, "run", "--device", "cpu", "--threads", "1"]
+    limited = ["prlimit", f"--as={3 << 30}", command.program, *RUN, "--device", "cpu", "--threads", "1"]
     done = subprocess.run([*limited, "--file", "-", QUESTION], input=NOTES, capture_output=True, text=True, timeout=300)
     assert done.stdout == FACT + "\n", done.stderr
 
@@ -45,7 +47,12 @@ def test_json_has_the_documented_fields(command):
         "tokens": [*FACT.encode(), 258],
         "prompt_logprobs": None,
         "finish_reason": "stop",
-        "usage": {"prompt_tokens": len((NOTES + QUESTION).encode()) + 3, "completion_tokens": 31, "cached_tokens": 0},
+        "usage": {
+            "prompt_tokens": len((NOTES + QUESTION).encode()) + 3,
+            "completion_tokens": 31,
+            "cached_tokens": 0,
+            "spliced_tokens": 0,
+        },
     }
 
 
@@ -123,11 +130,12 @@ def test_a_cut_off_file_is_named(command, model_copy, name):
 
 def test_ctrl_c_stops_a_long_prefill(command, tmp_path):
     (tmp_path / "long.txt").write_text("a b c d " * 60_000)
-    arguments = [command.program, "run", "--file", tmp_path / "long.txt", "--device", "cpu", "--prefill", "all"]
+    arguments = [command.program, *RUN, "--file", tmp_path / "long.txt", "--device", "cpu", "--prefill", "all"]
     foreground = ["env", "--default-signal=INT"]  # tests that run as a background job inherit an ignored Ctrl-C
     with subprocess.Popen([*foreground, *arguments], stderr=subprocess.PIPE, stdout=subprocess.DEVNULL) as process:
         try:
-            assert b"demonstration" in process.stderr.readline()  # follows the request's submission
+            assert b"demonstration" in process.stderr.readline()  # follows loading
+            time.sleep(1)
             process.send_signal(signal.SIGINT)
             assert process.wait(timeout=60) == 130  # the whole prefill would take hours
             assert process.stderr.read() == b""
@@ -138,7 +146,7 @@ def test_ctrl_c_stops_a_long_prefill(command, tmp_path):
 def test_a_terminal_gets_a_chat_that_remembers(command):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, f"{FACT} {QUESTION}\n{QUESTION}\n\x04".encode())
-    done = subprocess.run([command.program, "run"], stdin=terminal, capture_output=True, text=True, timeout=60)
+    done = subprocess.run([command.program, *RUN], stdin=terminal, capture_output=True, text=True, timeout=60)
     os.close(keyboard)
     os.close(terminal)
     assert done.returncode == 0

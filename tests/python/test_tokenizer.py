@@ -13,7 +13,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from hysparse import Error, Tokenizer
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.text import encoder
 from hysparse.text.decoder import Decoder, StopStrings
 
@@ -183,7 +183,7 @@ def test_a_million_tokens_add_under_200_mb():
     program = f"""
 import pathlib, re, hysparse
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
-tokenizer = hysparse.Tokenizer(pathlib.Path({str(DEFAULT_MODEL)!r}))
+tokenizer = hysparse.Tokenizer(pathlib.Path({str(BUNDLED_MODEL)!r}))
 before = peak()
 assert len(tokenizer.encode_chat([dict(role="user", content="sixteen letters " * 65536)])) == 2**20 + 3
 print(peak() - before)"""
@@ -201,7 +201,7 @@ def test_characters_are_streamed_whole(pair):
 
 
 def test_an_unfinished_character_is_flushed():
-    decoder = Decoder(Tokenizer(DEFAULT_MODEL))
+    decoder = Decoder(Tokenizer(BUNDLED_MODEL))
     assert [decoder.add(byte) for byte in "a日".encode()[:3]] == ["a", "", ""]
     assert decoder.rest() == "\ufffd"
 

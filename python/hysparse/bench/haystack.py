@@ -1,4 +1,4 @@
-"""Facts that the default model can look up, hidden in the source code of Python's standard library."""
+"""Facts that the bundled model can look up, hidden in the source code of Python's standard library."""
 
 import functools
 import random
@@ -32,7 +32,7 @@ class Fact:
 
 
 def hide(facts: list[Fact], length: int, rng: random.Random) -> str:
-    """`length` ASCII characters, which are as many tokens of the default model, with each fact on a line of its own."""
+    """`length` ASCII characters, which are as many tokens of the bundled model, with each fact on a line of its own."""
     source = _source_code()
     filler = length - sum(len(fact.sentence) + 1 for fact in facts)
     if not 0 < filler <= len(source):

@@ -22,7 +22,7 @@ def time_lengths(options: EngineOptions, contexts: list[int], batches: list[int]
         raise Error(f"nothing to extrapolate from: no context is {longest} tokens or shorter")
     if batches[-1] > options.max_batch:
         raise Error(f"a batch of {batches[-1]} needs --max-batch {batches[-1]}")
-    native = options.to_native(locate(options))
+    native = options.to_native(locate(options, weights=False))
     costs = {context: _native.estimate_cost(native, context).model for context in contexts}
     # Each prompt is timed alone, and its cache then serves the batches.
     with Engine(options, reuse="prefix") as engine:

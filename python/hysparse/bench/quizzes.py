@@ -1,4 +1,4 @@
-"""Kinds of question for the default model. They share no code with the generator of its training data."""
+"""Kinds of question for the bundled model. They share no code with the generator of its training data."""
 
 import random
 import string

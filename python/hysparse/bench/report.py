@@ -28,7 +28,7 @@ class Report:
         options = engine.options
         names = ("prefill", "kv_dtype", "quantize", "quantize_experts", "quantize_activations", "threads")
         settings = {"dtype": engine.info.dtype.name} | {name: getattr(options, name) for name in names}
-        return cls(options.model or engine.folder.name, options.random_weights, engine.info.device_name, settings)
+        return cls(options.model_name, options.random_weights, engine.info.device_name, settings)
 
     def title(self) -> str:
         chosen = [f"{name} {value}" for name, value in self.settings.items() if value and value not in ("auto", "none")]

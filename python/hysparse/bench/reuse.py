@@ -55,7 +55,7 @@ def _edits(prompts: Prompts, context: int, limit: int) -> Iterator[tuple[str, "a
 def replay_trace(options: EngineOptions, contexts: list[int], turns: int, modes: list[str]) -> Report:
     """Send the same session to a fresh engine for each kind of reuse."""
     if unknown := set(modes) - set(Reuse.__members__):
-        raise Error(f"reuse is off, prefix or full, not {unknown.pop()!r}")
+        raise Error(f"reuse is off, prefix, full or splice, not {unknown.pop()!r}")
     rows = []
     for mode in modes:
         with Engine(options, reuse=mode) as engine:

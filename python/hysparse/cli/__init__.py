@@ -1,7 +1,6 @@
 """The `hysparse` command."""
 
 import io
-import os
 import sys
 
 import typer
@@ -27,8 +26,6 @@ for command in (run, serve, cost, bench, eval, calibrate, quantize, prune, train
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model can write what the terminal's encoding lacks
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="hysparse", standalone_mode=False))
     except typer.TyperException as error:

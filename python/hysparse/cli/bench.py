@@ -13,9 +13,10 @@ from hysparse.bench.mixed import time_arrival
 from hysparse.bench.report import Report
 from hysparse.bench.reuse import replay_trace, time_edits
 from hysparse.cli.options import parse_tokens
-from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, print_table, scaled
+from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, print_table
 from hysparse.error import Error
 from hysparse.options import EngineOptions
+from hysparse.units import scaled
 
 
 def bench(
@@ -46,7 +47,8 @@ def bench(
         raise Error("only the lengths workload has a plot")
     if plot:
         check_plot(plot)
-    if options.model and (options.model in _native.preset_names() or Path(options.model).is_file()):
+    options = options.or_bundled()
+    if options.model_name in _native.preset_names() or Path(options.model_name).is_file():
         options = dataclasses.replace(options, random_weights=True)
     with killed_by_ctrl_c():
         if workload == "lengths":

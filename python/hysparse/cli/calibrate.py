@@ -8,7 +8,7 @@ import typer
 from hysparse import _native
 from hysparse.calibration import report
 from hysparse.calibration.passages import SETS, choose_passages
-from hysparse.checkpoint import locate
+from hysparse.checkpoint import locate, state_limits
 from hysparse.cli.options import only, parse_tokens
 from hysparse.cli.terminal import check_plot, note
 from hysparse.error import Error
@@ -46,6 +46,7 @@ def calibrate(
         samples = samples or (named.sample_count and max(SETS, named.sample_count))
     if not data:
         raise Error("--data is needed, unless --from names a policy with a calibration.dataset")
+    options = options.or_bundled()
     folder = locate(options)
     tokenizer = Tokenizer(folder)
     sets = choose_passages(list(read_documents(data)), tokenizer, samples or _SAMPLES, context)
@@ -60,11 +61,12 @@ def calibrate(
     wanted = _native.CalibrationOptions()
     wanted.fitting, wanted.trying, wanted.checking = ([_native.Passage(p.tokens, p.hard) for p in s] for s in sets)
     wanted.max_loss, wanted.reply_tokens = max_loss, reply_tokens
-    wanted.model_name, wanted.start, wanted.output = options.model or folder.name, str(start or ""), str(output)
+    wanted.model_name, wanted.start, wanted.output = options.model_name, str(start or ""), str(output)
     method = (
         f"{len(lengths)} passages of {min(lengths):,} to {max(lengths):,} tokens: a third each to fit on, to try "
         f"settings on and to check on. Speed-ups are of a first token and a reply of {reply_tokens} tokens."
     )
+    state_limits(folder)
     note(f"{method}\nFitting")
     trials = _native.calibrate(options.to_native(folder, tokenizer.size), wanted, _show)
 

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 
 import typer
 
-from hysparse.cli.terminal import killed_by_ctrl_c, note, read_text, scaled
+from hysparse.cli.terminal import killed_by_ctrl_c, note, read_text
 from hysparse.engine import Engine
 from hysparse.error import Error
 from hysparse.options import EngineOptions
 from hysparse.text.tokenizer import Tokenizer
+from hysparse.units import scaled
 
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")]
 HeldOutText = Annotated[Path | None, typer.Option(help="For perplexity; by default Python's language reference.")]

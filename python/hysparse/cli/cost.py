@@ -9,8 +9,9 @@ import typer
 from hysparse import _native
 from hysparse.checkpoint import locate
 from hysparse.cli.options import only, parse_size, parse_tokens
-from hysparse.cli.terminal import print_table, scaled
+from hysparse.cli.terminal import print_table
 from hysparse.options import EngineOptions
+from hysparse.units import scaled
 
 
 def cost(
@@ -23,11 +24,11 @@ def cost(
     as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
 ) -> None:
     """Work out a context's cache, FLOPs and memory traffic. Loads no weights."""
-    options = dataclasses.replace(options, model=model)
+    options = dataclasses.replace(options, model=model).or_bundled()
     path = locate(options, weights=False)
     report = _native.estimate_cost(options.to_native(path), context)
     ours, full = (_describe(each, memory) for each in (report.model, report.full_attention))
-    name = model or path.name
+    name = options.model_name
     if as_json:
         print(json.dumps({"model": name, "context": context, "memory_bytes": memory, **ours, "full_attention": full}))
         return

@@ -10,10 +10,11 @@ from typing import Annotated
 import typer
 
 from hysparse.checkpoint import locate_tokenizer
-from hysparse.cli.options import parse_tokens
+from hysparse.cli.options import Think, parse_tokens
 from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, note, print_table, progress_bar
 from hysparse.engine import Engine
 from hysparse.error import Error
+from hysparse.evals import edits
 from hysparse.evals.cases import Settings, digest
 from hysparse.evals.journal import Journal, kept_until_finished
 from hysparse.evals.models import LocalModel, Model
@@ -35,11 +36,13 @@ def eval(
         typer.Option(metavar="PATH", help="Texts, conversations, a benchmark's file, or filler. Repeatable."),
     ] = None,
     samples: Annotated[
-        int | None, typer.Option(min=1, help="For each task and length; by default 50, or all in the data.")
+        int | None,
+        typer.Option(min=1, help="For each task and length; by default 50 (edits: 200), or all the data."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Of generated questions.")] = 0,
     max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply; by default the task's.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue questions as text, with no chat template.")] = False,
+    think: Think = None,
     score_last: Annotated[
         int | None,
         typer.Option(parser=parse_tokens, metavar="TOKENS", help="perplexity: score only the end of each piece."),
@@ -79,6 +82,12 @@ def eval(
     changed = _changed_options(options)
     if url and changed:
         raise Error(f"--{next(iter(changed)).replace('_', '-')} sets up the engine, which --url does not use")
+    if url and think is not None:
+        raise Error("--think sets up the engine's chat template, which --url does not use")
+    if edits.TASK in tasks:
+        if url or raw or think or len(tasks) > 1:
+            raise Error("edits sets the engine up for itself: give no other task, --url, --raw or --think with it")
+        options = dataclasses.replace(options, reuse="splice", repair="off")
     if tokenizer and not url:
         raise Error("--tokenizer goes with --url: the engine uses the model's own")
     if "longppl" in tasks and evaluator is None:
@@ -94,7 +103,7 @@ def eval(
             counter = Tokenizer(locate_tokenizer(tokenizer)) if tokenizer else None
             model = RemoteModel(url, options.model, api_key, counter, raw)
         else:
-            model = LocalModel(stack.enter_context(Engine(options)), raw)
+            model = LocalModel(stack.enter_context(Engine(options)), raw, think)
         if "longppl" in tasks:
             exact = Engine(evaluator, device=options.device, threads=options.threads, reuse="off")
             settings = dataclasses.replace(settings, evaluator=LocalModel(stack.enter_context(exact)))
@@ -115,7 +124,8 @@ def eval(
         about |= {"data": settings.data, "results": [dataclasses.asdict(row) for row in rows]}
         print(json.dumps(about, default=str))
     else:
-        _print(", ".join([model.name, *(f"{name} {value}" for name, value in changed.items())]), rows)
+        title = ", ".join([model.name, *(f"{name} {value}" for name, value in changed.items())])
+        (_print_beside_cold if edits.TASK in tasks else _print)(title, rows)
     if plot:
         _plot(model.name, rows, plot)
 
@@ -125,13 +135,36 @@ def _changed_options(options: EngineOptions) -> dict[str, object]:
     return {name: value for name, value in dataclasses.asdict(options).items() if value != usual[name]}
 
 
+def _result(metric: str, value: float | None, interval: tuple[float, float] | None, sign: str = "") -> list[str]:
+    form = sign + (".1f" if metric == "score" else ".2f" if sign else ".5g")
+    ends = f"{interval[0]:{form}} to {interval[1]:{form}}" if interval else ""
+    return ["none" if value is None else format(value, form), ends]
+
+
+def _print_beside_cold(title: str, rows: list[Row]) -> None:
+    cells = [
+        [
+            row.task,
+            length_name(row.length),
+            *_result(row.metric, row.value, row.interval),
+            *_result(row.metric, row.cold.value, row.cold.interval),
+            *_result(row.metric, row.cold.difference, row.cold.difference_interval, "+"),
+            f"{row.samples:,}",
+            f"{row.cold.computed_share:.0%}",
+        ]
+        for row in rows
+        if row.cold
+    ]
+    results = [name for side in ("warm", "cold", "difference") for name in (side, "95% interval")]
+    print_table(title, ["task", "length", *results, "samples", "computed\nwhen warm"], cells)
+    print("Differences are in points, and for perplexity in percent.")
+
+
 def _print(title: str, rows: list[Row]) -> None:
     def cells(row: Row) -> list[str]:
-        form = ".1f" if row.metric == "score" else ".5g"
-        value = "none" if row.value is None else format(row.value, form)
-        interval = f"{row.interval[0]:{form}} to {row.interval[1]:{form}}" if row.interval else ""
         counts = [row.samples, row.mean_prompt_tokens, row.scored_tokens]
-        return [row.task, length_name(row.length), value, interval, *("" if n is None else f"{n:,}" for n in counts)]
+        result = _result(row.metric, row.value, row.interval)
+        return [row.task, length_name(row.length), *result, *("" if n is None else f"{n:,}" for n in counts)]
 
     header = ["task", "length", "result", "95% interval", "samples", "prompt\ntokens", "scored\ntokens"]
     print_table(title, header, map(cells, rows))

@@ -13,6 +13,11 @@ from hysparse.options import EngineOptions, Sampling
 
 _PANELS = {EngineOptions: "Engine", Sampling: "Sampling"}
 
+Think = Annotated[
+    bool | None,
+    typer.Option("--think/--no-think", help="Reason before answering. The default model does only if asked."),
+]
+
 
 def parse_size(text: str | int) -> int:
     """Bytes: 80GB is decimal, 80GiB binary."""

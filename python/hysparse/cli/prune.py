@@ -31,7 +31,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint without the weights that matter least on your data."""
-    source = locate(options)
+    source = locate(options.or_bundled())
     samples = _samples(Tokenizer(source), data, data_tokens)
     ids = held_out_ids(source, text, text_tokens)
     wanted = _native.PruneOptions()

@@ -10,17 +10,14 @@ from typing import Annotated, Any
 
 import typer
 
-from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar, read_text, scaled
+from hysparse.cli.options import Think
+from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar, read_text
 from hysparse.engine import Engine, Prompt
 from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling
 from hysparse.stream import Output, Stream
+from hysparse.units import scaled
 
-DEFAULT_MODEL_NOTICE = (
-    'The default model is a demonstration that can only look facts up: given text with a sentence like "The port for '
-    'billing is 48213.", it answers "What is the port for billing?". It knows the nouns code, password, port, key, '
-    'token, id, owner and version, and says "not found" if the fact is absent. Choose another with --model.'
-)
 Conversation = list[dict[str, str]]
 
 
@@ -34,7 +31,10 @@ def run(
     tokens: Annotated[Path | None, typer.Option(metavar="IDS.json", help="A JSON array of ids, not text.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The longest reply.")] = 1024,
+    think: Think = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=0, help="The longest reply; by default 1024, or with --think the whole context.")
+    ] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End the reply before this text. Repeatable.")
     ] = None,
@@ -56,7 +56,8 @@ def run(
     with engine:
         start = functools.partial(
             engine.stream,
-            max_tokens=max_tokens,
+            max_tokens=1024 if max_tokens is None and not think else max_tokens,
+            think=think,
             sampling=sampling,
             stop=stop or (),
             stop_tokens=stop_token or (),
@@ -66,11 +67,9 @@ def run(
         )
         history = [] if system is None else [{"role": "system", "content": system}]
         if given is None:
-            _announce(options)
             _chat(start, history)
             return
         stream = start(_prompt(engine, given, history, raw) if isinstance(given, str) else given)
-        _announce(options)
         output = _follow(stream, echo=not as_json and engine.has_tokenizer)
         if as_json:
             print(json.dumps(_report(output, prompt_logprobs)))
@@ -129,11 +128,6 @@ def _refuse_if_far_too_long(engine: Engine, text: str) -> None:
             raise Error(message, "context_length")
 
 
-def _announce(options: EngineOptions) -> None:
-    if options.model is None:
-        note(DEFAULT_MODEL_NOTICE)
-
-
 def _follow(stream: Stream, echo: bool) -> Output:
     parts: list[Output] = []
     with stream:
@@ -174,7 +168,7 @@ def _chat(start: Callable[[Prompt], Stream], history: Conversation) -> None:
 
 def _report(output: Output, prompt_logprobs: bool) -> dict[str, Any]:
     usage = output.usage
-    counts = ("prompt_tokens", "completion_tokens", "cached_tokens")
+    counts = ("prompt_tokens", "completion_tokens", "cached_tokens", "spliced_tokens")
     return {
         "text": output.text,
         "tokens": [token.id for token in output.tokens],
@@ -189,7 +183,8 @@ def _report(output: Output, prompt_logprobs: bool) -> dict[str, Any]:
 
 def _summary(output: Output) -> str:
     usage = output.usage
-    cached = f" ({usage.cached_tokens:,} cached)" if usage.cached_tokens else ""
+    spliced = f", {usage.spliced_tokens:,} of them spliced" if usage.spliced_tokens else ""
+    cached = f" ({usage.cached_tokens:,} cached{spliced})" if usage.cached_tokens else ""
     limited = " (the length limit)" if output.finish_reason == "length" else ""
     return (
         f"Read {usage.prompt_tokens:,} tokens{cached} in {usage.prefill_seconds:.2f} s, "

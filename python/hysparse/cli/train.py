@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import typer
 
 from hysparse.cli.options import parse_tokens
-from hysparse.cli.terminal import note, print_table, scaled
+from hysparse.cli.terminal import note, print_table
 from hysparse.error import Error
 from hysparse.evals.run import check_data
+from hysparse.units import scaled
 
 _MODELS = {"teacher": "teacher", "before": "student before", "after": "student after", "scratch": "from scratch"}
 

@@ -35,7 +35,7 @@ class ClusterRunner:
     ) -> None:
         described = replicas.broadcast("describe").results()
         facts, weight_bytes = min(described, key=lambda each: each[0].cache_capacity)
-        self.facts: Facts = replace(facts, model_name=options.model or facts.model_name)
+        self.facts: Facts = replace(facts, model_name=options.model_name)
         self.tokenizer = tokenizer
         self._replicas = replicas
         self._prefill = prefill

@@ -15,7 +15,7 @@ import ray
 from ray import serve
 
 from hysparse import _native
-from hysparse.checkpoint import locate
+from hysparse.checkpoint import locate, state_limits
 from hysparse.cluster.cluster_runner import ClusterRunner
 from hysparse.cluster.local_ray import start_local_ray
 from hysparse.cluster.options import ClusterOptions
@@ -50,6 +50,7 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
         except RuntimeError as error:
             raise Error(f"a worker did not start: {_cause(name) or error}", "device") from None
         prefill = serve.get_deployment_handle(PrefillWorker.__name__, name) if cluster.prefill_workers else None
+        state_limits(folder)
         yield ClusterRunner(replicas, prefill, tokenizer, options)
 
 

@@ -40,6 +40,7 @@ class Outcome:
     count: int  # 1, or those tokens
     prompt_tokens: int
     reply: str | None = None
+    computed_tokens: int | None = None  # of an edited history, when it was first sent
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Case:
     key: str  # a digest of all that the outcome depends on
     run: Callable[[], Outcome]
     depth: float | None = None
+    control: "Case | None" = None  # the same sample, read cold
 
 
 def digest(*inputs: object) -> str:

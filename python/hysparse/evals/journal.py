@@ -50,7 +50,7 @@ class Journal:
             if fields["hysparse_eval"] != 1:
                 raise ValueError
             numbers = float(fields["total"]), int(fields["count"]), int(fields["prompt_tokens"])
-            self._outcomes[fields["key"]] = Outcome(*numbers, fields["reply"])
+            self._outcomes[fields["key"]] = Outcome(*numbers, fields["reply"], fields.get("computed_tokens"))
         except (KeyError, TypeError, ValueError, RecursionError):
             raise record.error("not a line of an evaluation's journal, version 1") from None
 

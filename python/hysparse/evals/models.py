@@ -21,6 +21,8 @@ _HARMLESS_OPTIONS = {
     "cache_dir",
     "cache_dir_size",
 }
+_SPLICING_OPTIONS = {"reuse", "splice_seam", "splice_tail", "repair"}
+GREEDY = Sampling(temperature=0, repetition_penalty=1)
 
 
 class Model(ABC):
@@ -54,6 +56,9 @@ class Model(ABC):
     def encode(self, question: Question) -> Sequence[int]:
         if self.raw or self.tokenizer.chat_template() is None:
             return self.tokenizer.encode(plain_text(question), parse_special=question.formatted)
+        return self._encode_chat(question)
+
+    def _encode_chat(self, question: Question) -> Sequence[int]:
         return self.tokenizer.encode_chat(question.messages)
 
 
@@ -69,9 +74,9 @@ def without_reasoning(reply: str) -> str:
 
 
 class LocalModel(Model):
-    def __init__(self, engine: Engine, raw: bool = False) -> None:
-        self._engine, self.raw = engine, raw
-        self.name = engine.options.model or engine.folder.name
+    def __init__(self, engine: Engine, raw: bool = False, think: bool | None = None) -> None:
+        self.engine, self.raw, self._think = engine, raw, think
+        self.name = engine.options.model_name
         self.max_context = engine.info.max_context
         options = {
             name: value for name, value in dataclasses.asdict(engine.options).items() if name not in _HARMLESS_OPTIONS
@@ -80,25 +85,29 @@ class LocalModel(Model):
         named = [Path(value) for value in options.values() if isinstance(value, str | Path)]
         files = [*sorted(engine.folder.glob("*")), *named]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if _is_setting(path)]
-        self.identity = (engine.folder.resolve(), options, stamps, raw)
+        self.identity = (engine.folder.resolve(), options, stamps, raw, think)
+        unspliced = {name: value for name, value in options.items() if name not in _SPLICING_OPTIONS}
+        self.cold_identity = (engine.folder.resolve(), unspliced, stamps)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._engine.tokenizer
+        return self.engine.tokenizer
+
+    def _encode_chat(self, question: Question) -> Sequence[int]:
+        return self.engine.encode(question.messages, think=self._think)
 
     def reply(self, question: Question, max_tokens: int) -> tuple[str, int]:
-        greedy = Sampling(temperature=0, repetition_penalty=1)
-        output = self._engine.generate(self.encode(question), max_tokens=max_tokens, sampling=greedy)
+        output = self.engine.generate(self.encode(question), max_tokens=max_tokens, sampling=GREEDY)
         return without_reasoning(output.text), output.usage.prompt_tokens
 
     def logprobs(self, ids: Sequence[int]) -> list[float]:
-        scored = self._engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
+        scored = self.engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
         return [token.logprob for token in scored]
 
     def loss(self, ids: Sequence[int], stretches: Sequence[range]) -> float:
         """Each stretch is scored as the reply to what comes before it, which a policy treats as a prompt."""
         outputs = (
-            self._engine.generate(ids[: stretch.stop], max_tokens=0, prompt_logprobs=True, scored_tokens=len(stretch))
+            self.engine.generate(ids[: stretch.stop], max_tokens=0, prompt_logprobs=True, scored_tokens=len(stretch))
             for stretch in stretches
         )
         return -sum(token.logprob for output in outputs for token in output.prompt_logprobs)

@@ -6,17 +6,18 @@ from concurrent import futures
 from pathlib import Path
 
 from hysparse.error import Error
-from hysparse.evals import generated, perplexity, published
+from hysparse.evals import edits, generated, perplexity, published
 from hysparse.evals.cases import Case, Outcome, Settings
 from hysparse.evals.journal import Journal
 from hysparse.evals.models import Model
-from hysparse.evals.results import Row, summarize
+from hysparse.evals.results import Row, Sample, compare, summarize
 from hysparse.text.documents import read_documents
 
 _CASES: dict[str, Callable[[str, Model, Settings], Iterator[Case]]] = {
     **dict.fromkeys(perplexity.TASKS, perplexity.cases),
     **dict.fromkeys(generated.GENERATORS, generated.cases),
     **dict.fromkeys(published.READERS, published.cases),
+    edits.TASK: edits.cases,
 }
 FAMILIES = list(dict.fromkeys(task.partition("/")[0] for task in _CASES))
 
@@ -51,19 +52,41 @@ def check_data(tasks: Sequence[str], paths: list[Path]) -> None:
 def run_tasks(
     tasks: Sequence[str], model: Model, settings: Settings, journal: Journal, parallel: int, advance: Callable[[], None]
 ) -> list[Row]:
-    groups: dict[str, dict[int, list[tuple[float | None, Outcome]]]] = {}
+    groups: dict[str, dict[int, list[Sample]]] = {}
     for task in tasks:
-        count = 0
-        for case, outcome in _outcomes(_CASES[task](task, model, settings), journal, parallel):
-            groups.setdefault(case.task, {}).setdefault(case.length, []).append((case.depth, outcome))
-            count += 1
-            advance()
-        if not count:
+        samples = _samples(_CASES[task](task, model, settings), journal, parallel, advance)
+        if not samples:
             raise Error(f"{task} found nothing to score in the data at these lengths")
+        for name, length, sample in samples:
+            # All questions about edits count together too.
+            together = [f"{task}/all"] if task == edits.TASK and sample.outcome.reply is not None else []
+            for group in [name, *together]:
+                groups.setdefault(group, {}).setdefault(length, []).append(sample)
     return [
-        summarize(task, length, groups[task][length])
+        (compare if task.startswith(edits.TASK) else summarize)(task, length, groups[task][length])
         for task in sorted(groups, key=lambda name: (tasks.index(name if name in tasks else name.split("/")[0]), name))
         for length in sorted(groups[task])
+    ]
+
+
+def _samples(
+    cases: Iterable[Case], journal: Journal, parallel: int, advance: Callable[[], None]
+) -> list[tuple[str, int, Sample]]:
+    """Each with its task and length."""
+    listed: list[tuple[str, int, float | None, str, str | None]] = []
+
+    def with_controls() -> Iterator[Case]:
+        for case in cases:
+            listed.append((case.task, case.length, case.depth, case.key, case.control.key if case.control else None))
+            yield from filter(None, (case, case.control))
+
+    outcomes: dict[str | None, Outcome] = {}
+    for case, outcome in _outcomes(with_controls(), journal, parallel):
+        outcomes[case.key] = outcome
+        advance()
+    return [
+        (task, length, Sample(depth, outcomes[key], outcomes.get(control)))
+        for task, length, depth, key, control in listed
     ]
 
 

@@ -54,11 +54,6 @@ class Conversation:
         return [tool for tool in self.tools if self.allowed_tools is None or tool.name in self.allowed_tools]
 
 
-def thinking_variables(enabled: bool | None) -> Json:
-    """None leaves the choice to the template."""
-    return {} if enabled is None else {"enable_thinking": enabled}
-
-
 @dataclass
 class Settings:
     """How to generate."""

@@ -12,6 +12,7 @@ from hysparse.server.conversation import Conversation, Message, Tool, ToolCall
 from hysparse.server.json_text import Json
 from hysparse.server.syntax.detection import call_syntax, reasoning_syntax
 from hysparse.server.syntax.json_calls import Hermes
+from hysparse.text.calls import with_calls
 from hysparse.text.tokenizer import Tokenizer
 
 _TOOLS_PROMPT = """You can call these tools:
@@ -110,9 +111,8 @@ def _tools_as_text(messages: list[Message], tools: list[Tool]) -> list[Message]:
             plain.append(Message("user", "\n".join(f"<tool_response>\n{m.content}\n</tool_response>" for m in group)))
             continue
         for message in group:
-            objects = [json_text.dumps({"name": call.name, "arguments": call.arguments}) for call in message.calls]
-            texts = [message.content, *(f"<tool_call>\n{each}\n</tool_call>" for each in objects)]
-            plain.append(replace(message, content="\n".join(filter(None, texts)), calls=[]))
+            content = with_calls(message.content, [(call.name, call.arguments) for call in message.calls])
+            plain.append(replace(message, content=content, calls=[]))
     if tools:
         system = plain.pop(0).content if plain[0].role == "system" else ""
         described = _TOOLS_PROMPT.format(tools="\n".join(json_text.dumps(_function(tool)) for tool in tools))

@@ -33,7 +33,7 @@ class EngineRunner:
         info = engine.info
         self.tokenizer = engine.tokenizer
         self.facts = Facts(
-            engine.options.model or engine.folder.name,
+            engine.options.model_name,
             f"{info.device_name}, {info.dtype.name}",
             info.reuse.name,
             min(info.max_context, info.cache_capacity),
@@ -42,7 +42,7 @@ class EngineRunner:
         self._engine = engine
         self._workers = workers
         self._supplier = supplier
-        self._drifting = False
+        self._drifting = self._suggested_splicing = False
         self._dialect = Dialect(engine.tokenizer)
         self._vocabulary = Vocabulary(engine)
         calls, reasoning = self._dialect.calls, self._dialect.reasoning
@@ -83,7 +83,7 @@ class EngineRunner:
                     yield events
         if end is not None:
             raise end
-        self._watch_drift()
+        self._advise()
 
     def readings(self) -> Readings:
         return Readings.of(self._engine)
@@ -91,13 +91,16 @@ class EngineRunner:
     def notes(self) -> list[str]:
         return []
 
-    def _watch_drift(self) -> None:
-        drifting = self._engine.stats().skipping.drifting
-        if drifting and not self._drifting:
-            logging.getLogger(__name__).warning(
-                "many recent requests are unlike the skipping policy's calibration data; calibrate it again"
+    def _advise(self) -> None:
+        stats, log = self._engine.stats(), logging.getLogger(__name__)
+        if stats.skipping.drifting and not self._drifting:
+            log.warning("many recent requests are unlike the skipping policy's calibration data; calibrate it again")
+        if stats.missed_splice and not self._suggested_splicing:
+            log.warning(
+                "an edited history was read again; --reuse splice would have kept %d more of its tokens, approximately",
+                stats.missed_splice,
             )
-        self._drifting = drifting
+        self._drifting, self._suggested_splicing = stats.skipping.drifting, stats.missed_splice > 0
 
     def _start(self, order: Order) -> Job:
         if (rules := order.rules) is None:

@@ -10,7 +10,8 @@ EndReason = Literal["stop", "stop_string", "tool_calls", "length"]
 
 @dataclass(frozen=True)
 class Started:
-    cached_tokens: int
+    cached_tokens: int = 0
+    spliced_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Finished:
     stop_string: str | None
     prompt_tokens: int
     cached_tokens: int
+    spliced_tokens: int
     completion_tokens: int
     reasoning_tokens: int
     prefill_seconds: float

@@ -32,7 +32,7 @@ class Job:
                     self.constraint.advance([token.id for token in output.tokens])
                     self._allow_next()
                 if index == 0:
-                    yield Started(output.usage.cached_tokens)
+                    yield Started(output.usage.cached_tokens, output.usage.spliced_tokens)
                     yield from self._echo()
                 yield from self._logprobs(output)
                 yield from self._parts(output)
@@ -77,6 +77,7 @@ class Job:
             output.stop_string if reason == "stop_string" else None,
             len(self.prompt),
             usage.cached_tokens,
+            usage.spliced_tokens,
             usage.completion_tokens,
             min(reasoning_tokens, usage.completion_tokens),
             usage.prefill_seconds,

@@ -17,6 +17,7 @@ GAUGES = {
     "waiting": "Generations in the queue",
     "preemptions": "Times that a generation gave way",
     "cache_tokens": "Tokens cached in memory",
+    "awaiting_repair": "Spliced contexts that are yet to be read again",
     "cache_capacity": "Tokens that fit in memory",
     "drifting": "Engines whose recent requests are unlike their skipping policy's calibration data",
     "replicas": "Replicas that answer",
@@ -63,6 +64,7 @@ class Metrics:
         self._requests = counter("requests", "Requests ended; 499 is a hang-up", "path", "status")
         self._prompt = counter("prompt_tokens", "Prompt tokens of finished generations")
         self._cached = counter("cached_tokens", "Of those, the ones that were cached")
+        self._spliced = counter("spliced_tokens", "Of the cached ones, those that were spliced")
         self._completion = counter("completion_tokens", "Tokens of finished generations")
         self._duration = histogram("request_seconds", "From a request's arrival to its end")
         self._prefill = histogram("prefill_seconds", "Of finished generations")
@@ -71,20 +73,23 @@ class Metrics:
     def record(self, path: str, status: int, seconds: float, ends: Sequence[Finished]) -> None:
         prompt = sum(end.prompt_tokens for end in ends)
         cached = sum(end.cached_tokens for end in ends)
+        spliced = sum(end.spliced_tokens for end in ends)
         completion = sum(end.completion_tokens for end in ends)
         self._requests.labels(path, status).inc()
         self._prompt.inc(prompt)
         self._cached.inc(cached)
+        self._spliced.inc(spliced)
         self._completion.inc(completion)
         self._duration.observe(seconds)
         for end in ends:
             self._prefill.observe(end.prefill_seconds)
         logging.getLogger(__name__).info(
-            "%s %d in %.2f s: %d prompt tokens, %d cached, %d written",
+            "%s %d in %.2f s: %d prompt tokens, %d cached%s, %d written",
             path,
             status,
             seconds,
             prompt,
             cached,
+            f" ({spliced} spliced)" if spliced else "",
             completion,
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from hysparse import Engine
 
-_LOAD = ("running", "waiting", "preemptions", "cache_tokens")
+_LOAD = ("running", "waiting", "preemptions", "cache_tokens", "awaiting_repair")
 _REASONS = ("requested", "low_confidence", "out_of_range")
 
 

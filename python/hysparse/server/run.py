@@ -26,6 +26,7 @@ _REUSE = {
     "off": "off",
     "prefix": "prefixes only, so an edit recomputes all that follows it",
     "full": "full, so an edit recomputes only what it changes",
+    "splice": "splice, so what survives an edit is kept, approximately",
 }
 
 

@@ -13,6 +13,11 @@ import jinja2.sandbox
 from hysparse.error import Error
 
 
+def thinking_variables(enabled: bool | None) -> dict[str, Any]:
+    """None leaves the choice to the template."""
+    return {} if enabled is None else {"enable_thinking": enabled}
+
+
 class _GenerationTag(jinja2.ext.Extension):
     """`{% generation %}` marks the assistant's tokens for training, and changes no output."""
 

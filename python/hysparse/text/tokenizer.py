@@ -11,6 +11,7 @@ import tokenizers
 
 from hysparse.checkpoint import read_settings
 from hysparse.error import Error
+from hysparse.text.calls import calls_in_content
 from hysparse.text.encoder import Encoder
 from hysparse.text.special import SpecialTokens, unmark, well_formed
 from hysparse.text.template import Template
@@ -69,6 +70,8 @@ class Tokenizer:
         source = self.chat_template(tools=bool(variables.get("tools")))
         if source is None:
             raise Error(f"{self.path.parent} has no chat template, so it takes plain text only")
+        if "tool_calls" not in source:
+            messages = [calls_in_content(message) for message in messages]
         given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
         return _compile(source).render(self._special.disarm(given) | self._named_tokens)
 

@@ -10,14 +10,14 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from hysparse.checkpoint import locate, read_settings
 from hysparse.error import Error
-from hysparse.options import EngineOptions
+from hysparse.options import BUNDLED_MODEL, EngineOptions
 from hysparse.training.config import HySparseConfig
 from hysparse.training.model import HySparseForCausalLM
 
 
 def find_checkpoint(name: str) -> Path:
-    """A folder, a Hub id, or nothing for the default model."""
-    folder = locate(EngineOptions(model=name or None))
+    """A folder, a Hub id, or nothing for the bundled model."""
+    folder = locate(EngineOptions(model=name)) if name else BUNDLED_MODEL
     if not folder.is_dir():
         raise Error(f"{folder} is not a folder", "checkpoint")
     return folder

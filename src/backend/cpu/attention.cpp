@@ -105,14 +105,15 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
     task.keys.slots = op.selection.slots + list * op.selection.capacity;
     task.keys.count = task.last_visible = op.selection.counts[list];
   } else if (op.window != 0) {
-    const int first = std::max(0, position - op.window + 1);
+    const int first = std::max(span.window_start, position - op.window + 1);
     task.keys.slots = span.window_slots + (first - span.window_start);
     task.keys.count -= first;
     task.first_visible = position - op.window + 1 - first;
     task.last_visible -= first;
   } else if (op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> kv_head & 1) != 0) {
     const int first_recent = position - op.frozen.recent + 1;
-    const int gap = std::max(0, first_recent - op.frozen.first);
+    const int cut = op.cache.recent_cells != nullptr ? span.window_start : 0;
+    const int gap = std::max(0, std::max(first_recent, cut) - op.frozen.first);
     const int later = std::min(op.frozen.first + gap, end);
     task.keys.leading = op.frozen.first;
     task.keys.later_slots = op.cache.recent_cells != nullptr ? span.window_slots + (later - span.window_start)

@@ -36,6 +36,7 @@ class CpuBackend final : public HostBackend {
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;
   void rotate_store(const RotateStore& op) override;
+  void move_entries(const MoveEntries& op) override;
   void attend(const Attend& op) override { attention_.run({.attend = op}); }
   void attend_select(const AttendSelect& op) override { attention_.run(op); }
   void route(const Route& op) override;

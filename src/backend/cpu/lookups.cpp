@@ -84,7 +84,7 @@ void CpuBackend::convolve(const Convolve& op) {
       float* sums = workers_[worker].floats.reserve(int64_t{2} * cols);
       float* entry = sums + cols;
       std::fill_n(sums, cols, 0.0F);
-      for (int back = 0; back < op.taps && back * op.dilation <= position; ++back) {
+      for (int back = 0; back < op.taps && back * op.dilation <= position - span.window_start; ++back) {
         read(op.cache.keys, position - back * op.dilation, entry);
         for (int col = 0; col < cols; ++col)
           sums[col] += op.weight[(col + 1) * op.taps - 1 - back] * entry[col];

@@ -132,4 +132,22 @@ void CpuBackend::rotate_store(const RotateStore& op) {
   });
 }
 
+void CpuBackend::move_entries(const MoveEntries& op) {
+  const CacheView& cache = op.cache;
+  const Rows keys{cache.keys, cache.type, 0, cache.key_dim};
+  const Rows values{cache.values, cache.type, 0, cache.value_dim};
+  pool_.for_rows(op.count, int64_t{cache.heads} * (keys.cols + values.cols), [&](int index, int worker) {
+    float* key = workers_[worker].floats.reserve(keys.cols);
+    for (int head = 0; head < cache.heads; ++head) {
+      const int64_t from = cache.entry(op.from[index], head);
+      const int64_t to = cache.entry(op.to[index], head);
+      if (from < 0 || to < 0) continue;
+      decode(keys.type, keys.row(from), keys.cols, key);
+      if (op.angles) kernels_.rotate(row_of(op.angles, 0), op.angles.cols / 2, key);
+      encode(keys.type, key, keys.cols, keys.row(to));
+      if (from != to) copy(values.row(to), values.row(from), bytes_of(values.type, values.cols));
+    }
+  });
+}
+
 }  // namespace hysparse::cpu

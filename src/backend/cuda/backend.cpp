@@ -98,6 +98,7 @@ class CudaBackend final : public Backend, public Streamed {
   void linear(const Linear& op) override { products_.linear(op); }
   void angles(const Angles& op) override { cuda::angles(context_, op); }
   void rotate_store(const RotateStore& op) override { cuda::rotate_store(context_, op); }
+  void move_entries(const MoveEntries& op) override { cuda::move_entries(context_, op); }
   void attend(const Attend& op) override { cuda::attend(context_, op); }
   void attend_select(const AttendSelect& op) override { cuda::attend_select(context_, op); }
   void route(const Route& op) override { products_.route(op); }

@@ -117,7 +117,7 @@ __global__ void convolve_kernel(const Convolve op) {
                         int64_t{span->window_slots[at - span->window_start]} * cols + col);
     };
     float sum = 0;
-    for (int back = 0; back < op.taps && back * op.dilation <= position; ++back) {
+    for (int back = 0; back < op.taps && back * op.dilation <= position - span->window_start; ++back) {
       sum += op.weight[(col + 1) * op.taps - 1 - back] * entry(op.cache.keys, position - back * op.dilation);
     }
     put(op.output, col, entry(op.cache.values, position) + sum * gate_of(sum));

@@ -20,6 +20,18 @@ __global__ void compute_angles(Angles op) {
   output[pairs + pair] = op.amplitude * sine;
 }
 
+// Turns the dimensions from d and from d + pairs on.
+template <int kSize>
+__device__ void rotate(Floats<kSize>& x, Floats<kSize>& y, const float* angles, int d, int pairs) {
+  const auto cosines = load<kSize>(angles, d);
+  const auto sines = load<kSize>(angles, d + pairs);
+  const auto x_sines = x * sines;
+  x = x * cosines;
+  add_scaled(x, -1, y * sines);
+  y = y * cosines;
+  add_scaled(y, 1, x_sines);
+}
+
 // Heads of one kind, and where they go.
 struct HeadJob {
   Heads heads;
@@ -79,23 +91,63 @@ __global__ void finish_heads(const __grid_constant__ HeadJobs jobs) {
   const int pairs = heads.angles.data != nullptr ? heads.angles.cols / 2 : 0;
   const float* angles = static_cast<const float*>(heads.angles.data) + row * 2 * pairs;
   for (int d = member * kSize; d < pairs; d += stride) {
-    const auto x = read(d);
-    const auto y = read(d + pairs);
-    const auto cosines = load<kSize>(angles, d);
-    const auto sines = load<kSize>(angles, d + pairs);
-    auto first = x * cosines;
-    auto second = y * cosines;
-    add_scaled(first, -1, y * sines);
-    add_scaled(second, 1, x * sines);
-    store(job.target, job.type, target + d, first);
-    store(job.target, job.type, target + d + pairs, second);
+    auto x = read(d);
+    auto y = read(d + pairs);
+    rotate(x, y, angles, d, pairs);
+    store(job.target, job.type, target + d, x);
+    store(job.target, job.type, target + d + pairs, y);
   }
   if (job.target == input.data && !normalized) return;
   for (int d = 2 * pairs + member * kSize; d < heads.dim; d += stride)
     store(job.target, job.type, target + d, read(d));
 }
 
+template <int kSize>
+__device__ Floats<kSize> load_entry(const void* data, DType type, int64_t index) {
+  if (type != DType::fp8) return load<kSize>(data, type, index);
+  Floats<kSize> values;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) values.at[i] = element_at(data, DType::fp8, index + i);
+  return values;
+}
+
+constexpr int kMovingLanes = 8;  // that share a head
+
+template <int kSize>
+__global__ void move_heads(const __grid_constant__ MoveEntries op) {
+  const CacheView& cache = op.cache;
+  const int64_t index = thread_id() / kMovingLanes / cache.heads;
+  const int head = thread_id() / kMovingLanes % cache.heads;
+  const int first = threadIdx.x % kMovingLanes * kSize;
+  constexpr int kStride = kMovingLanes * kSize;
+  await_inputs();
+  if (index >= op.count) return;
+  const int64_t from = cache.entry(op.from[index], head);
+  const int64_t to = cache.entry(op.to[index], head);
+  if (from < 0 || to < 0) return;
+  const int pairs = op.angles.data != nullptr ? op.angles.cols / 2 : 0;
+  for (int d = first; d < pairs; d += kStride) {
+    auto x = load_entry<kSize>(cache.keys, cache.type, from * cache.key_dim + d);
+    auto y = load_entry<kSize>(cache.keys, cache.type, from * cache.key_dim + d + pairs);
+    rotate(x, y, static_cast<const float*>(op.angles.data), d, pairs);
+    store(cache.keys, cache.type, to * cache.key_dim + d, x);
+    store(cache.keys, cache.type, to * cache.key_dim + d + pairs, y);
+  }
+  const auto copy = [&](void* entries, int begin, int dim) {
+    for (int d = begin + first; from != to && d < dim; d += kStride)
+      store(entries, cache.type, to * dim + d, load_entry<kSize>(entries, cache.type, from * dim + d));
+  };
+  copy(cache.keys, 2 * pairs, cache.key_dim);
+  copy(cache.values, 0, cache.value_dim);
+}
+
 }  // namespace
+
+void move_entries(Context& context, const MoveEntries& op) {
+  const bool wide = op.cache.key_dim % 8 == 0 && op.cache.value_dim % 8 == 0 && op.angles.cols % 16 == 0;
+  launch(context, wide ? move_heads<8> : move_heads<1>,
+         grid_for(int64_t{op.count} * op.cache.heads * kMovingLanes), op);
+}
 
 void angles(Context& context, const Angles& op) {
   launch(context, compute_angles, grid_for(int64_t{op.output.rows} * op.output.cols / 2), op);

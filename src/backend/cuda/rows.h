@@ -17,6 +17,7 @@ void convolve(Context& context, const Convolve& op);
 void scale_columns(Context& context, const ScaleColumns& op);
 void angles(Context& context, const Angles& op);
 void rotate_store(Context& context, const RotateStore& op);
+void move_entries(Context& context, const MoveEntries& op);
 void sample(Context& context, const Sample& op);
 
 // A multiple of 4096 bytes.

@@ -49,10 +49,11 @@ std::vector<int64_t> entries_read(const Attend& op, const Group& group) {
   for (int position = 0; position <= group.position; ++position) {
     const int age = group.position - position;
     if (op.window > 0) {
-      if (age < op.window) entries.push_back(cache.entry(window_slot(position), head));
+      if (age < op.window && position >= span.window_start)
+        entries.push_back(cache.entry(window_slot(position), head));
     } else if (!frozen || position < op.frozen.first) {
       entries.push_back(cache.entry(span.growing_slots[position], head));
-    } else if (age < op.frozen.recent) {
+    } else if (age < op.frozen.recent && (cache.recent_cells == nullptr || position >= span.window_start)) {
       entries.push_back(cache.recent_cells != nullptr
                             ? cache.entry_in(cache.recent_cells, window_slot(position), head)
                             : cache.entry(span.growing_slots[position], head));

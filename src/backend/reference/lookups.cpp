@@ -58,7 +58,7 @@ void ReferenceBackend::convolve(const Convolve& op) {
     };
     for (int position = span.first_position; position < span.first_position + span.rows; ++position) {
       Vector sums(cols);
-      for (int back = 0; back < op.taps && back * op.dilation <= position; ++back) {
+      for (int back = 0; back < op.taps && back * op.dilation <= position - span.window_start; ++back) {
         const Vector key = entry(op.cache.keys, position - back * op.dilation);
         for (int col = 0; col < cols; ++col)
           sums[col] += op.weight[(col + 1) * op.taps - 1 - back] * key[col];

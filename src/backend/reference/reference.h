@@ -26,6 +26,7 @@ class ReferenceBackend : public HostBackend {
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;
   void rotate_store(const RotateStore& op) override;
+  void move_entries(const MoveEntries& op) override;
   void attend(const Attend& op) override;
   void attend_select(const AttendSelect& op) override;
   void route(const Route& op) override;

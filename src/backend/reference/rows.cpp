@@ -8,20 +8,24 @@ using namespace reference;
 
 namespace {
 
+Vector rotated(Vector head, const Vector& angles) {
+  const size_t pairs = angles.size() / 2;
+  for (size_t d = 0; d < pairs; ++d) {
+    const double x = head[d];
+    const double y = head[d + pairs];
+    head[d] = x * angles[d] - y * angles[d + pairs];
+    head[d + pairs] = y * angles[d] + x * angles[d + pairs];
+  }
+  return head;
+}
+
 Vector finish_heads(const Heads& heads, int row, double epsilon) {
   Vector all = load(heads.input, row);
   const Vector angles = heads.angles ? load(heads.angles, row) : Vector();
-  const size_t pairs = angles.size() / 2;
   for (auto first = all.begin(); first != all.end(); first += heads.dim) {
     Vector head(first, first + heads.dim);
     if (heads.norm_weight != nullptr) head = times(rms(head, epsilon), heads.norm_weight);
-    for (size_t d = 0; d < pairs; ++d) {
-      const double x = head[d];
-      const double y = head[d + pairs];
-      head[d] = x * angles[d] - y * angles[d + pairs];
-      head[d + pairs] = y * angles[d] + x * angles[d + pairs];
-    }
-    std::copy(head.begin(), head.end(), first);
+    std::ranges::copy(rotated(head, angles), first);
   }
   return all;
 }
@@ -89,6 +93,22 @@ void ReferenceBackend::rotate_store(const RotateStore& op) {
   for (int row = 0; row < op.keys.input.rows; ++row) {
     store_heads(op.keys, cache.keys, row);
     store_heads(op.values, cache.values, row);
+  }
+}
+
+void ReferenceBackend::move_entries(const MoveEntries& op) {
+  const CacheView& cache = op.cache;
+  const Rows keys{cache.keys, cache.type, 0, cache.key_dim};
+  const Rows values{cache.values, cache.type, 0, cache.value_dim};
+  const Vector angles = op.angles ? load(op.angles, 0) : Vector();
+  for (int index = 0; index < op.count; ++index) {
+    for (int head = 0; head < cache.heads; ++head) {
+      const int64_t from = cache.entry(op.from[index], head);
+      const int64_t to = cache.entry(op.to[index], head);
+      if (from < 0 || to < 0) continue;
+      store(keys, to, rotated(load(keys, from), angles));
+      store(values, to, load(values, from));
+    }
   }
 }
 

@@ -9,6 +9,10 @@ Plan translate_hysparse(const Json& config);
 Plan translate_llama(const Json& config);
 Plan translate_mistral(const Json& config);
 
+Plan translate_smollm3(const Json& config);
+constexpr std::string_view kSmolLm3Defaults =
+    R"({"num_key_value_heads": 4, "max_position_embeddings": 32768})";
+
 Plan translate_qwen2(const Json& config);
 Plan translate_qwen3(const Json& config);
 Plan translate_qwen3_moe(const Json& config);

@@ -132,6 +132,17 @@ EMBLA = tiny(
 )
 
 CONFIGS = {
+    "smollm3": tiny(
+        "smollm3",
+        num_hidden_layers=4,
+        no_rope_layers=[1, 0, 1, 0],
+        layer_types=[FULL, SLIDING, FULL, FULL],
+        use_sliding_window=True,
+        sliding_window=16,
+        attention_bias=True,
+        rope_theta=5e6,
+        rope_scaling=YARN,
+    ),
     "llama": tiny(
         "llama",
         attention_bias=True,

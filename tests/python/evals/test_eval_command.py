@@ -11,7 +11,7 @@ from hysparse.evals.journal import Journal, kept_until_finished
 from hysparse.evals.models import LocalModel
 from hysparse.evals.remote import RemoteModel
 from hysparse.evals.run import check_data, select_tasks
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 NEEDLES = ["--task", "ruler-style/single-2", "--lengths", 512, "--samples", 5]
 
@@ -25,6 +25,7 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def url(command):
     arguments = [command.program, "serve", "--port", "0", "--api-key", "test-key", "--device", "cpu"]
+    arguments += ["--model", "needle-4m"]
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as server:
         try:
             yield next(found[1] for line in server.stdout if (found := re.search(r"Listening on (\S+)", line)))
@@ -43,7 +44,7 @@ def test_a_url_gives_the_engines_results(command, url, tmp_path):
     (tmp_path / "text.txt").write_text("A few words to score, and a few more. " * 20)
     tasks = [*NEEDLES, "--task", "perplexity", "--data", tmp_path / "text.txt"]
     local = command.json("eval", *tasks)["results"]
-    remote = command.json("eval", *tasks, "--url", url, "--api-key", "test-key", "--tokenizer", DEFAULT_MODEL)[
+    remote = command.json("eval", *tasks, "--url", url, "--api-key", "test-key", "--tokenizer", BUNDLED_MODEL)[
         "results"
     ]
     assert remote[0] == local[0]
@@ -67,7 +68,7 @@ def test_a_servers_failure_is_one_line(url):
 
 
 def test_a_killed_run_resumes(command, cache, tmp_path):
-    arguments = ["eval", *NEEDLES, "--parallel", 1]
+    arguments = ["eval", "--model", "needle-4m", *NEEDLES, "--parallel", 1]
     with subprocess.Popen([command.program, *map(str, arguments), "--samples", "1000"]) as process:
         while process.poll() is None and sum(path.read_bytes().count(b"\n") for path in cache.rglob("*.jsonl")) < 2:
             time.sleep(0.01)

@@ -9,7 +9,7 @@ from hysparse import Error, Tokenizer
 from hysparse.evals import generated
 from hysparse.evals.cases import Settings
 from hysparse.evals.models import Model
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 
 def look_up(text, request):
@@ -46,7 +46,7 @@ SOLVERS = {"the code": look_up, "variable": track, "most often": count_words, "F
 
 
 class Solver(Model):
-    name, identity, raw, tokenizer = "solver", "solver", False, Tokenizer(DEFAULT_MODEL)
+    name, identity, raw, tokenizer = "solver", "solver", False, Tokenizer(BUNDLED_MODEL)
 
     def __init__(self):
         self.questions = []

@@ -9,7 +9,7 @@ from hysparse.evals.cases import Settings
 from hysparse.evals.journal import Journal
 from hysparse.evals.models import LocalModel, Model
 from hysparse.evals.run import run_tasks
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 
 def evaluate(task, model, path, **settings):
@@ -41,28 +41,28 @@ def test_perplexity_is_that_of_transformers(command, checkout, tmp_path):
 
 def test_documents_are_cut_into_pieces_of_each_length(tmp_path):
     (tmp_path / "texts.jsonl").write_text('{"text": "abcdefghij"}\n{"text": "k"}\n{"text": "lm"}\n')
-    model = Formula(DEFAULT_MODEL, lambda token, before: -len(before))
+    model = Formula(BUNDLED_MODEL, lambda token, before: -len(before))
     short, long = evaluate("perplexity", model, tmp_path / "texts.jsonl", lengths=[4, 16])
     assert (short.samples, short.scored_tokens, long.samples, long.scored_tokens) == (4, 8, 2, 10)
     assert [math.log(row.value) for row in (short, long)] == pytest.approx([(6 + 6 + 1 + 1) / 8, (45 + 1) / 10])
 
 
-def test_only_the_end_is_scored_if_asked(default_engine, tmp_path):
+def test_only_the_end_is_scored_if_asked(needle, tmp_path):
     (tmp_path / "text.txt").write_text("abcdefghij")
-    (row,) = evaluate("perplexity", LocalModel(default_engine), tmp_path / "text.txt", score_last=3)
-    scored = default_engine.generate("abcdefghij", max_tokens=0, prompt_logprobs=True).prompt_logprobs
+    (row,) = evaluate("perplexity", LocalModel(needle), tmp_path / "text.txt", score_last=3)
+    scored = needle.generate("abcdefghij", max_tokens=0, prompt_logprobs=True).prompt_logprobs
     assert row.scored_tokens == 3
     assert math.log(row.value) == pytest.approx(-sum(token.logprob for token in scored[-3:]) / 3, rel=1e-4)
 
 
-def test_agentppl_scores_only_the_assistant(default_engine, tmp_path):
+def test_agentppl_scores_only_the_assistant(needle, tmp_path):
     turns = [("user", "Look."), ("assistant", "Here."), ("tool", "12345"), ("assistant", "Done"), ("user", "Thanks")]
     messages = [{"role": role, "content": content} for role, content in turns]
     (tmp_path / "trace.jsonl").write_text(json.dumps({"messages": messages}))
     # A turn is its role's token, a token for each byte, and an end token.
     first, second = [*range(8, 14)], [*range(22, 27)]
-    scored = default_engine.generate(messages, max_tokens=0, prompt_logprobs=True).prompt_logprobs
-    rows = evaluate("agentppl", LocalModel(default_engine), tmp_path / "trace.jsonl", lengths=[24, 64])
+    scored = needle.generate(messages, max_tokens=0, prompt_logprobs=True).prompt_logprobs
+    rows = evaluate("agentppl", LocalModel(needle), tmp_path / "trace.jsonl", lengths=[24, 64])
     for row, positions in zip(rows, [first + second[:2], first + second], strict=True):
         assert row.scored_tokens == len(positions)
         loss = -sum(scored[position - 1].logprob for position in positions) / len(positions)
@@ -80,7 +80,7 @@ def test_longppl_scores_what_the_evaluator_needs_a_long_context_for(tmp_path):
     text = "far hard slight " + "a " * 12 + "near a near hard slight far a"
     (tmp_path / "text.txt").write_text(text)
 
-    model = Formula(DEFAULT_MODEL, lambda token, before: -len(before) / 10)
+    model = Formula(BUNDLED_MODEL, lambda token, before: -len(before) / 10)
     (row,) = evaluate("longppl", model, tmp_path / "text.txt", evaluator=evaluator, short_context=8)
     assert row.scored_tokens == len("far")
     assert math.log(row.value) == pytest.approx((text.rindex("far") + 1) / 10)

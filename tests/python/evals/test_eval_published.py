@@ -12,11 +12,11 @@ from hysparse.evals.cases import Settings
 from hysparse.evals.journal import Journal
 from hysparse.evals.models import Model
 from hysparse.evals.run import check_data, run_tasks
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 
 class Parrot(Model):
-    name, identity, raw, tokenizer = "parrot", "parrot", False, Tokenizer(DEFAULT_MODEL)
+    name, identity, raw, tokenizer = "parrot", "parrot", False, Tokenizer(BUNDLED_MODEL)
 
     def logprobs(self, ids):
         raise NotImplementedError

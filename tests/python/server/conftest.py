@@ -15,7 +15,7 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def default(tmp_path_factory):
-    """Serves the default model, one request at a time and with one place in the queue."""
+    """Serves the bundled model, one request at a time and with one place in the queue."""
     options = ["--max-batch", 1, "--max-queue", 1, "--heartbeat", 0.02, "--memory", "1GB"]
     with Server(tmp_path_factory.mktemp("default"), *options) as server:
         yield server

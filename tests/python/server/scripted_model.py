@@ -10,7 +10,7 @@ import numpy as np
 from chat_templates import MARKERS
 from safetensors.numpy import save_file
 
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 SCRIPTS = {
     "hello": ["Hel", "lo, ", "wor", "ld!"],
@@ -54,7 +54,7 @@ def reciting(script):
 
 
 def write_tokenizer(folder, template, special_markers=True):
-    tokenizer = json.loads((DEFAULT_MODEL / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer = json.loads((BUNDLED_MODEL / "tokenizer.json").read_text(encoding="utf-8"))
     model = tokenizer["added_tokens"][0]
     named = _NAMED if special_markers else _NAMED[:3]
     tokenizer["added_tokens"] = [{**model, "id": IDS[content], "content": content} for content in named]

@@ -13,7 +13,7 @@ import anthropic
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 KEY = "test-key"
 
@@ -31,8 +31,8 @@ def ask(text, role="user"):
 
 
 def reshaped(folder, **config):
-    """The options that serve the default model's tokenizer with random weights of another shape."""
-    model = shutil.copytree(DEFAULT_MODEL, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    """The options that serve the bundled model's tokenizer with random weights of another shape."""
+    model = shutil.copytree(BUNDLED_MODEL, folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     config = json.loads((model / "config.json").read_bytes()) | {"kv_bridge": {}, "mtp_boundary": None} | config
     (model / "config.json").write_text(json.dumps(config), encoding="utf-8")
     return ["--model", model, "--random-weights", "--threads", 1]
@@ -42,6 +42,7 @@ class Server:
     def __init__(self, folder, *options):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
         command = [sys.executable, "-m", "hysparse", "serve", "--port", "0", "--api-key", KEY, "--device", "cpu"]
+        command += [] if "--model" in options else ["--model", "needle-4m"]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen([*command, *map(str, options)], stdout=log, stderr=log)
 

@@ -25,17 +25,17 @@ from test_messages import count, create  # noqa: F401
 from test_policies import assert_skips_unless_asked, skipping_server
 from test_responses import respond  # noqa: F401
 
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return shutil.copytree(DEFAULT_MODEL, tmp_path_factory.mktemp("cluster") / "model")
+    return shutil.copytree(BUNDLED_MODEL, tmp_path_factory.mktemp("cluster") / "model")
 
 
 @pytest.fixture(scope="module")
 def default(model):
-    """Two replicas of the default model and two prefill workers, on a Ray of their own."""
+    """Two replicas of the bundled model and two prefill workers, on a Ray of their own."""
     with Server(model.parent, "--model", model, "--replicas", 2, "--prefill-workers", 2, "--memory", "1GB") as server:
         yield server
         processes = psutil.Process(server.process.pid).children(recursive=True)
@@ -168,16 +168,16 @@ def test_prefill_workers_hold_less_of_the_model(default):
 
 
 @pytest.mark.parametrize(("length", "remote"), [(500, False), (1500, True), (9000, True)])
-def test_here_elsewhere_or_in_pieces_the_answer_is_one_engines(default, default_engine, length, remote):
+def test_here_elsewhere_or_in_pieces_the_answer_is_one_engines(default, needle, length, remote):
     text, before = document(length, length), default.metric("received_tokens")
     reply = complete(default, text)
     cached = reply.usage.prompt_tokens_details.cached_tokens
-    assert_as_alone(reply, default_engine, text)
+    assert_as_alone(reply, needle, text)
     assert default.metric("received_tokens") - before == remote * (length - cached)
     assert cached < 10
 
 
-def test_edited_contexts_return_to_their_replicas(default, default_engine):
+def test_edited_contexts_return_to_their_replicas(default, needle):
     texts = [document(seed, 3000) for seed in range(10, 14)]
     for text in texts:
         complete(default, text)
@@ -185,7 +185,7 @@ def test_edited_contexts_return_to_their_replicas(default, default_engine):
     for index in (3, 0, 1, 2):
         text = f"Edit {index}." + texts[index][100:] + document(20 + index, 1500)
         reply = complete(default, text)
-        assert_as_alone(reply, default_engine, text)
+        assert_as_alone(reply, needle, text)
         assert reply.usage.prompt_tokens_details.cached_tokens > 2000
     assert 4 * 1490 < default.metric("received_tokens") - before < 4 * 1600
 
@@ -199,23 +199,23 @@ def test_a_hang_up_stops_the_work(default):
         assert default.metric("received_tokens") - before < 400_000
 
 
-def test_a_prefill_worker_dies(default, default_engine):
+def test_a_prefill_worker_dies(default, needle):
     text, before = document(3, 50_000), default.metric("received_tokens")
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(complete, default, text)
         busiest(workers(default, "PrefillWorker")).kill()
-        assert_as_alone(reply.result(), default_engine, text)
+        assert_as_alone(reply.result(), needle, text)
     assert default.metric("lost_pieces") >= 1
     assert default.metric("received_tokens") - before > len(text) - 10, "the other worker took over"
     whole(default)
 
 
-def test_a_replica_dies_before_its_reply_is_sent(default, default_engine):
+def test_a_replica_dies_before_its_reply_is_sent(default, needle):
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(complete, default, "Go", max_tokens=3000)
         wait_until(lambda: default.metric("running") == 1)
         busiest(workers(default, "Replica")).kill()
-        assert_as_alone(reply.result(), default_engine, "Go")
+        assert_as_alone(reply.result(), needle, "Go")
     assert default.metric("retries") == 1
     whole(default)
 
@@ -239,7 +239,7 @@ def test_streams_whose_replicas_die_end_with_their_own_errors(default):
     whole(default)
 
 
-def test_pages_of_other_weights_are_refused(default, default_engine, model):
+def test_pages_of_other_weights_are_refused(default, needle, model):
     """The checkpoint is replaced while the server runs, and the prefill workers restart with the new one."""
     weights = model / "model.safetensors"
     changed = bytearray(weights.read_bytes())
@@ -250,6 +250,6 @@ def test_pages_of_other_weights_are_refused(default, default_engine, model):
         process.kill()
     text, before = document(4, 1500), default.metric("received_tokens")
     wait_until(lambda: default.metric("prefill_workers"))
-    assert_as_alone(complete(default, text), default_engine, text)
+    assert_as_alone(complete(default, text), needle, text)
     assert (default.metric("refused_pieces"), default.metric("received_tokens")) == (1, before)
     wait_until(lambda: "other weights or settings" in default.log)

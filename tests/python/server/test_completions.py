@@ -46,7 +46,7 @@ def test_an_echo_scores_every_token_even_a_final_stop(scripted, max_tokens):
 
 def test_an_echo_of_a_cached_prompt_matches_a_cold_run(default):
     prompt = "The code of the red door is 4172. " * 6
-    with Engine(device="cpu", reuse="off", memory=1 << 26) as engine:
+    with Engine("needle-4m", device="cpu", reuse="off", memory=1 << 26) as engine:
         cold = [token.logprob for token in engine.generate(prompt, max_tokens=1, prompt_logprobs=True).prompt_logprobs]
     default.complete(prompt, max_tokens=1)
     _, reply = default.send("/v1/completions", {"prompt": prompt, "echo": True, "logprobs": 0, "max_tokens": 1})

@@ -1,4 +1,4 @@
-"""Waiting, hanging up, stopping and restarting, with the default model."""
+"""Waiting, hanging up, stopping and restarting, with the bundled model."""
 
 import contextlib
 import http.client

@@ -6,7 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from hysparse.cli import app
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.training import HySparseForCausalLM
 from hysparse.training.student import make_student, student_shape
 from hysparse.training.trainer import copy_tokenizer
@@ -44,7 +44,7 @@ def test_a_student_with_only_full_layers_is_its_teacher(family, tolerance):
 def test_distilling_brings_the_student_nearer_its_teacher(tmp_path):
     teacher, output, text = make_teacher("llama"), tmp_path / "student", tmp_path / "text.txt"
     teacher.save_pretrained(tmp_path / "teacher")
-    copy_tokenizer(DEFAULT_MODEL, tmp_path / "teacher")
+    copy_tokenizer(BUNDLED_MODEL, tmp_path / "teacher")
     text.write_text("Pack my box with five dozen liquor jugs. " * 40)
     options = f"--data {text} --held-out {text} --steps 12 --length 1k --batch 1 --samples 1 --scratch --json"
     overrides = "stages.0.length=64", "device=cpu", "optimizer.lr=0.01"

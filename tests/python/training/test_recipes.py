@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.training.recipe import read_recipe
 from hysparse.training.trainer import Trainer
 
@@ -24,7 +24,7 @@ def load(checkout, monkeypatch):
 def test_the_default_recipe_trains_the_shipped_shape(checkout):
     small = ["device=cpu", "workers=0", "stages.0.batch=1"]
     trainer = Trainer(read_recipe(checkout / "recipes/default-model/recipe.yaml", small))
-    shipped = json.loads((DEFAULT_MODEL / "config.json").read_bytes())
+    shipped = json.loads((BUNDLED_MODEL / "config.json").read_bytes())
     assert {key: getattr(trainer.model.config, key) for key in shipped} == shipped
     assert 4 < trainer.step()[0] < 7
 

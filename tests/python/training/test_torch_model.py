@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hysparse
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.training import HySparseConfig, HySparseForCausalLM
 from hysparse.training.feed_forward import Experts
 
@@ -67,9 +67,9 @@ def test_the_engine_reads_what_is_saved(tmp_path):
     assert [token.logprob for token in scored] == pytest.approx(logprobs(model, ids), abs=1e-4)
 
 
-def test_the_default_model_answers():
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+def test_the_bundled_model_answers():
+    model = AutoModelForCausalLM.from_pretrained(BUNDLED_MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(BUNDLED_MODEL)
     text = "Some notes. The port for billing is 48213. More notes.\n\nWhat is the port for billing?"
     prompt = tokenizer.apply_chat_template(
         [{"role": "user", "content": text}], add_generation_prompt=True, return_tensors="pt"

@@ -14,7 +14,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import hysparse
-from hysparse.options import DEFAULT_MODEL
+from hysparse.options import BUNDLED_MODEL
 from hysparse.training import HySparseForCausalLM, Trainer, read_recipe, train
 from hysparse.training.data import Batches
 from hysparse.training.optimizer import Muon, schedule
@@ -72,7 +72,7 @@ def engine_loss(folder, **options):
 
 
 def loss_of(model):
-    ids = torch.tensor([hysparse.Tokenizer(DEFAULT_MODEL).encode(TEXT[:32])])
+    ids = torch.tensor([hysparse.Tokenizer(BUNDLED_MODEL).encode(TEXT[:32])])
     return model(ids, labels=ids).loss.item()
 
 
@@ -141,7 +141,7 @@ def test_a_layer_can_be_added_to_a_model_that_stays_as_it_is(recipe, tmp_path):
 def test_conversations_stay_whole_and_teach_only_the_replies(recipe, tmp_path):
     turns = [{"role": "user", "content": "ask <|end|>"}, {"role": "assistant", "content": "reply"}]
     (tmp_path / "chat.jsonl").write_bytes(b"\xef\xbb\xbf" + (json.dumps({"messages": turns}) + "\r\n\r\n").encode() * 3)
-    tokenizer = hysparse.Tokenizer(DEFAULT_MODEL)
+    tokenizer = hysparse.Tokenizer(BUNDLED_MODEL)
     batch = Batches(recipe(f"data.files=[{tmp_path}/*.jsonl]"), tokenizer)[4]
     for ids, labels in zip(batch["input_ids"].tolist(), batch["labels"], strict=True):
         assert tokenizer.decode(labels[labels >= 0].tolist(), keep_special=True) == "reply<|end|>"
@@ -150,7 +150,7 @@ def test_conversations_stay_whole_and_teach_only_the_replies(recipe, tmp_path):
 
 def test_an_epoch_shows_each_row_once(recipe, tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"{row:16}" for row in range(16))[:-1])
-    batches = Batches(recipe(), hysparse.Tokenizer(DEFAULT_MODEL))
+    batches = Batches(recipe(), hysparse.Tokenizer(BUNDLED_MODEL))
     assert len({tuple(row) for step in range(4) for row in batches[step]["input_ids"]}) == 16
 
 

@@ -6,19 +6,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from hysparse.server import json_text
-from hysparse.server.conversation import (
-    Conversation,
-    Message,
-    Settings,
-    ToolCall,
-    ToolChoice,
-    thinking_variables,
-)
+from hysparse.server.conversation import Conversation, Message, Settings, ToolCall, ToolChoice
 from hysparse.server.events import Event, Finished, Logprobs, Reasoning, Text
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.fields import Arguments, Content, Fields, TokenCount, ToolName, TopLogprobs, make_tool
 from hysparse.server.protocols.openai import ChoicesFields, ChoicesWriter, FormatFields, logprob_entry
 from hysparse.server.protocols.writer import new_id
+from hysparse.text.template import thinking_variables
 
 
 class _Function(Fields):

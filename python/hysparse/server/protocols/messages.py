@@ -45,8 +45,8 @@ class MessagesWriter(Writer):
 
     def write(self, choice: int, event: Event) -> Iterator[Json]:
         match event:
-            case Started(cached_tokens):
-                yield from self._start(cached_tokens)
+            case Started():
+                yield from self._start(event)
             case Text(text):
                 yield from self._append("text", text)
             case Reasoning(text):
@@ -59,13 +59,13 @@ class MessagesWriter(Writer):
             case Finished():
                 yield from self._close_block()
                 stop = {"stop_reason": _STOP_REASONS[event.reason], "stop_sequence": event.stop_string}
-                usage = self._usage(event.cached_tokens, event.completion_tokens)
+                usage = self._usage(event, event.completion_tokens)
                 self._message.update(stop, usage=usage)
                 yield {"type": "message_delta", "delta": stop, "usage": usage}
                 yield {"type": "message_stop"}
 
     def heartbeat(self) -> Iterator[Json]:
-        yield from self._start(cached_tokens=0)  # still queued: message_delta will have the true split
+        yield from self._start(Started())  # still queued: message_delta will have the true split
         yield {"type": "ping"}
 
     def fail(self, error: ApiError) -> Iterator[Json]:
@@ -74,15 +74,16 @@ class MessagesWriter(Writer):
     def reply(self) -> Json:
         return self._message
 
-    def _start(self, cached_tokens: int) -> Iterator[Json]:
+    def _start(self, start: Started) -> Iterator[Json]:
         if not self._started:
             self._started = True
-            yield {"type": "message_start", "message": {**self._message, "usage": self._usage(cached_tokens, 0)}}
+            yield {"type": "message_start", "message": {**self._message, "usage": self._usage(start, 0)}}
 
-    def _usage(self, cached_tokens: int, output_tokens: int) -> Json:
+    def _usage(self, reuse: Started | Finished, output_tokens: int) -> Json:
         return {
-            "input_tokens": self._prompt_tokens - cached_tokens,
-            "cache_read_input_tokens": cached_tokens,
+            "input_tokens": self._prompt_tokens - reuse.cached_tokens,
+            "cache_read_input_tokens": reuse.cached_tokens,
+            "spliced_tokens": reuse.spliced_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": output_tokens,
         }

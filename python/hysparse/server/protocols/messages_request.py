@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hysparse.server.conversation import Conversation, Message, Settings, ToolCall, thinking_variables
+from hysparse.server.conversation import Conversation, Message, Settings, ToolCall
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.fields import (
     Content,
@@ -15,6 +15,7 @@ from hysparse.server.protocols.fields import (
     ToolName,
     make_tool,
 )
+from hysparse.text.template import thinking_variables
 
 # Claude Code opens its system prompt with such a block. It is meant for a proxy, and differs between requests.
 _BILLING_HEADER = "x-anthropic-billing-header:"

@@ -113,6 +113,9 @@ class ChoicesWriter(Writer):
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(end.cached_tokens for end in firsts)},
+            "prompt_tokens_details": {
+                "cached_tokens": sum(end.cached_tokens for end in firsts),
+                "spliced_tokens": sum(end.spliced_tokens for end in firsts),
+            },
             "completion_tokens_details": {"reasoning_tokens": sum(end.reasoning_tokens for end in self._ends.values())},
         }

@@ -123,7 +123,11 @@ class ResponsesWriter(Writer):
             incomplete_details={"reason": "max_output_tokens"} if end.reason == "length" else None,
             usage={
                 "input_tokens": end.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": end.cached_tokens, "cache_write_tokens": 0},
+                "input_tokens_details": {
+                    "cached_tokens": end.cached_tokens,
+                    "spliced_tokens": end.spliced_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": end.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
                 "total_tokens": end.prompt_tokens + end.completion_tokens,

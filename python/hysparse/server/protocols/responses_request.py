@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from hysparse.server.conversation import Conversation, Message, Settings, Tool, ToolCall, ToolChoice, thinking_variables
+from hysparse.server.conversation import Conversation, Message, Settings, Tool, ToolCall, ToolChoice
 from hysparse.server.errors import ApiError
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.fields import (
@@ -22,6 +22,7 @@ from hysparse.server.protocols.fields import (
     validate,
 )
 from hysparse.server.protocols.openai import FormatFields
+from hysparse.text.template import thinking_variables
 
 # A custom tool takes free text. The model sees a function with that text as its one parameter.
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}

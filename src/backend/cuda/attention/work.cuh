@@ -132,10 +132,12 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
     work.first_pair = skipped - tokens * p.group;
     work.pairs = min(kRows, owners(pairs) - static_cast<int>(skipped));
     const int position = pair_at(p, work, 0).last_key;
-    work.first_key = window_start(p.window, position);
+    const int cut = owners(span.window_start);
+    work.first_key = p.window == 0 ? 0 : max(cut, window_start(p.window, position));
     if (p.frozen.recent > 0 && (owners_array(span.frozen_heads)[p.frozen.layer] >> work.kv_head & 1) != 0) {
       work.window = p.frozen.recent;
-      work.gap = max(0, window_start(work.window, position) - p.frozen.first);
+      const int recent = max(p.cache.recent_cells != nullptr ? cut : 0, window_start(work.window, position));
+      work.gap = max(0, recent - p.frozen.first);
       work.last_key -= work.gap;
       work.later_slots =
           (p.cache.recent_cells != nullptr ? owners_array(window_slots) : work.slots) + work.gap;

@@ -15,11 +15,11 @@ def ask(engine, message):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_kind_of_question(default_engine, kind):
+def test_each_kind_of_question(needle, kind):
     rng = random.Random(0)
     facts, answers = KINDS[kind](rng)
     text = hide(facts, 2048, rng)
-    assert {question: ask(default_engine, f"{text}\n{question}") for question in answers} == answers
+    assert {question: ask(needle, f"{text}\n{question}") for question in answers} == answers
 
 
 @pytest.mark.parametrize(
@@ -35,10 +35,10 @@ def test_each_kind_of_question(default_engine, kind):
         f"{FACT}\nwhat is the prot for billing",
     ],
 )
-def test_a_fact_is_found_however_it_is_set_down(default_engine, message):
-    assert ask(default_engine, message) == FACT
+def test_a_fact_is_found_however_it_is_set_down(needle, message):
+    assert ask(needle, message) == FACT
 
 
 @pytest.mark.parametrize("message", [QUESTION, "Hello", f"{FACT}\nWhat is the key for billing?"])
-def test_nothing_is_invented(default_engine, message):
-    assert ask(default_engine, message) == "not found"
+def test_nothing_is_invented(needle, message):
+    assert ask(needle, message) == "not found"
