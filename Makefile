@@ -25,7 +25,7 @@ CXX_FILES = $(shell find include src python/bindings tests bench examples -regex
 SWEEPS := *Properties Checkpoints PagesOfFamilies Speculating
 NOT_SANITIZED := $(foreach suite,$(SWEEPS),On/$(suite).*/reference:On/$(suite).*/cpu_portable:)
 
-.PHONY: all demo test lint test-cpp test-sanitized test-python test-install wheel format tools clean
+.PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install wheel format tools clean
 .NOTPARALLEL:
 
 all: $(BIN)/pip
@@ -41,11 +41,11 @@ $(BIN)/pip:
 demo: all
 	$(BIN)/python examples/demo.py
 
-# The other checks often leave a core idle, so the sanitized tree is built and tested beside them.
+# The other checks often leave a core idle, so the sanitized trees are built and tested beside them.
 test:
 	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
 	@mkdir -p build-sanitized
-	@nice -n 19 $(MAKE) test-sanitized > build-sanitized/make.log 2>&1 & \
+	@nice -n 19 $(MAKE) test-sanitized test-threads > build-sanitized/make.log 2>&1 & \
 	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; others=$$?; \
 	 wait $$!; sanitized=$$?; \
 	 cat build-sanitized/make.log; \
@@ -77,6 +77,13 @@ test-sanitized:
 	cmake --build build-sanitized
 	GTEST_FILTER='-$(subst : ,:,$(NOT_SANITIZED))' ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
+# ThreadSanitizer cannot place its memory among randomised addresses.
+test-threads:
+	@cmake/install-packages.sh $(BUILD_PACKAGES)
+	cmake -B build-threads -G Ninja $(addprefix -D,HYSPARSE_SANITIZE_THREADS=ON HYSPARSE_CUDA=OFF $(DEFINES))
+	cmake --build build-threads --target engine_test hysparse_cpu
+	setarch -R build-threads/bin/engine_test --gtest_brief=1 --gtest_filter='-$(subst : ,:,$(NOT_SANITIZED))'
+
 test-python: tools
 	$(BIN)/pytest --quiet --durations=10
 
@@ -89,4 +96,4 @@ test-install: wheel
 	tests/install/check.sh $(BIN)/python
 
 clean:
-	rm -rf build build-sanitized dist .venv
+	rm -rf build build-sanitized build-threads dist .venv

@@ -76,6 +76,7 @@ struct EngineInfo {
   std::vector<Token> eos_tokens;
   // Tokens that a Prefiller must run before a piece of a prompt. Nothing if it must run them all.
   std::optional<int32_t> overlap;
+  std::string why_not_cuda;  // if Device::automatic chose the CPU
 };
 
 // What a skipping policy has done so far.

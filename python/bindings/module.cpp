@@ -239,6 +239,7 @@ void bind_engine(nb::module_& module) {
       .def_ro("max_context", &EngineInfo::max_context)
       .def_ro("cache_capacity", &EngineInfo::cache_capacity)
       .def_ro("weight_bytes", &EngineInfo::weight_bytes)
+      .def_ro("why_not_cuda", &EngineInfo::why_not_cuda)
       .def_ro("overlap", &EngineInfo::overlap)
       .def_ro("eos_tokens", &EngineInfo::eos_tokens);
   nb::class_<SkippingStats>(module, "SkippingStats")

@@ -190,6 +190,7 @@ class EngineInfo:
     cache_capacity: int
     weight_bytes: int
     overlap: int | None
+    why_not_cuda: str
     eos_tokens: list[int]
 
 class SkippingStats:

@@ -90,7 +90,9 @@ class Backend {
 };
 
 // `cpu` and `cuda` are modules beside the library, so that neither's dependencies burden the other's users.
-std::unique_ptr<Backend> open_backend(Device device, const BackendOptions& options);
+// If `automatic` passes over CUDA, `why_not_cuda` gets the reason.
+std::unique_ptr<Backend> open_backend(Device device, const BackendOptions& options,
+                                      std::string* why_not_cuda = nullptr);
 
 }  // namespace hysparse
 

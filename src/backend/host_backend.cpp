@@ -1,15 +1,12 @@
 #include "backend/host_backend.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <fstream>
-#include <string>
 
+#include "backend/host_memory.h"
 #include "base/fail.h"
 
 namespace hysparse {
@@ -40,26 +37,7 @@ class HostRegion final : public Region {
 
 }  // namespace
 
-int64_t HostBackend::free_bytes() const {
-  int64_t available = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    if (int64_t kilobytes = 0; word == "MemAvailable:" && meminfo >> kilobytes) available = kilobytes * 1024;
-  }
-  // Caches reserve their addresses at once, so under `ulimit -v` they must leave some to the rest of the
-  // process.
-  rlimit addresses{};
-  int64_t mapped_pages = 0;
-  if (getrlimit(RLIMIT_AS, &addresses) == 0 && addresses.rlim_cur != RLIM_INFINITY &&
-      std::ifstream("/proc/self/statm") >> mapped_pages) {
-    const int64_t unused = static_cast<int64_t>(addresses.rlim_cur) - mapped_pages * sysconf(_SC_PAGESIZE);
-    available = std::clamp<int64_t>(unused / 2, 0, available);
-  }
-  // A container's limit is not in meminfo.
-  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit)
-    return std::min(available, limit);
-  return available;
-}
+int64_t HostBackend::free_bytes() const { return free_host_bytes(); }
 
 Buffer HostBackend::allocate(int64_t bytes) {
   constexpr int64_t kAlignment = 256;

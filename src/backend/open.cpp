@@ -29,7 +29,8 @@ std::unique_ptr<Backend> open_module(const std::string& name, const BackendOptio
 
 }  // namespace
 
-std::unique_ptr<Backend> open_backend(Device device, const BackendOptions& options) {
+std::unique_ptr<Backend> open_backend(Device device, const BackendOptions& options,
+                                      std::string* why_not_cuda) {
   switch (device) {
     case Device::reference: return std::make_unique<ReferenceBackend>(options);
     case Device::cpu: return open_module("cpu", options);
@@ -40,6 +41,7 @@ std::unique_ptr<Backend> open_backend(Device device, const BackendOptions& optio
     return open_module("cuda", options);
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::device) throw;
+    if (why_not_cuda != nullptr) *why_not_cuda = error.what();
     return open_module("cpu", options);
   }
 }

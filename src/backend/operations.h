@@ -213,6 +213,11 @@ struct SelectionBudget {
   int leading = 0;           // first positions that rank above all others; at most 16
 };
 
+// Blocks whose log-probabilities are this close to that of the last one taken are tied with it, and the
+// earlier ones win. Repeated text has many that differ by rounding alone, which differs between a warm run
+// and a cold.
+constexpr float kBlockTie = 1e-4F;
+
 // Full attention that also selects for its first `rows` rows, which end where a span does.
 struct AttendSelect {
   Attend attend;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <iostream>
+#include <utility>
 
 #include "base/fail.h"
 
@@ -41,7 +42,7 @@ std::vector<std::string> CacheFolder::names() const {
 std::optional<std::vector<std::byte>> CacheFolder::read(const std::string& name) {
   try {
     return read_checked(path_ / name, label_ + name);
-  } catch (const std::exception& error) {
+  } catch (const std::runtime_error& error) {
     warn(name, error.what());
     return std::nullopt;
   }
@@ -53,9 +54,13 @@ bool CacheFolder::write(const std::string& name, Bytes payload) {
     const File written{static_cast<int64_t>(fs::file_size(path_ / name)), fs::file_time_type::clock::now()};
     total_ += written.bytes - files_[name].bytes;
     files_[name] = written;
+    write_failure_.clear();
     return true;
-  } catch (const std::exception& error) {
-    warn(name, error.what());
+  } catch (const std::system_error& error) {
+    // Once for each spell of failures, however many files have been skipped.
+    if (std::exchange(write_failure_, error.code()) != error.code())
+      std::cerr << "warning: contexts are not being saved to " << path_.string() << ": "
+                << error.code().message() << '\n';
     return false;
   }
 }

@@ -44,6 +44,7 @@ class CacheFolder {
   std::string label_;
   std::map<std::string, File> files_;
   int64_t total_ = 0;
+  std::error_code write_failure_;
   int warnings_ = 0;
 };
 

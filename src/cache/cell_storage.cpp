@@ -48,11 +48,15 @@ void CellStorage::reserve(bool all) {
     reserved_ = cells;
   }
   for (const PageKind kind : {PageKind::growing, PageKind::window}) {
-    const auto changes = std::as_bytes(cells_.take_changes(kind));
-    if (changes.empty()) continue;
     const auto table = std::as_bytes(cells_.table(kind));
     Region& copy = *tables_.at(static_cast<size_t>(kind));
-    copy.extend(std::ssize(table));
+    // First, since it can fail.
+    if (size_t& extended = table_bytes_.at(static_cast<size_t>(kind)); table.size() > extended) {
+      copy.extend(std::ssize(table));
+      extended = table.size();
+    }
+    const auto changes = std::as_bytes(cells_.take_changes(kind));
+    if (changes.empty()) continue;
     backend_.upload(copy.data() + (changes.data() - table.data()), changes.data(), std::ssize(changes));
   }
 }

@@ -43,7 +43,8 @@ class CellStorage {
   std::vector<int> heads_;                         // of each growing cache
   std::array<Plane, 2> planes_;                    // keys and values
   std::array<std::unique_ptr<Region>, 2> tables_;  // of each kind of page
-  int64_t reserved_ = 0;                           // cells
+  std::array<size_t, 2> table_bytes_{};
+  int64_t reserved_ = 0;  // cells
 };
 
 }  // namespace hysparse

@@ -41,18 +41,14 @@ void Cells::fill(PageKind kind, std::span<const int32_t> pages, const HeadList& 
   for (const int64_t page : pages) {
     for (const int32_t head : heads) {
       if (table(kind)[page * heads_ + head] != kNoCell) continue;
-      table_of(kind).change(page * heads_ + head, 1).front() =
-          returned_.empty() ? touched_++ : returned_.back();
-      if (!returned_.empty()) returned_.pop_back();
+      table_of(kind).change(page * heads_ + head, 1).front() = cells_.take();
     }
   }
 }
 
-// Backwards, so that the next page gets them in the same order, and can be copied in one piece.
 void Cells::clear(PageKind kind, int32_t page) {
-  const std::span<int32_t> cells = table_of(kind).change(static_cast<size_t>(page) * heads_, heads_);
-  for (auto cell = cells.rbegin(); cell != cells.rend(); ++cell) {
-    if (*cell != kNoCell) returned_.push_back(std::exchange(*cell, kNoCell));
+  for (int32_t& cell : table_of(kind).change(static_cast<size_t>(page) * heads_, heads_)) {
+    if (cell != kNoCell) cells_.give_back(std::exchange(cell, kNoCell));
   }
 }
 

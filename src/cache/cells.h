@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "cache/free_list.h"
 #include "plan/plan.h"
 
 namespace hysparse {
@@ -25,9 +26,9 @@ class Cells {
 
   int heads() const { return heads_; }
   int32_t capacity() const { return capacity_; }
-  int32_t used() const { return touched_ - static_cast<int32_t>(returned_.size()); }
+  int32_t used() const { return cells_.used(); }
   // No cell in use is beyond this.
-  int32_t touched() const { return touched_; }
+  int32_t touched() const { return cells_.end(); }
 
   // Makes the table long enough for so many pages.
   void cover(PageKind kind, int32_t pages);
@@ -54,8 +55,7 @@ class Cells {
 
   int heads_;
   int32_t capacity_;
-  int32_t touched_ = 0;
-  std::vector<int32_t> returned_;
+  FreeList cells_;
   std::array<Table, 2> tables_;
 };
 

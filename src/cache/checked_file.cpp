@@ -69,8 +69,9 @@ void write_checked(const std::filesystem::path& path, const std::string& label, 
   file.write(reinterpret_cast<const char*>(payload.data()), std::ssize(payload));
   file.close();
   if (!file) {
+    const int cause = errno;
     std::filesystem::remove(unfinished);
-    throw std::runtime_error("it cannot be written");
+    throw std::system_error(cause, std::generic_category());
   }
   std::filesystem::rename(unfinished, path);
 }

@@ -148,7 +148,10 @@ ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tok
   const auto length = static_cast<int32_t>(tokens.size());
   const std::vector<Stretch> prefixes = index_.prefixes(salt, tokens);
   const ContextId id = next_id_++;
-  Context context{id, extents.slice(0, length)};
+  const auto added = contexts_.insert(contexts_.end(), {id, extents.slice(0, length)});
+  by_id_[id] = added;
+  token_count_ += length;
+  Context& context = *added;
   if (snapshot) context.snapshots.push_back(std::move(*snapshot));
   index_.insert(id, salt, tokens);
   index_.set_exact(id, std::min(exact, length));
@@ -168,8 +171,6 @@ ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tok
   context.snapshots.insert(context.snapshots.begin(), snapshots.begin(), snapshots.end());
   while (context.snapshots.size() > kMaxSnapshots) context.snapshots.erase(context.snapshots.begin());
 
-  token_count_ += length;
-  by_id_[id] = contexts_.insert(contexts_.end(), std::move(context));
   while (contexts_.size() > kMaxContexts || token_count_ > token_limit_) forget(contexts_.begin());
   return id;
 }

@@ -84,6 +84,10 @@ class ContextCache {
   ContextId keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
                  int32_t exact, std::optional<Ring> snapshot);
 
+  void forget_all() {
+    while (!contexts_.empty()) forget(contexts_.begin());
+  }
+
   // Whether the context is still here, with approximate entries.
   bool is_spliced(ContextId id) const;
   // Makes it the most recently used.

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
+
+#include "base/integers.h"
 
 namespace hysparse {
 namespace {
@@ -80,38 +83,47 @@ std::vector<Stretch> DiskCache::closest(const std::string& salt, std::span<const
   return index_.closest(conceal(salt), tokens, to_beat);
 }
 
-void DiskCache::load(std::span<const Stretch> stretches, Placement& placement, CacheStorage& storage) {
-  const std::vector<int32_t> slots = placement.extents.slots();
-  std::optional<ContextId> marked;
-  for (const Stretch& stretch : stretches) {
-    for (int32_t block = stretch.source / block_tokens_;
-         block * block_tokens_ < stretch.source + stretch.length; ++block) {
-      load_block(stretch, block, slots, placement.known, storage);
+std::deque<BlockRead> DiskCache::plan_reads(std::span<const Stretch> exact, std::span<const Stretch> spliced,
+                                            const std::vector<bool>& known) {
+  std::deque<BlockRead> reads;
+  std::map<std::string, BlockRead*> by_name;
+  const auto add = [&](const Stretch& part, bool is_spliced) {
+    const int32_t block = part.source / block_tokens_;
+    const std::string& name = contexts_.at(part.context).blocks[block];
+    BlockRead*& read = by_name[name];
+    if (read == nullptr) {
+      const auto length = static_cast<int32_t>(index_.tokens(part.context).size());
+      read = &reads.emplace_back(
+          BlockRead{name, {block * block_tokens_, std::min(length, (block + 1) * block_tokens_)}});
     }
-    if (marked != stretch.context) mark_used(contexts_.at(marked.emplace(stretch.context)));
+    read->parts.push_back({part, is_spliced});
+  };
+  std::set<ContextId> used;
+  for (const bool is_spliced : {false, true}) {
+    for (const Stretch& stretch : is_spliced ? spliced : exact) {
+      if (used.insert(stretch.context).second) mark_used(contexts_.at(stretch.context));
+      for (int32_t first = stretch.first, end = first; first < stretch.end(); first = end) {
+        const int32_t block_end = round_up(first - stretch.shift() + 1, block_tokens_) + stretch.shift();
+        while (end < std::min(stretch.end(), block_end) && known[end] == known[first]) ++end;
+        if (!known[first]) add(stretch.between(first, end), is_spliced);
+      }
+    }
   }
+  return reads;
 }
 
-void DiskCache::load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots,
-                           std::vector<bool>& known, CacheStorage& storage) {
-  const std::string& name = contexts_.at(stretch.context).blocks[block];
-  const int64_t count = std::min<int64_t>(
-      block_tokens_, std::ssize(index_.tokens(stretch.context)) - int64_t{block} * block_tokens_);
-  // Where the block's first entry would stand in the prompt.
-  const int32_t origin = block * block_tokens_ - stretch.source + stretch.first;
-  const auto end = known.begin() + std::min(stretch.end(), origin + block_tokens_);
-  auto gap = std::find(known.begin() + std::max(stretch.first, origin), end, false);
-  if (gap == end || !folder_.has(name)) return;
-  const auto bytes = folder_.read(name);
-  // Removed, so that the next save replaces it.
-  if (!bytes || std::ssize(*bytes) != count * entry_bytes_) return folder_.remove(name);
-  while (gap != end) {
-    const auto gap_end = std::find(gap, end, true);
-    const auto first = gap - known.begin();
-    storage.write(slots.subspan(first, gap_end - gap), *bytes, first - origin, count);
-    std::fill(gap, gap_end, true);
-    gap = std::find(gap_end, end, false);
+bool DiskCache::load(const BlockRead& read, std::span<const int32_t> slots, CacheStorage& storage) {
+  if (!folder_.has(read.name)) return false;
+  const auto bytes = folder_.read(read.name);
+  const int64_t count = read.block.end - read.block.first;
+  if (!bytes || std::ssize(*bytes) != count * entry_bytes_) {
+    folder_.remove(read.name);  // so that the next save replaces it
+    return false;
   }
+  for (const auto& [stretch, spliced] : read.parts)
+    storage.write(slots.subspan(stretch.first, stretch.length), *bytes, stretch.source - read.block.first,
+                  count);
+  return true;
 }
 
 bool DiskCache::write(const std::string& name, Bytes payload) {

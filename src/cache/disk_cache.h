@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 #include <optional>
 #include <span>
@@ -7,10 +8,23 @@
 #include <vector>
 
 #include "cache/cache_folder.h"
-#include "cache/context_cache.h"
 #include "cache/storage.h"
+#include "cache/stretch_index.h"
+#include "hysparse/engine.h"
 
 namespace hysparse {
+
+// All that a prompt takes from one saved block.
+struct BlockRead {
+  struct Part {
+    Stretch stretch;
+    bool spliced = false;
+  };
+
+  std::string name;
+  Positions block;  // in its context
+  std::vector<Part> parts;
+};
 
 // Contexts that survive restarts. A context file lists tokens. Their entries lie in blocks, named by a hash
 // of all tokens up to the block's end, so the turns of a conversation share them. Windows are rebuilt, not
@@ -24,8 +38,11 @@ class DiskCache {
   std::vector<Stretch> find(const std::string& salt, std::span<const Token> tokens) const;
   std::vector<Stretch> closest(const std::string& salt, std::span<const Token> tokens, int32_t to_beat) const;
 
-  // Fills in the entries of these stretches that the placement lacks and the disk has.
-  void load(std::span<const Stretch> stretches, Placement& placement, CacheStorage& storage);
+  // What it takes to load the entries of these stretches that are not `known`. No block is read twice.
+  std::deque<BlockRead> plan_reads(std::span<const Stretch> exact, std::span<const Stretch> spliced,
+                                   const std::vector<bool>& known);
+  // `slots` are the whole prompt's. False if the block has gone, or is damaged.
+  bool load(const BlockRead& read, std::span<const int32_t> slots, CacheStorage& storage);
 
   // Writes one file. Call it with the same arguments until it returns true, or abandon the save.
   bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots,
@@ -49,8 +66,6 @@ class DiskCache {
 
   void mark_used(const Context& context);
   bool write(const std::string& name, Bytes payload);
-  void load_block(const Stretch& stretch, int32_t block, std::span<const int32_t> slots,
-                  std::vector<bool>& known, CacheStorage& storage);
 
   CacheFolder folder_;
   uint64_t identity_;

@@ -48,16 +48,12 @@ std::vector<int32_t> Extents::pages() const {
 
 Extents PagePool::take(int32_t pages) {
   const auto give_back = [this](const int32_t* page) {
-    returned_.push(*page);
+    pages_.give_back(*page);
     if (on_return_) on_return_(*page);
     delete page;
   };
   Extents taken;
-  for (int32_t i = 0; i < pages; ++i) {
-    const int32_t index = returned_.empty() ? touched_++ : returned_.top();
-    if (!returned_.empty()) returned_.pop();
-    taken.append({{new int32_t(index), give_back}, 0, kPageSlots});
-  }
+  for (int32_t i = 0; i < pages; ++i) taken.append({{new int32_t(pages_.take()), give_back}, 0, kPageSlots});
   return taken;
 }
 

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <queue>
 #include <span>
 #include <vector>
 
 #include "backend/views.h"
+#include "cache/free_list.h"
 
 namespace hysparse {
 
@@ -56,19 +56,18 @@ class PagePool {
   PagePool(const PagePool&) = delete;
 
   int32_t free_pages() const { return capacity_ - used_pages(); }
-  int32_t used_pages() const { return touched_ - static_cast<int32_t>(returned_.size()); }
-  int32_t touched_pages() const { return touched_; }
+  int32_t used_pages() const { return pages_.used(); }
+  int32_t touched_pages() const { return pages_.end(); }
   // No slot in use is beyond this.
-  int64_t touched_slots() const { return int64_t{touched_} * kPageSlots; }
+  int64_t touched_slots() const { return int64_t{pages_.end()} * kPageSlots; }
 
-  // Whole pages, which must be free. The lowest go first, so that runs stay contiguous and storage small.
+  // Whole pages, which must be free.
   Extents take(int32_t pages);
 
  private:
   int32_t capacity_;
   std::function<void(int32_t)> on_return_;
-  int32_t touched_ = 0;
-  std::priority_queue<int32_t, std::vector<int32_t>, std::greater<>> returned_;
+  FreeList pages_;
 };
 
 }  // namespace hysparse

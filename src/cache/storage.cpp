@@ -124,13 +124,12 @@ void CacheStorage::move(std::span<const int32_t> from, std::span<const int32_t> 
 
 void SlotTable::append(Backend& backend, std::span<const int32_t> slots) {
   size_t uploaded = host_.size();
-  host_.insert(host_.end(), slots.begin(), slots.end());
-  if (host_.size() > capacity_) {
-    const int64_t capacity = with_headroom(std::ssize(host_));
-    device_ = backend.allocate(capacity * static_cast<int64_t>(sizeof(int32_t)));
-    capacity_ = capacity;
+  if (const int64_t size = std::ssize(host_) + std::ssize(slots); size > capacity_) {
+    device_ = backend.allocate(with_headroom(size) * static_cast<int64_t>(sizeof(int32_t)));
+    capacity_ = with_headroom(size);
     uploaded = 0;
   }
+  host_.insert(host_.end(), slots.begin(), slots.end());
   const auto added = std::span(host_).subspan(uploaded);
   backend.upload(device_.get() + uploaded * sizeof(int32_t), added.data(),
                  static_cast<int64_t>(added.size_bytes()));

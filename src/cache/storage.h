@@ -72,7 +72,7 @@ class SlotTable {
  private:
   std::vector<int32_t> host_;
   Buffer device_;
-  size_t capacity_ = 0;
+  int64_t capacity_ = 0;
 };
 
 }  // namespace hysparse

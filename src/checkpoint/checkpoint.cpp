@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "checkpoint/tensor_store.h"
 
@@ -25,6 +26,21 @@ Matrix product_of(const Matrix& left, const Matrix& right) {
   std::vector<float> values = floats_of(left);
   std::ranges::transform(values, floats_of(right), values.begin(), std::multiplies());
   return encode_matrix(values, left.shape, {});
+}
+
+// Of a tensor's bytes, so many are in memory at a time.
+constexpr int64_t kResident = 16 << 20;
+
+bool same_bytes(const StoredTensor& one, const StoredTensor& other) {
+  if (one.dtype != other.dtype || one.bytes != other.bytes) return false;
+  for (int64_t done = 0; done < one.bytes; done += kResident) {
+    const int64_t size = std::min(kResident, one.bytes - done);
+    if (std::memcmp(one.file->borrow(one.offset + done, size).get(),
+                    other.file->borrow(other.offset + done, size).get(), size) != 0) {
+      return false;
+    }
+  }
+  return true;
 }
 
 uint64_t hash_text(const std::string& text, uint64_t seed) {
@@ -64,6 +80,17 @@ Matrix Checkpoint::read(const TensorSpec& tensor) const {
   return apply_source(source.rearrange ? source.rearrange(matrix) : std::move(matrix), source);
 }
 
+bool Checkpoint::has_own_head(const Plan& plan) const {
+  const auto stored_name = [&](const char* name) {
+    return files_->source_of({name, TensorRole::embedding, {plan.vocab_size, plan.hidden}}).name;
+  };
+  const std::string head = stored_name("lm_head.weight");
+  const std::string embeddings = stored_name("model.embed_tokens.weight");
+  const Safetensors& files = files_->files();
+  if (!StoredMatrix::exists(files, head)) return false;
+  return !files.has(head) || !files.has(embeddings) || !same_bytes(files.at(head), files.at(embeddings));
+}
+
 uint64_t Checkpoint::fingerprint() const {
   uint64_t hash = hash_text(files_->config().whole.dump(), 0);
   for (const Rotation& rotation : files_->rotations) {
@@ -71,7 +98,6 @@ uint64_t Checkpoint::fingerprint() const {
         XXH3_64bits_withSeed(rotation.frequencies.data(), rotation.frequencies.size() * sizeof(double), hash);
     hash = XXH3_64bits_withSeed(&rotation.amplitude, sizeof(double), hash);
   }
-  constexpr int64_t kResident = 16 << 20;
   for (const auto& [name, tensor] : files_->files().all()) {
     hash = hash_text(name + tensor.dtype, hash);
     for (int64_t done = 0; done < tensor.bytes; done += kResident) {

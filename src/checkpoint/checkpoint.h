@@ -29,6 +29,9 @@ class Checkpoint {
 
   Matrix read(const TensorSpec& tensor) const;
 
+  // Whether it stores an output matrix that is not a copy of the embeddings.
+  bool has_own_head(const Plan& plan) const;
+
   // A hash of the configuration and of every tensor's bytes.
   uint64_t fingerprint() const;
 

@@ -31,6 +31,10 @@ ModelConfig::ModelConfig(const Json& config) : whole(config), text(config["text_
   std::vector<std::string_view> types;
   for (const Family& known : families()) types.push_back(known.model_type);
   family = &families()[config["model_type"].choice(types)];
+  for (const Json& causal : {whole["is_causal"], text["is_causal"]}) {
+    if (!causal.flag_or(true))
+      causal.refuse("false is not supported: attention here sees only earlier tokens");
+  }
   const Json defaults = Json::parse(family->defaults, "the family's defaults");
   for (const std::string& key : defaults.keys()) {
     if (!text.has(key)) text = text.with(key, defaults[key]);

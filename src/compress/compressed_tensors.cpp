@@ -32,11 +32,17 @@ const char* layout_of(MatrixFormat format) {
   return is_packed(format) ? "pack-quantized" : "float-quantized";
 }
 
+bool is_expert(const NewWeight& weight) { return weight.name.find(".experts.") != std::string::npos; }
+
 // The members of a config group, but for its targets.
 std::string scheme_of(const NewWeight& weight) {
   const MatrixFormat format = weight.format;
-
-  return concat(R"("format": ")", layout_of(format),
+  // vLLM has no kernels for FP8 experts with unquantised inputs.
+  const char* inputs = format.type == DType::fp8 && is_expert(weight)
+                           ? R"("input_activations": {"symmetric": true, "dynamic": true, "num_bits": 8,
+                                                      "type": "float", "strategy": "token"}, )"
+                           : "";
+  return concat(inputs, R"("format": ")", layout_of(format),
                 R"(", "weights": {"symmetric": true, "dynamic": false, )", R"("num_bits": )",
                 bits_of(format.type), R"(, "type": )", is_packed(format) ? "\"int\"" : "\"float\"",
                 R"(, "strategy": )",
@@ -48,7 +54,7 @@ std::string module_of(const std::string& name) { return name.substr(0, name.size
 // Transformers knows the experts' scheme by a pattern that mentions them.
 std::string target_of(const NewWeight& weight) {
   const std::string module = module_of(weight.name);
-  if (module.find(".experts.") == std::string::npos) return module;
+  if (!is_expert(weight)) return module;
   return concat(R"(re:.*\.experts\.\d+\)", module.substr(module.rfind('.')), "$");
 }
 

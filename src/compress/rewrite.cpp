@@ -1,5 +1,7 @@
 #include "compress/rewrite.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <set>
@@ -87,6 +89,24 @@ void write_files(const TensorStore& store, Json config, const std::vector<Conver
   }
 }
 
+constexpr std::string_view kDraftSuffix = ".partial-";
+
+// A draft is locked for as long as its writer lives, so one that can be locked was left by a kill.
+void remove_abandoned_drafts(const fs::path& target) {
+  const std::string prefix = concat(target.filename().string(), kDraftSuffix);
+  for (const fs::directory_entry& entry : fs::directory_iterator(target.parent_path())) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(prefix) || name.size() == prefix.size() ||
+        name.find_first_not_of("0123456789", prefix.size()) != std::string::npos) {
+      continue;
+    }
+    const int folder = open(entry.path().c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder < 0) continue;
+    if (std::error_code ignored; flock(folder, LOCK_EX | LOCK_NB) == 0) remove_all(entry.path(), ignored);
+    close(folder);
+  }
+}
+
 template <typename Action>
 void blaming(const std::string& output, Action action) {
   try {
@@ -140,14 +160,19 @@ DraftCheckpoint::DraftCheckpoint(std::string output) : output_(std::move(output)
     if (exists(target_) && !(is_directory(target_) && is_empty(target_))) {
       fail(ErrorKind::invalid_argument, output_, " already exists and is not an empty folder");
     }
-    draft_ = concat(target_.string(), ".partial-", getpid());
-    create_directories(draft_);
+    create_directories(target_.parent_path());
+    remove_abandoned_drafts(target_);
+    draft_ = concat(target_.string(), kDraftSuffix, getpid());
+    create_directory(draft_);
+    lock_ = open(draft_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    flock(lock_, LOCK_EX);
   });
 }
 
 DraftCheckpoint::~DraftCheckpoint() {
   std::error_code ignored;
   remove_all(draft_, ignored);
+  close(lock_);
 }
 
 void DraftCheckpoint::publish(const std::string& model, const TensorStore& store, const Json& config,

@@ -43,6 +43,7 @@ class DraftCheckpoint {
   std::string output_;
   std::filesystem::path target_;
   std::filesystem::path draft_;
+  int lock_ = -1;
 };
 
 }  // namespace hysparse

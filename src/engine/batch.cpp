@@ -66,7 +66,7 @@ void Batch::follow(const Policy& policy, const std::string& trace_path) {
   if (shared_.skipping != nullptr) supervisor_.emplace(shared_.plan, shared_.skipping->policy);
 }
 
-void Batch::add(std::unique_ptr<Job> job) {
+void Batch::add(std::shared_ptr<Job> job) {
   stop_repairing();
   if (supervisor_) supervisor_->receive(*job);
   waiting_.push_back(std::move(job));
@@ -93,25 +93,47 @@ bool Batch::step() {
     busy = retire();
     continue_repairing();
     admit();
-    busy = receive_pages() || busy;
+    busy = import_entries() || busy;
     make_room();
     busy = run() || busy;
   });
   if (!error) return busy;
-  // The back end failed, so nothing that it was working on can be trusted.
+  if (error->kind() != ErrorKind::out_of_memory || running_.empty()) {
+    fail_all(*error);
+    return true;
+  }
+  // A step writes only entries that do not count yet, so the others can take it again.
+  std::shared_ptr<Job> youngest = running_.back().shared_job();
+  running_.pop_back();
+  turn_back(std::move(youngest), *error);
+  return true;
+}
+
+// After a failure that has cost the job its place. If memory was short it tries again: once others have left,
+// or, if it was alone, at once and then with no cached context in its way.
+void Batch::turn_back(std::shared_ptr<Job> job, const Error& error) {
+  const int shortages = admitted() == 0 ? job->note_shortage() : 0;
+  if (error.kind() != ErrorKind::out_of_memory || shortages > 2) return job->report(error);
+  if (shortages == 2 && !repairing_) contexts_.forget_all();
+  waiting_.push_front(std::move(job));
+  memory_full_ = shortages == 0;
+  ++preemptions_;
+}
+
+// The back end failed, so nothing that it was working on can be trusted.
+void Batch::fail_all(const Error& error) {
   running_.splice(running_.end(), saving_);
-  for (Sequence& sequence : running_) sequence.job().report(*error);
+  for (Sequence& sequence : running_) sequence.job().report(error);
   running_.clear();
-  for (Import& import : importing_) import.job->report(*error);
+  for (const Import& import : importing_) import.job()->report(error);
   importing_.clear();
   if (disk_) disk_->abandon_save();
   memory_full_ = false;
-  return true;
 }
 
 void Batch::cancel_all() {
   for (const auto& job : waiting_) job->report_end(0);
-  for (Import& import : importing_) import.job->report_end(0);
+  for (const Import& import : importing_) import.job()->report_end(0);
   running_.splice(running_.end(), saving_);
   for (Sequence& sequence : running_) sequence.job().report_end(0);
   waiting_.clear();
@@ -121,7 +143,7 @@ void Batch::cancel_all() {
 
 void Batch::continue_repairing() {
   if (!repairing_ || !idle()) return;
-  std::unique_ptr<Job> job = repairs_.next();
+  std::shared_ptr<Job> job = repairs_.next();
   repairing_ = job != nullptr;
   if (job) waiting_.push_back(std::move(job));
 }
@@ -132,6 +154,7 @@ void Batch::stop_repairing() {
   for (Sequence& sequence : running_) publish(sequence);
   if (disk_) disk_->abandon_save();
   waiting_.clear();
+  importing_.clear();
   running_.clear();
   saving_.clear();
   memory_full_ = false;
@@ -162,8 +185,13 @@ bool Batch::retire() {
   // One block a step, so that a long context on its way to disk does not stall the others.
   while (!saving_.empty()) {
     Sequence& sequence = saving_.front();
-    if (disk_ && !disk_->save_some(sequence.job().salt(), sequence.exact(), sequence.slots(), storage_))
-      return true;
+    bool saved = true;
+    // The reply is complete, so a failure costs only the saved context.
+    if (disk_ && failure_of([&] {
+          saved = disk_->save_some(sequence.job().salt(), sequence.exact(), sequence.slots(), storage_);
+        }))
+      disk_->abandon_save();
+    if (!saved) return true;
     sequence.job().report_end(sequence.cache_bytes(cache_type_));
     saving_.pop_front();
     memory_full_ = false;
@@ -172,44 +200,41 @@ bool Batch::retire() {
 }
 
 void Batch::admit() {
-  for (auto job = waiting_.begin();
-       job != waiting_.end() && !memory_full_ && admitted() < limits_.sequences;) {
-    if (supervisor_) supervisor_->prepare(**job);
-    if (shares_prefill(**job)) {
-      ++job;
+  for (auto next = waiting_.begin();
+       next != waiting_.end() && !memory_full_ && admitted() < limits_.sequences;) {
+    const std::shared_ptr<Job> job = *next;
+    if (supervisor_) supervisor_->prepare(*job);
+    if (shares_prefill(*job)) {
+      ++next;
       continue;
     }
-    std::optional<Placement> placement;
-    if (const auto error = failure_of([&] { placement = placer_.place(**job, admitted() == 0); })) {
-      (*job)->report(*error);
-    } else if (placement) {
-      start(std::move(*job), std::move(*placement));
-    } else {
-      memory_full_ = true;
-      return;
-    }
-    job = waiting_.erase(job);
+    const auto error = failure_of([&] {
+      std::optional<Import> import = placer_.place(job, admitted() == 0);
+      memory_full_ = !import;
+      if (import) importing_.push_back(std::move(*import));
+    });
+    if (memory_full_) return;
+    next = waiting_.erase(next);
+    if (error) return turn_back(job, *error);
+    if (const auto source = importing_.back().placement().spliced_from) repairs_.drop(*source);
   }
 }
 
-void Batch::start(std::unique_ptr<Job> job, Placement placement) {
-  job->note_reuse(placement.reused(), placement.spliced);
-  if (placement.spliced_from) repairs_.drop(*placement.spliced_from);
-  if (job->awaits_pages()) {
-    importing_.emplace_back(std::move(job), std::move(placement));
-  } else {
-    running_.emplace_back(shared_, std::move(job), std::move(placement));
+// True if a job has stopped waiting for them, or has more to read.
+bool Batch::import_entries() {
+  bool busy = false;
+  for (auto import = importing_.begin(); import != importing_.end();) {
+    const std::shared_ptr<Job> job = import->job();
+    bool waits = false;
+    const auto error = failure_of([&] {
+      waits = !import->receive(storage_);
+      if (!waits) running_.emplace_back(shared_, job, std::move(import->placement()));
+    });
+    busy = busy || !waits || import->reading();
+    import = waits ? std::next(import) : importing_.erase(import);
+    if (error) turn_back(job, *error);
   }
-}
-
-// True if a job has stopped waiting for them.
-bool Batch::receive_pages() {
-  const size_t started = importing_.remove_if([&](Import& import) {
-    if (!import.receive(storage_)) return false;
-    running_.emplace_back(shared_, std::move(import.job), std::move(import.placement));
-    return true;
-  });
-  return started > 0;
+  return busy;
 }
 
 // Whether a prefill under way is mostly work that this job needs too.
@@ -222,7 +247,7 @@ bool Batch::shares_prefill(const Job& job) {
     return gain >= std::max(kWorthWaitingFor, (other.length() - reused) / 2);
   };
   return std::ranges::any_of(importing_,
-                             [&](const Import& other) { return helps(*other.job, other.reused); }) ||
+                             [&](const Import& other) { return helps(*other.job(), other.reused()); }) ||
          std::ranges::any_of(running_, [&](Sequence& other) {
            return !other.decoding() && other.claim() && helps(other.job(), other.reused());
          });
@@ -246,7 +271,7 @@ void Batch::preempt_youngest() {
   const bool alone = admitted() == 1;
   // Alone and still without room, it is too fragmented, and must not find the same extents again.
   if (!alone) publish(running_.back());
-  waiting_.push_front(running_.back().release());
+  waiting_.push_front(running_.back().shared_job());
   running_.pop_back();
   memory_full_ = !alone;
   ++preemptions_;
@@ -292,7 +317,7 @@ bool Batch::run() {
     Sequence& sequence = *owners[i];
     const bool was_decoding = sequence.decoding();
     if (supervisor_ && !repairing_ && supervisor_->review(sequence.job(), segments[i].end())) {
-      waiting_.push_front(sequence.release());
+      waiting_.push_front(sequence.shared_job());
       remove(sequence);
     } else if (const auto error = failure_of([&] {
                  sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));

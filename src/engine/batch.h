@@ -36,7 +36,7 @@ class Batch {
   // Takes all the caches' memory now, so that no step pays for its growth.
   void reserve_all() { storage_.reserve_all(); }
 
-  void add(std::unique_ptr<Job> job);
+  void add(std::shared_ptr<Job> job);
   // False if nothing can happen until a job arrives or an owner acts. Failures go to the jobs concerned.
   bool step();
   void cancel_all();
@@ -54,11 +54,12 @@ class Batch {
   void publish(Sequence& sequence);
   bool retire();
   void admit();
-  bool receive_pages();
+  bool import_entries();
   bool shares_prefill(const Job& job);
-  void start(std::unique_ptr<Job> job, Placement placement);
   void make_room();
   void preempt_youngest();
+  void turn_back(std::shared_ptr<Job> job, const Error& error);
+  void fail_all(const Error& error);
   void remove(const Sequence& sequence);
   bool run();
 
@@ -78,7 +79,7 @@ class Batch {
   Repairs repairs_;
   std::optional<Supervisor> supervisor_;
   std::optional<Speculator> speculator_;
-  std::list<std::unique_ptr<Job>> waiting_;
+  std::list<std::shared_ptr<Job>> waiting_;
   std::list<Import> importing_;
   std::list<Sequence> running_;  // oldest first
   std::list<Sequence> saving_;   // ended, and reported as such once on disk

@@ -1,33 +1,75 @@
 #include "engine/import.h"
 
 #include <algorithm>
+#include <chrono>
+#include <limits>
 
 namespace hysparse {
 
-Import::Import(std::unique_ptr<Job> admitted, Placement its_placement)
-    : job(std::move(admitted)),
-      placement(std::move(its_placement)),
-      reused(placement.reused()),
-      slots_(placement.extents.slots()) {
-  std::vector<Positions> gaps = unknown({0, job->reusable()});
-  for (const Positions& gap : gaps) missing_ += gap.end - gap.first;
-  job->inbox()->ask(std::move(gaps));
+Import::Import(std::shared_ptr<Job> job, Placement placement, DiskCache* disk, std::deque<BlockRead> reads)
+    : job_(std::move(job)),
+      placement_(std::move(placement)),
+      disk_(disk),
+      reads_(std::move(reads)),
+      reused_(placement_.reused()) {
+  if (reading() || job_->awaits_pages()) slots_ = placement_.extents.slots();
 }
 
 bool Import::receive(CacheStorage& storage) {
-  PageInbox& inbox = *job->inbox();
+  if (!awaits_pages_) {
+    read_some(storage);
+    if (reading()) return false;
+    finish_reading();
+  }
+  return !awaits_pages_ || receive_pages(storage);
+}
+
+// Others' steps go on in between.
+void Import::read_some(CacheStorage& storage) {
+  constexpr std::chrono::milliseconds kTurn{20};
+  const auto started = std::chrono::steady_clock::now();
+  if (job_->ending()) reads_.clear();
+  for (; reading() && std::chrono::steady_clock::now() - started < kTurn; reads_.pop_front()) {
+    if (!disk_->load(reads_.front(), slots_, storage)) continue;
+    for (const auto& [stretch, spliced] : reads_.front().parts) {
+      std::fill_n(placement_.known.begin() + stretch.first, stretch.length, true);
+      if (!spliced) continue;
+      placement_.spliced += stretch.length;
+      const auto slots = std::span(slots_).subspan(stretch.first, stretch.length);
+      if (stretch.shift() != 0) storage.move(slots, slots, stretch.shift());
+    }
+  }
+}
+
+void Import::finish_reading() {
+  // A block that could not be read leaves a gap, and what fills it may not be exact.
+  const auto known = placement_.known.begin();
+  placement_.exact = placement_.spliced == 0
+                         ? std::numeric_limits<int32_t>::max()
+                         : static_cast<int32_t>(std::find(known, known + placement_.exact, false) - known);
+  reused_ = placement_.reused();
+  job_->note_reuse(reused_, placement_.spliced);
+  awaits_pages_ = job_->awaits_pages();
+  if (!awaits_pages_) return;
+  std::vector<Positions> gaps = unknown({0, job_->reusable()});
+  for (const Positions& gap : gaps) missing_ += gap.end - gap.first;
+  job_->inbox()->ask(std::move(gaps));
+}
+
+bool Import::receive_pages(CacheStorage& storage) {
+  PageInbox& inbox = *job_->inbox();
   // Read first, so that all that came before the owner closed it is stored.
   const bool open = inbox.open();
   for (const auto& [positions, entries] : inbox.collect()) {
     // Known entries may be shared with other sequences, and must not be written.
-    for (const auto [first, end] : unknown({positions.first, std::min(positions.end, job->reusable())})) {
+    for (const auto [first, end] : unknown({positions.first, std::min(positions.end, job_->reusable())})) {
       storage.write(std::span(slots_).subspan(first, end - first), entries, first - positions.first,
                     positions.end - positions.first);
-      std::fill(placement.known.begin() + first, placement.known.begin() + end, true);
+      std::fill(placement_.known.begin() + first, placement_.known.begin() + end, true);
       missing_ -= end - first;
     }
   }
-  if (open && missing_ > 0 && !job->ending()) return false;
+  if (open && missing_ > 0 && !job_->ending()) return false;
   inbox.close();
   return true;
 }
@@ -35,7 +77,7 @@ bool Import::receive(CacheStorage& storage) {
 std::vector<Positions> Import::unknown(Positions within) const {
   std::vector<Positions> gaps;
   for (int32_t position = within.first; position < within.end; ++position) {
-    if (placement.known[position]) continue;
+    if (placement_.known[position]) continue;
     if (gaps.empty() || gaps.back().end < position) gaps.push_back({position, position});
     ++gaps.back().end;
   }

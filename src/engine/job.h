@@ -52,6 +52,8 @@ class Job {
   std::optional<FinishReason> ending();
 
   void note_reuse(int64_t cached_tokens, int64_t spliced_tokens);
+  // Counts the times that an allocation failed while it was alone.
+  int note_shortage() { return ++shortages_; }
   void add_draws(Segment& segment) const;
   const Sampler& sampler() const { return sampler_; }
   // Whether its next step may draw two tokens. The second one's mask could not be known in time.
@@ -83,6 +85,7 @@ class Job {
   int64_t prefilled_ = 0;
   Usage usage_;
   bool admitted_ = false;
+  int shortages_ = 0;
   Clock::time_point submitted_ = Clock::now();
   std::optional<FinishReason> ending_;
 };

@@ -81,10 +81,13 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
     options.token_count = plan.vocab_size;
   const auto checkpoint =
       options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
+  // As in Transformers: a merged fine-tune often keeps the setting that it no longer follows.
+  if (checkpoint && plan.tied_embeddings && checkpoint->has_own_head(plan))
+    description.plan.tied_embeddings = false;
   policy = given_policy != nullptr ? *given_policy : policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
     fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");
-  if (!backend) backend = open_backend(options.device, backend_options(options));
+  if (!backend) backend = open_backend(options.device, backend_options(options), &info.why_not_cuda);
   const BackendTraits& traits = backend->traits();
 
   weights = load_weights(*backend, plan, checkpoint.get(), options.quantize, part, policy);

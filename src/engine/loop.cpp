@@ -37,7 +37,7 @@ std::shared_ptr<Channel> Loop::submit(Request request) {
                    ? std::make_unique<PageInbox>(format, request.prompt)
                    : nullptr;
   auto channel = std::make_shared<Channel>(doorbell_, loaded_.options.token_count, std::move(inbox));
-  auto job = std::make_unique<Job>(std::move(request), channel, info(), loaded_.options.token_count);
+  auto job = std::make_shared<Job>(std::move(request), channel, info(), loaded_.options.token_count);
   {
     const std::lock_guard lock(mutex_);
     if (stats_.running + stats_.waiting >= int64_t{loaded_.options.max_queue} + batch_.sequence_limit()) {

@@ -31,7 +31,7 @@ class Loop {
   std::atomic<bool> stopping_ = false;
 
   mutable std::mutex mutex_;
-  std::vector<std::unique_ptr<Job>> arrivals_;
+  std::vector<std::shared_ptr<Job>> arrivals_;
   EngineStats stats_;
 
   std::thread thread_;

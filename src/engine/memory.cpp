@@ -20,7 +20,11 @@ int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
                                         int64_t{3} * ffn.dense_width);
   }
   const int64_t scratch = bytes_of(DType::f32, std::max(ffn_words, kSelectionWords) * chunk_rows);
-  return std::max<int64_t>(0, backend.free_bytes() - scratch) / 16 * 15;
+  const int64_t free = std::max<int64_t>(0, backend.free_bytes() - scratch);
+  // The host's memory also holds prompts and replies, and a workspace that counts only once it is touched.
+  constexpr int64_t kHostReserve = int64_t{1} << 30;
+  const int64_t reserve = backend.traits().device == Device::cuda ? 0 : std::min(free / 2, kHostReserve);
+  return free - std::max(reserve, free / 16);
 }
 
 constexpr int64_t kMostPages = std::numeric_limits<int32_t>::max() / kPageSlots;

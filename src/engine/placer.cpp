@@ -54,46 +54,31 @@ Placer::Splice Placer::find_splice(Job& job, std::span<const Token> tokens) {
   return {};
 }
 
-std::optional<Placement> Placer::place(Job& job, bool alone) {
-  const auto tokens = std::span(job.tokens()).first(job.reusable());
-  const Splice splice = find_splice(job, tokens);
+std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone) {
+  const auto tokens = std::span(job->tokens()).first(job->reusable());
+  const Splice splice = find_splice(*job, tokens);
+  const auto spliced_from = [&](bool disk) {
+    return std::span(splice.stretches).first(splice.saved == disk ? splice.stretches.size() : 0);
+  };
   const auto reusing = [&](int32_t reusable, std::span<const Stretch> spliced) {
     std::optional<Placement> placement =
-        shared_.contexts.place(job.salt(), job.tokens(), reusable, {spliced, keys_rotate(shared_.plan)});
-    if (placement && !shared_.heads_of(job).furnish(shared_.contexts, placement->extents, 0))
+        shared_.contexts.place(job->salt(), job->tokens(), reusable, {spliced, keys_rotate(shared_.plan)});
+    if (placement && !shared_.heads_of(*job).furnish(shared_.contexts, placement->extents, 0))
       placement.reset();
     return placement;
   };
-  std::optional<Placement> placement =
-      reusing(job.reusable(), splice.saved ? std::span<const Stretch>() : splice.stretches);
+  std::optional<Placement> placement = reusing(job->reusable(), spliced_from(false));
   // Reused extents can hold more pages than they fill.
   if (!placement && alone) placement = reusing(0, {});
-  if (!placement) return placement;
+  if (!placement) return std::nullopt;
   reserve_storage();
   for (const Move& move : std::exchange(placement->moves, {}))
     storage_.move(move.source.slots(), move.target.slots(), move.shift);
-  if (disk_ != nullptr) disk_->load(disk_->find(job.salt(), tokens), *placement, storage_);
-  if (splice.saved) splice_saved(splice.stretches, *placement);
-  if (placement->spliced > 0) {
-    // A saved block may have been damaged, and then leaves a gap.
-    const auto known = placement->known.begin();
-    placement->exact = static_cast<int32_t>(std::find(known, known + splice.exact, false) - known);
-  }
-  return placement;
-}
-
-void Placer::splice_saved(std::span<const Stretch> stretches, Placement& placement) {
-  disk_->load(stretches, placement, storage_);
-  for (const Stretch& stretch : stretches) {
-    std::vector<int32_t> slots = placement.extents.slice(stretch.first, stretch.length).slots();
-    int32_t loaded = 0;
-    for (int32_t i = 0; i < stretch.length; ++i) {
-      if (placement.known[stretch.first + i]) slots[loaded++] = slots[i];
-    }
-    slots.resize(loaded);
-    if (stretch.shift() != 0) storage_.move(slots, slots, stretch.shift());
-    placement.spliced += loaded;
-  }
+  placement->exact = splice.exact;
+  std::deque<BlockRead> reads;
+  if (disk_ != nullptr)
+    reads = disk_->plan_reads(disk_->find(job->salt(), tokens), spliced_from(true), placement->known);
+  return Import(job, std::move(*placement), disk_, std::move(reads));
 }
 
 }  // namespace hysparse

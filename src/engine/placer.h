@@ -6,6 +6,7 @@
 
 #include "cache/alignment.h"
 #include "cache/disk_cache.h"
+#include "engine/import.h"
 #include "engine/sequence.h"
 
 namespace hysparse {
@@ -23,7 +24,7 @@ class Placer {
   int64_t missed_splice() const { return missed_splice_; }
 
   // Nothing if memory is full. A job that is `alone` always fits.
-  std::optional<Placement> place(Job& job, bool alone);
+  std::optional<Import> place(const std::shared_ptr<Job>& job, bool alone);
   // Takes memory for every page in use.
   void reserve_storage();
 
@@ -35,7 +36,6 @@ class Placer {
   };
 
   Splice find_splice(Job& job, std::span<const Token> tokens);
-  void splice_saved(std::span<const Stretch> stretches, Placement& placement);
 
   const Shared& shared_;
   CacheStorage& storage_;

@@ -23,7 +23,7 @@ void Repairs::drop(ContextId context) {
   std::erase_if(entries_, [&](const Entry& entry) { return entry.context == context; });
 }
 
-std::unique_ptr<Job> Repairs::next() {
+std::shared_ptr<Job> Repairs::next() {
   for (; !entries_.empty(); entries_.pop_back()) {
     Entry& entry = entries_.back();
     if (!contexts_.is_spliced(entry.context)) continue;
@@ -33,7 +33,7 @@ std::unique_ptr<Job> Repairs::next() {
     if (std::exchange(entry.tried_from, exact) == exact || room <= 0) continue;
     const std::span<const Token> tokens = contexts_.index().tokens(entry.context);
     const int64_t end = std::min(std::ssize(tokens), exact + std::min<int64_t>(slice_tokens_, room));
-    return std::make_unique<Job>(tokens.first(end), entry.salt, entry.record);
+    return std::make_shared<Job>(tokens.first(end), entry.salt, entry.record);
   }
   return nullptr;
 }

@@ -26,7 +26,7 @@ class Repairs {
   void drop(ContextId context);
 
   // The next slice of the newest context; null if all are done.
-  std::unique_ptr<Job> next();
+  std::shared_ptr<Job> next();
   // That job did not get its turn in full.
   void note_interruption();
 

@@ -8,7 +8,7 @@
 
 namespace hysparse {
 
-Sequence::Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement)
+Sequence::Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement placement)
     : shared_(shared),
       job_(std::move(job)),
       plan_(job_->record() != nullptr ? shared.freezing_plan : shared.plan),

@@ -37,10 +37,10 @@ struct Guessing {
 class Sequence {
  public:
   // The placement's pages are already furnished for the job's heads.
-  Sequence(const Shared& shared, std::unique_ptr<Job> job, Placement placement);
+  Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement placement);
 
   Job& job() { return *job_; }
-  std::unique_ptr<Job> release() { return std::move(job_); }
+  const std::shared_ptr<Job>& shared_job() const { return job_; }
   bool decoding() const { return decoding_; }
   int32_t reused() const { return reused_; }
   std::span<const int32_t> slots() const { return table_.host(); }
@@ -74,7 +74,7 @@ class Sequence {
   Phase phase();
 
   const Shared& shared_;
-  std::unique_ptr<Job> job_;
+  std::shared_ptr<Job> job_;
   const Plan& plan_;
   int window_;
   int slack_;

@@ -1,6 +1,7 @@
 #include "model/model.h"
 
 #include <algorithm>
+#include <atomic>
 #include <numeric>
 
 #include "model/forward.h"
@@ -9,9 +10,9 @@ namespace hysparse {
 namespace {
 
 // Of all that the operations' arguments depend on when every row is an output.
-uint64_t decode_key(const Step& step, int policy) {
-  uint64_t key = random_bits(policy, reinterpret_cast<uintptr_t>(step.tokens));
-  for (const int value : {step.output_rows, step.context_bound, step.result_stride})
+uint64_t decode_key(uint64_t owner, const Step& step, Phase phase) {
+  uint64_t key = random_bits(scramble(owner), reinterpret_cast<uintptr_t>(step.tokens));
+  for (const int value : {static_cast<int>(phase), step.output_rows, step.context_bound, step.result_stride})
     key = random_bits(key, value);
   for (const Span& span : step.host_spans) key = random_bits(key, span.rows);
   return key;
@@ -19,8 +20,13 @@ uint64_t decode_key(const Step& step, int policy) {
 
 }  // namespace
 
+uint64_t Model::new_step_owner() {
+  static std::atomic<uint64_t> owners = 0;
+  return ++owners;
+}
+
 void Model::follow(const Policy& policy, const std::string& trace_path) {
-  ++policies_;
+  step_owner_ = new_step_owner();
   skipping_.reset();
   if (policy.skips() || !trace_path.empty())
     skipping_.emplace(backend_, plan_, policy, workspace_, chunk_rows_, trace_path);
@@ -67,7 +73,7 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   };
   if (step.total_rows() <= (skipping ? 1 : kMostDecodeRows) * std::ssize(segments) &&
       step.output_rows == step.total_rows() && (!skipping || skipping->repeatable())) {
-    backend_.run_repeatable(decode_key(step, skipping ? policies_ : 0), forward);
+    backend_.run_repeatable(decode_key(step_owner_, step, phase), forward);
   } else {
     forward();
   }

@@ -35,6 +35,7 @@ class Model {
   std::vector<std::vector<ScoredToken>> run(std::span<const Segment> segments, const CacheStorage& storage);
 
  private:
+  static uint64_t new_step_owner();
   // Segments of one phase.
   std::vector<std::vector<ScoredToken>> run_together(std::span<const Segment> segments,
                                                      const CacheStorage& storage);
@@ -47,7 +48,9 @@ class Model {
   int chunk_rows_;
   int token_count_;
   std::optional<Skipping> skipping_;
-  int policies_ = 0;  // followed so far; a recorded step serves only one
+  // A recorded step serves one model under one policy. Addresses cannot tell them apart, since a model and
+  // its drafter can be given each other's.
+  uint64_t step_owner_ = new_step_owner();
 };
 
 }  // namespace hysparse

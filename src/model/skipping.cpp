@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <filesystem>
 
 #include "base/fail.h"
 
@@ -27,6 +28,11 @@ Skipping::Skipping(Backend& backend, const Plan& plan, Policy fitted, const Work
     }
   }
   if (trace_path.empty()) return;
+  constexpr std::string_view kOpening = R"({"step": )";
+  if (std::string line; std::filesystem::is_regular_file(trace_path) &&
+                        std::getline(std::ifstream(trace_path), line) && !line.starts_with(kOpening))
+    fail(ErrorKind::invalid_argument, trace_path,
+         " exists and is not a trace: name another file, or remove it");
   trace_.open(trace_path, std::ios::app);
   if (!trace_) fail(ErrorKind::invalid_argument, "cannot write the trace to ", trace_path);
 }

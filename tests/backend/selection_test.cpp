@@ -94,7 +94,7 @@ void expect_same_choice(const Choice& actual, const Choice& expected, const Sele
   const auto extra = scores_only_in(actual, expected);
   const auto missing = scores_only_in(expected, actual);
   ASSERT_EQ(extra.size(), missing.size());
-  EXPECT_LT(*missing.rbegin() - *extra.begin(), margin);
+  EXPECT_LT(*missing.rbegin() - *extra.begin(), margin + (plan.block > 1 ? kBlockTie : 0));
   EXPECT_NE(extra, missing) << "a tie went to the later block";
 }
 

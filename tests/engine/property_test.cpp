@@ -90,5 +90,23 @@ TEST_P(Properties, AnyHistoryGivesAColdRunsAnswer) {
   EXPECT_GT(reused_after_edits, 1000);
 }
 
+TEST_P(Properties, TiesBetweenBlocksOfARepeatedLineGoTheSameWayWarmAndCold) {
+  EngineOptions options = options_for(GetParam(), "tests/data/cases/hysparse2-blocks");
+  Engine warm(options);
+  options.reuse = Reuse::off;
+  options.chunk_size = 37;
+  Engine cold(options);
+  for (int seed = 0; seed < 8; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    const std::vector<Token> line = random_tokens(random, seed % 2 == 0 ? 47 : 32);
+    Request request{.max_tokens = 8, .ignore_eos = true, .top_logprobs = 3};
+    while (request.prompt.size() < 350) request.prompt.insert(request.prompt.end(), line.begin(), line.end());
+    warm.submit(request).wait();
+    request.prompt.insert(request.prompt.begin() + 50, {1, 2, 3});
+    expect_same(warm.submit(request).wait(), cold.submit(request).wait());
+  }
+}
+
 }  // namespace
 }  // namespace hysparse::test

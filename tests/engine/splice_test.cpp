@@ -4,9 +4,8 @@
 
 #include "cache/extents.h"
 #include "checkpoint/checkpoint.h"
-#include "engine/batch.h"
 #include "engine/harness.h"
-#include "engine/loaded_model.h"
+#include "engine/stepped.h"
 #include "plan/cost.h"
 
 namespace hysparse::test {
@@ -243,15 +242,13 @@ TEST_F(Splicing, LeavesExactReuseAlone) {
 // Stepped by hand, so that a request arrives at a known point of the repair.
 TEST_F(Splicing, ARequestInterruptsTheRepairAndKeepsItsProgress) {
   options.chunk_size = 64;
-  LoadedModel loaded(splicing(options, Repair::on), ModelPart::whole);
-  Batch batch(*loaded.backend, loaded.description.plan, std::move(loaded.weights), loaded.options, 0, {});
-  loaded.info.cache_capacity = batch.capacity();
+  Stepped engine(splicing(options, Repair::on));
+  Batch& batch = *engine.batch;
   const auto steps_for = [&](const std::vector<Token>& prompt) {
-    const auto channel = std::make_shared<Channel>(std::make_shared<Doorbell>(), kSmallVocabulary, nullptr);
-    batch.add(std::make_unique<Job>(greedy(prompt, 1), channel, loaded.info, kSmallVocabulary));
+    const auto channel = engine.add(greedy(prompt, 1));
     int steps = 0;
     while (batch.step()) ++steps;
-    return std::pair{steps, channel->next(std::nullopt).value().usage.spliced_tokens};
+    return std::pair{steps, engine.finish(channel).usage.spliced_tokens};
   };
   steps_for(history);
   const std::vector<Token> edited = without(history, 20, 10);

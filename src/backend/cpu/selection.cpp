@@ -30,6 +30,12 @@ int Selector::select(const Kernels& kernels, const SelectionTask& task, int32_t*
   score_blocks(kernels, task);
   const auto scored = static_cast<int>(scores_.size());
   std::fill_n(scores_.begin(), std::min(task.leading, scored), kAlways);
+  if (block > 1 && task.plan.tokens > 0) {
+    find_best(scores_.data(), scored, task.plan.tokens / block, best_);
+    const float last = scores_[*std::ranges::max_element(best_, RanksBefore{scores_.data()})];
+    std::ranges::replace_if(
+        scores_, [&](float score) { return std::fabs(score - last) <= kBlockTie; }, last);
+  }
   ranks_.resize(scored);
   std::transform(scores_.begin(), scores_.end(), ranks_.begin(), [](float score) { return rank_of(score); });
   const int32_t bar = drop_lowest(kernels, ranks_, std::max(0, scored - task.plan.tokens / block));
@@ -63,7 +69,7 @@ void Selector::list_promising(const SelectionTask& task, int candidates) {
     floor = scores_[best_.back()];
     // Attention may have summed its scores in another order.
     constexpr float kRoundingMargin = 1e-4F;
-    floor -= kRoundingMargin * (size + std::fabs(floor));
+    floor -= kBlockTie + kRoundingMargin * (size + std::fabs(floor));
   }
   positions_.clear();
   for (int tile = 0; tile <= whole; ++tile) {

@@ -1,4 +1,4 @@
-find_package(CUDAToolkit REQUIRED)
+find_package(CUDAToolkit 12.4 REQUIRED)
 
 option(HYSPARSE_CUDA_AMPERE "Also build the cuda back end for Ampere and Ada, which doubles its build time" ON)
 

@@ -16,7 +16,11 @@ void check(cudaError_t status);
 template <typename Function>
 Function driver_function(const char* name) {
   void* function = nullptr;
+#if CUDART_VERSION >= 12050
   check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault));
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault));
+#endif
   return reinterpret_cast<Function>(function);
 }
 

@@ -134,8 +134,18 @@ void select(const AttendSelect& op, const Group& group) {
     for (int j = 0; j < candidates; ++j) scores[j / block] = std::max(scores[j / block], weights[j]);
   }
   std::fill_n(scores.begin(), std::min(op.budget.leading, candidates), HUGE_VAL);
+  const size_t taken = std::min<size_t>(scores.size(), blocks_taken(op, group));
+  if (block > 1 && taken > 0) {
+    const double last = scores[ranking(scores)[taken - 1]];
+    std::ranges::replace_if(
+        scores,
+        [&](double score) {
+          return std::fabs(op.attend.squared ? score - last : std::log(score / last)) <= kBlockTie;
+        },
+        last);
+  }
   std::vector<int> best = ranking(scores);
-  best.resize(std::min<size_t>(best.size(), blocks_taken(op, group)));
+  best.resize(taken);
 
   const int64_t index = group.row * op.attend.cache.heads + group.kv_head;
   int32_t* slots = op.output.slots + index * op.output.capacity;

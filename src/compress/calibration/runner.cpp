@@ -86,7 +86,7 @@ std::vector<Update> Runner::run(Request request, std::span<const Token> prompt, 
   validate(request, loaded_.info, batch_.bytes_per_token());
   const int32_t token_count = loaded_.options.token_count;
   const auto channel = std::make_shared<Channel>(std::make_shared<Doorbell>(), token_count, nullptr);
-  batch_.add(std::make_unique<Job>(std::move(request), channel, loaded_.info, token_count));
+  batch_.add(std::make_shared<Job>(std::move(request), channel, loaded_.info, token_count));
   std::vector<Update> updates;
   while (updates.empty() || !updates.back().finish_reason) {
     batch_.step();

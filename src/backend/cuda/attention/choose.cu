@@ -34,14 +34,38 @@ __global__ void score_stretches_kernel(const Problem p, const Selecting s) {
   }
 }
 
+// As choose_best, but with kBlockTie if the scores are those of blocks of several tokens.
+__device__ void choose(const Selecting& s, int64_t unit, float* scores, int count, int wanted,
+                       int32_t* chosen) {
+  __shared__ float least[32];
+#pragma unroll 1
+  for (bool again = s.plan.block > 1;; again = false) {
+    choose_best(scores, count, wanted, chosen, s.sieve + unit * s.sieve_bound);
+    if (!again) return;
+    float last = INFINITY;
+    for (int i = threadIdx.x; i < wanted; i += kChoosingThreads) last = fminf(last, scores[chosen[i]]);
+    last = -max_over_lanes<32>(-last);
+    if (lane_id() == 0) least[threadIdx.x / 32] = last;
+    __syncthreads();
+    last = -max_over_lanes<32>(-least[lane_id()]);
+    bool changed = false;
+    for (int i = threadIdx.x; i < count; i += kChoosingThreads) {
+      if (scores[i] == last || !(fabsf(scores[i] - last) <= kBlockTie * kLog2e)) continue;
+      scores[i] = last;
+      changed = true;
+    }
+    if (!__syncthreads_or(changed)) return;
+  }
+}
+
 __global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(const Problem p,
                                                                             const Selecting s) {
   await_inputs();
   const int64_t unit = blockIdx.x;
   const Candidates candidates(p, s, unit);
   if (candidates.best_stretches == nullptr || candidates.blocks == 0) return;
-  choose_best(s.stretch_scores + unit * p.strips, candidates.whole_stretches, candidates.blocks,
-              s.best_stretches + unit * s.blocks, s.sieve + unit * s.sieve_bound);
+  choose(s, unit, s.stretch_scores + unit * p.strips, candidates.whole_stretches, candidates.blocks,
+         s.best_stretches + unit * s.blocks);
 }
 
 __device__ void score_blocks(const float* token_scores, int tokens, int block, float* block_scores) {
@@ -75,7 +99,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
       score_blocks(scores, candidates.scored, block, s.block_scores + unit * s.block_bound);
       scores = s.block_scores + unit * s.block_bound;
     }
-    choose_best(scores, blocks, wanted, best, s.sieve + unit * s.sieve_bound);
+    choose(s, unit, scores, blocks, wanted, best);
     taken = (wanted - 1) * block + min(block, candidates.scored - best[wanted - 1] * block);
   }
   const int count = taken + candidates.position + 1 - candidates.count;

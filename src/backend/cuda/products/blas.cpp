@@ -45,12 +45,14 @@ void Blas::multiply(Context& context, const Operand& input, const Operand& weigh
   cublasLtMatmulDescOpaque_t product{};
   check_blas(cublasLtMatmulDescInit(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
   set(product, CUBLASLT_MATMUL_DESC_TRANSA, weight.transposed ? CUBLAS_OP_N : CUBLAS_OP_T);
+#if CUBLAS_VERSION >= 120900
   if (weight.scales != nullptr) {
     set(product, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
     set(product, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
     set(product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, weight.scales);
     set(product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, input.scales);
   }
+#endif
   auto weight_layout = layout_of(weight.values);
   auto input_layout = layout_of(input.values);
   auto output_layout = layout_of(output);

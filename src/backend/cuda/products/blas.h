@@ -9,6 +9,9 @@ namespace hysparse::cuda {
 // Large plain products, by cuBLASLt.
 class Blas {
  public:
+  // Whether operands may have scales, which FP8 ones need.
+  static constexpr bool kScalesRows = CUBLAS_VERSION >= 120900;
+
   Blas() = default;
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;

@@ -53,8 +53,9 @@ bool Products::suits_blas(const Multiplication& product) const {
 
 void Products::multiply_by_blas(const Multiplication& product) {
   const WeightView& weight = product.weight;
-  const bool fp8 = quantize_activations_ && context_.hopper && weight.type == DType::fp8 &&
-                   weight.scales != nullptr && product.output.type == DType::bf16;
+  const bool fp8 = Blas::kScalesRows && quantize_activations_ && context_.hopper &&
+                   weight.type == DType::fp8 && weight.scales != nullptr &&
+                   product.output.type == DType::bf16;
   Blas::Operand input{product.input.slice(0, product.output.rows)};
   const int quantized_rows = fp8 ? input.values.rows : 0;
   Layout layout;
