@@ -33,10 +33,12 @@ def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False
     """
     path = _local(options.model_name)
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", options.model_name):
+        if options.revision:
+            raise Error(f"--revision is for a Hub id, and {options.model_name} is none")
         return path
     from hysparse import hub  # slow to import
 
-    return hub.fetch_model(options, to_run=to_run) if weights else hub.fetch_config(options.model_name)
+    return hub.fetch_model(options, to_run=to_run) if weights else hub.fetch_config(options)
 
 
 def locate_tokenizer(model: str) -> Path:
@@ -45,7 +47,7 @@ def locate_tokenizer(model: str) -> Path:
         return path
     from hysparse import hub
 
-    return hub.fetch_settings(model)
+    return hub.fetch_settings(EngineOptions(model=model))
 
 
 def state_limits(folder: Path) -> None:

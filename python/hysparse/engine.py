@@ -1,9 +1,11 @@
 """A loaded model that takes text, chat messages or token ids."""
 
 import dataclasses
+import logging
 import os
 from array import array
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 from hysparse import _native
@@ -40,8 +42,10 @@ class Engine:
         # SmolLM3's template reasons unless told not to, which on a CPU takes minutes before a plain answer.
         self._think = False if read_settings(self.folder / "config.json").get("model_type") == "smollm3" else None
         self.eos_tokens = set(self.info.eos_tokens)
-        if self._tokenizer and self._tokenizer.eos_id is not None:
-            self.eos_tokens.add(self._tokenizer.eos_id)
+        if self._tokenizer:
+            self.eos_tokens.update({self._tokenizer.eos_id, self._tokenizer.end_of_turn()} - {None})  # type: ignore[arg-type]
+        if self.info.why_not_cuda and any(Path("/dev").glob("nvidia*")):
+            logging.getLogger(__name__).warning("This machine's GPU is not used: %s", self.info.why_not_cuda)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -81,7 +85,7 @@ class Engine:
         request = _native.Request(ids)
         assign(
             request,
-            max_tokens=self.info.max_context if max_tokens is None else max_tokens,
+            max_tokens=self.info.max_context if max_tokens in (None, -1) else max_tokens,
             stop_tokens=list(stop_ids),
             ignore_eos=ignore_eos,
             top_logprobs=top_logprobs,

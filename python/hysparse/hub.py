@@ -1,16 +1,15 @@
 """Downloading models from the Hugging Face Hub."""
 
-import contextlib
 import dataclasses
 import json
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 from tqdm import tqdm
 
 from hysparse import _native
@@ -23,26 +22,25 @@ _INDEX = "model.safetensors.index.json"
 WEIGHT_FILES = ["model*.safetensors", "engram_table.safetensors", _INDEX]
 
 
-def fetch_config(hub_id: str) -> Path:
+def fetch_config(options: EngineOptions) -> Path:
     """The model's folder in the Hub's cache, which then holds at least config.json."""
-    return _fetch(hub_id, ["config.json"])
+    return _fetch(options, ["config.json"])
 
 
-def fetch_settings(hub_id: str) -> Path:
-    return _fetch(hub_id, SETTINGS_FILES)
+def fetch_settings(options: EngineOptions) -> Path:
+    return _fetch(options, SETTINGS_FILES)
 
 
 def fetch_model(options: EngineOptions, *, to_run: bool) -> Path:
     """Refuses, before gigabytes are fetched, a model that is not supported or would not fit."""
     hub_id, patterns = options.model_name, SETTINGS_FILES + WEIGHT_FILES
-    folder = fetch_config(hub_id)
+    folder = fetch_config(options)
     _weight_bytes(options, folder)
     if options.random_weights:
-        return fetch_settings(hub_id)
+        return fetch_settings(options)
     if _has_weights(folder):
-        return _fetch(hub_id, patterns)
-    with _explained(hub_id):
-        files = huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns, dry_run=True, tqdm_class=_bar())
+        return _fetch(options, patterns)
+    files = _snapshot(options, patterns, _bar(), dry_run=True)
     if to_run:
         _check_memory(options, folder, sum(file.file_size for file in files))
     size, free = sum(file.file_size for file in files if file.will_download), shutil.disk_usage(folder).free
@@ -54,7 +52,7 @@ def fetch_model(options: EngineOptions, *, to_run: bool) -> Path:
         )
     if size:
         print(f"Downloading {hub_id}, {scaled(size, 'B')}, to {folder.parents[2]}", file=sys.stderr, flush=True)
-    return _fetch(hub_id, patterns, _Progress(size) if size else None)
+    return _fetch(options, patterns, _Progress(size) if size else None)
 
 
 class _Progress:
@@ -89,17 +87,28 @@ def _bar(progress: _Progress | None = None) -> Any:
     return Bar
 
 
-def _fetch(hub_id: str, patterns: list[str], progress: _Progress | None = None) -> Path:
-    with _explained(hub_id):
-        return Path(huggingface_hub.snapshot_download(hub_id, allow_patterns=patterns, tqdm_class=_bar(progress)))
+def _fetch(options: EngineOptions, patterns: list[str], progress: _Progress | None = None) -> Path:
+    return Path(_snapshot(options, patterns, _bar(progress)))
 
 
-@contextlib.contextmanager
-def _explained(hub_id: str) -> Iterator[None]:
+def _snapshot(options: EngineOptions, patterns: list[str], bar: Any, dry_run: Any = False) -> Any:
+    hub_id = options.model_name
     try:
-        yield
+        return huggingface_hub.snapshot_download(
+            hub_id, revision=options.revision, allow_patterns=patterns, tqdm_class=bar, dry_run=dry_run
+        )
     except Exception as error:  # its HTTP client's errors share no base with its own
         reason = str(error).strip().partition("\n")[0]
+        if any(isinstance(each, GatedRepoError) for each in (error, error.__cause__)):
+            raise Error(
+                f"{hub_id} is gated: accept its terms at https://huggingface.co/{hub_id}, and then log in with "
+                "`hf auth login`, or set HF_TOKEN",
+                "checkpoint",
+            ) from error
+        if isinstance(error, RevisionNotFoundError):
+            raise Error(f"{hub_id} has no revision {options.revision}", "checkpoint") from error
+        if isinstance(error, RepositoryNotFoundError):
+            reason += " If it is private, log in with `hf auth login`, or set HF_TOKEN."
         if hub_id != DEFAULT_MODEL:
             raise Error(f"{hub_id} is not a folder, and the Hub did not provide it: {reason}", "checkpoint") from error
         raise Error(

@@ -41,6 +41,7 @@ class EngineOptions:
         f"and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
         "DIR_OR_HUB_ID",
     )
+    revision: str | None = setting(None, "Of a Hub id: a branch, a tag or a commit.", "NAME")
     device: Literal["auto", "cpu", "cuda", "reference"] = setting("auto", "Where the model runs.")
     dtype: Literal["auto", "f32", "bf16"] = setting("auto", "Activations and cache; auto is bf16 on CUDA, else f32.")
     kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
@@ -81,6 +82,7 @@ class EngineOptions:
 
     def to_native(self, model: Path, token_count: int = 0) -> _native.EngineOptions:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
+        del values["revision"]
         options = _native.EngineOptions()
         assign(
             options.quantize,
@@ -100,13 +102,13 @@ class Sampling:
     """How tokens are chosen. None follows the model's generation_config.json; without one, choice is greedy."""
 
     temperature: float | None = setting(None, "0 is greedy.")
-    top_k: int | None = setting(None, "Sample from this many tokens; 0 for all.")
+    top_k: int | None = setting(None, "Sample from this many tokens; 0 or -1 for all.")
     top_p: float | None = setting(None, "Sample from the likeliest tokens that add up to this.")
     min_p: float | None = setting(None, "Drop tokens below this share of the best one's probability.")
     repetition_penalty: float | None = setting(None, "Divides the logits of tokens already seen.")
     presence_penalty: float | None = setting(None, "Subtracted from tokens already written.")
     frequency_penalty: float | None = setting(None, "Subtracted for each time that a token was written.")
-    seed: int | None = setting(None, "Makes sampling repeatable.")
+    seed: int | None = setting(None, "Makes sampling repeatable; -1 for a fresh one.")
     logit_bias: Mapping[int, float] | None = None
 
     @classmethod
@@ -118,4 +120,5 @@ class Sampling:
 
     def apply_to(self, sampling: _native.Sampling) -> None:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
-        assign(sampling, **values | {"seed": self.seed and self.seed % 2**64})
+        seed = None if self.seed in (None, -1) else self.seed and self.seed % 2**64
+        assign(sampling, **values | {"seed": seed, "top_k": 0 if self.top_k == -1 else self.top_k})

@@ -1,6 +1,6 @@
 """A request under way."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hysparse import _native
@@ -51,6 +51,8 @@ class Stream:
         self._token_count = 0
         self._cut = False  # later tokens are dropped
         self.finished = False
+        # Sees the text token by token, and ends the request at the one for which it returns true.
+        self.until: Callable[[str], bool] = lambda text: False
 
     def poll(self, timeout: float) -> Output | None:
         """The next output, or None if there is none within `timeout` seconds. Releases the GIL."""
@@ -66,7 +68,9 @@ class Stream:
         if update.finish_reason is not None:
             self.finished = True
             if self._decoder and self._stops.found is None:
-                output.text += self._stops.add(self._decoder.rest()) + self._stops.held
+                rest = self._stops.add(self._decoder.rest()) + self._stops.held
+                self.until(rest)
+                output.text += rest
             output.stop_string = self._stops.found
             output.finish_reason = "stop" if self._cut else update.finish_reason.name
         return output
@@ -118,6 +122,6 @@ class Stream:
         if self._decoder is None or token in self._stop_tokens:
             return ""
         text = self._stops.add(self._decoder.add(token))
-        if self._stops.found:
+        if self.until(text) or self._stops.found:
             self.finish()
         return text

@@ -124,7 +124,7 @@ def test_bad_input_is_refused_and_keeps_the_old_policy(command, data, tmp_path):
         (("--data", tmp_path / "bad.jsonl"), "line 2"),
         (("--data", data, "--max-loss", 2), "--max-loss"),
     ]:
-        assert words in command.refusal("calibrate", "-o", policy, *arguments)
+        assert words in command.refusal("calibrate", "-o", policy, "--force", *arguments)
     assert policy.read_text() == "# mine"
 
 

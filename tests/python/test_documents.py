@@ -60,3 +60,33 @@ def test_replies_keep_the_context_they_were_written_in(model_copy, content, expe
     replies = next(read_documents(model_copy / "a.jsonl")).replies(tokenizer)
     decode = tokenizer.decode
     assert [(decode(ids), [decode(ids[i] for i in turn) for turn in turns]) for ids, turns in replies] == expected
+
+
+RECORDS = [{"text": "é"}, {"messages": [{"role": "user", "content": "b"}]}]
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "text", [json.dumps(RECORDS), json.dumps(RECORDS, indent=2), "\n".join(map(json.dumps, RECORDS))], ids=len
+)
+def test_an_array_or_lines_under_either_name(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    first, second = read_documents(tmp_path / name)
+    assert (first.text, second.messages) == ("é", RECORDS[1]["messages"])
+
+
+def test_a_bad_item_of_an_array_is_placed(tmp_path):
+    (tmp_path / "a.json").write_text('[\n{"text": "a"},\n{"text": 1}\n]')
+    with pytest.raises(Error, match=r"a\.json, line 3: needs"):
+        list(read_documents(tmp_path / "a.json"))
+
+
+def test_bytes_that_are_not_utf8_are_refused_with_their_place(tmp_path):
+    path = tmp_path / "a.txt"
+    path.write_bytes("one\n\ufffd caf".encode() + b"\xe9")
+    with pytest.raises(Error, match=r"a\.txt, line 2, column 6: this is not UTF-8.*--encoding"):
+        list(read_documents(path))
+    texts = [next(read_documents(path, encoding)).text for encoding in ("cp1252", "replace")]
+    assert texts == ["one\nï¿½ café", "one\n\ufffd caf\ufffd"]
+    with pytest.raises(Error, match="not an encoding"):
+        list(read_documents(path, "klingon"))

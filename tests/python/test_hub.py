@@ -21,6 +21,10 @@ class Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         files = {file.name: file.read_bytes() for file in self.server.folder.iterdir()}
         name = path.rpartition("/")[2]
+        if "/owner/gated" in path or "/v9" in path:
+            code = "GatedRepo" if "gated" in path else "RevisionNotFound"
+            return self.answer(b"", 401 if "gated" in path else 404, {"X-Error-Code": code})
+        self.server.paths.append(path)
         if not any(f"/{model}/" in f"{path}/" for model in ("owner/model", DEFAULT_MODEL)):
             return self.answer(b"", 404)
         if "/resolve/" in path:
@@ -35,8 +39,10 @@ class Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def answer(self, body, status=200):
+    def answer(self, body, status=200, headers=None):
         self.send_response(status)
+        for name, value in (headers or {}).items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body).hexdigest())
@@ -51,7 +57,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(model_copy, tmp_path):
     """Publishes `model_copy` as owner/model, and as the default model."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder, server.sent = model_copy, set()
+        server.folder, server.sent, server.paths = model_copy, set(), []
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
         variables |= {"HF_HUB_CACHE": str(tmp_path / "home/hub"), "HF_HUB_ETAG_TIMEOUT": "10"}
 
@@ -72,7 +78,7 @@ def test_the_default_model_is_announced_once_and_then_needs_no_network(hub):
         (hub.folder / name).write_text("unwanted")
     first = hub.run()
     assert first.stdout == "The key for a is 7.\n", first.stderr
-    assert first.stderr.startswith(f"Downloading {DEFAULT_MODEL}, 8.8") and "100%" in first.stderr
+    assert first.stderr.startswith(f"Downloading {DEFAULT_MODEL}, 8.76 MB") and "100%" in first.stderr
     assert hub.sent == needed
     online = hub.run()
     hub.shutdown()
@@ -103,3 +109,13 @@ def test_an_unsupported_family_is_refused_before_its_weights_come(hub):
 def test_an_unknown_id_is_named(hub):
     done = hub.run("--model", "owner/typo")
     assert done.returncode == 1 and "owner/typo is not a folder" in done.stderr and "404" in done.stderr
+
+
+def test_a_gated_model_says_to_log_in(hub):
+    assert "hf auth login" in hub.run("--model", "owner/gated").stderr
+
+
+def test_a_revision_can_be_pinned(hub):
+    assert hub.run("--model", "owner/model", "--revision", "v1").returncode == 0
+    assert any(path.endswith("/v1") for path in hub.paths) and not any("/main" in path for path in hub.paths)
+    assert "has no revision v9" in hub.run("--model", "owner/model", "--revision", "v9").stderr

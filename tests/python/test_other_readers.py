@@ -1,16 +1,14 @@
-"""Transformers reads what `hysparse quantize` writes. Runs only where torch and compressed-tensors are installed."""
+"""Transformers reads what `hysparse quantize` writes."""
 
 import json
 
 import pytest
+import torch
+import transformers
 
 import hysparse
 from hysparse import _native
 from hysparse.options import EngineOptions
-
-torch = pytest.importorskip("torch")
-pytest.importorskip("compressed_tensors")
-transformers = pytest.importorskip("transformers")
 
 PROMPT = list(range(40))
 

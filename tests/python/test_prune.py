@@ -3,6 +3,8 @@
 import json
 
 import pytest
+import torch
+import transformers
 
 import hysparse
 from hysparse import _native
@@ -27,14 +29,10 @@ def logprobs(folder, **options):
 
 
 def in_transformers(folder):
-    torch = pytest.importorskip("torch")
-    transformers = pytest.importorskip("transformers")
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 
 def logprobs_of(model):
-    import torch
-
     with torch.no_grad():
         rows = model(input_ids=torch.tensor([SAMPLE])).logits[0].log_softmax(-1)
     return [rows[row, token].item() for row, token in enumerate(SAMPLE[1:])]
@@ -76,7 +74,6 @@ def test_it_prunes_what_wanda_does(checkout, tmp_path, pattern):
 
 @pytest.mark.parametrize("pattern", ["two_of_four", "block", "channel"])
 def test_transformers_reads_the_dense_form_in_int4(checkout, tmp_path, pattern):
-    pytest.importorskip("compressed_tensors")
     source = checkout / "tests/data/families/qwen3"
     theirs = logprobs_of(in_transformers(prune(source, tmp_path / "dense", pattern, int4=True, dense=True)))
     ours = logprobs(prune(source, tmp_path / "compact", pattern, int4=True), device="cpu")

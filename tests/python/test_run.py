@@ -31,10 +31,11 @@ def test_it_runs_under_a_limit_on_addresses(command):
     assert done.stdout == FACT + "\n", done.stderr
 
 
-def test_an_empty_or_compressed_file_gets_a_warning(command, tmp_path):
-    (tmp_path / "log.gz").write_bytes(gzip.compress(NOTES.encode()))
-    done = command("run", "--file", tmp_path / "log.gz", "--file", "-", "--max-tokens", 1, QUESTION)
-    assert done.returncode == 0 and "log.gz has NUL bytes" in done.stderr and "- is empty" in done.stderr
+def test_an_empty_or_binary_file_gets_a_warning_and_a_compressed_one_is_refused(command, tmp_path):
+    (tmp_path / "log.tar").write_bytes(NOTES.encode() + bytes(100))
+    done = command("run", "--file", tmp_path / "log.tar", "--file", "-", "--max-tokens", 1, QUESTION)
+    assert done.returncode == 0 and "log.tar has NUL bytes" in done.stderr and "- is empty" in done.stderr
+    assert "compressed" in command.refusal("run", "--file", "-", QUESTION, stdin=gzip.compress(NOTES.encode()))
 
 
 def test_json_has_the_documented_fields(command):

@@ -90,6 +90,9 @@ def test_chats_have_the_ids_of_transformers(pair, seed):
     ours, theirs = pair
     rng = random.Random(seed)
     messages = [{"role": rng.choice(["user", "assistant"]), "content": awkward_text(rng, 3)} for _ in range(4)]
+    for message in messages:
+        if message["role"] == "user":  # there it stays text, unlike in Transformers
+            message["content"] = message["content"].replace("<think>", "")
     tools = [{"type": "function", "function": {"name": "météo", "description": "<b>天気</b> & 'more'"}}]
     variables = {"tools": rng.choice([None, tools]), "enable_thinking": seed % 2, "add_generation_prompt": seed % 3}
     expected = theirs.apply_chat_template(messages, return_dict=False, **variables)

@@ -13,6 +13,7 @@ from hysparse.bench.mixed import time_arrival
 from hysparse.bench.report import Report
 from hysparse.bench.reuse import replay_trace, time_edits
 from hysparse.cli.options import parse_tokens
+from hysparse.cli.outputs import Force, seal
 from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, print_table
 from hysparse.error import Error
 from hysparse.options import EngineOptions
@@ -39,6 +40,7 @@ def bench(
     modes: Annotated[str, typer.Option(help="trace: the kinds of reuse to compare.")] = "off,prefix,full",
     as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
     plot: Annotated[Path | None, typer.Option(help="lengths: draw the results in this PNG or SVG file.")] = None,
+    force: Force = False,
 ) -> None:
     """Time the engine on random token ids. A preset or a bare config.json gets random weights."""
     contexts = sorted({parse_tokens(each) for each in context.split(",")})
@@ -46,7 +48,7 @@ def bench(
     if plot and workload != "lengths":
         raise Error("only the lengths workload has a plot")
     if plot:
-        check_plot(plot)
+        check_plot(plot, [], force)
     options = options.or_bundled()
     if options.model_name in _native.preset_names() or Path(options.model_name).is_file():
         options = dataclasses.replace(options, random_weights=True)
@@ -67,6 +69,7 @@ def bench(
         from hysparse.bench.plot import draw
 
         draw([report], plot)
+        seal(plot)
 
 
 def _print(report: Report) -> None:

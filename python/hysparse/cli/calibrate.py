@@ -9,7 +9,8 @@ from hysparse import _native
 from hysparse.calibration import report
 from hysparse.calibration.passages import SETS, choose_passages
 from hysparse.checkpoint import locate, state_limits
-from hysparse.cli.options import only, parse_tokens
+from hysparse.cli.options import Encoding, only, parse_tokens
+from hysparse.cli.outputs import Force, check_output, seal
 from hysparse.cli.terminal import check_plot, note
 from hysparse.error import Error
 from hysparse.options import EngineOptions
@@ -34,22 +35,27 @@ def calibrate(
     reply_tokens: Annotated[int, typer.Option(min=0, max=1 << 20, help="The length of a typical reply.")] = 128,
     start: Annotated[Path | None, typer.Option("--from", metavar="FILE", help="A policy to start from.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the curves, as .png or .svg.")] = None,
+    encoding: Encoding = None,
+    force: Force = False,
 ) -> None:
     """Write the policy that skips most work on this device within a budget of quality."""
-    if plot:
-        check_plot(plot)
-    if output.is_dir():
-        raise Error(f"{output} is a folder; name the policy's file")
     if start:
         named = _native.calibration_data(str(start))
         data = data or [Path(each) for each in [named.dataset] if each]
         samples = samples or (named.sample_count and max(SETS, named.sample_count))
     if not data:
         raise Error("--data is needed, unless --from names a policy with a calibration.dataset")
+    report_path, predictor = output.with_suffix(".report.md"), output.with_suffix(".predictor.safetensors")
+    for each in (output, report_path):
+        check_output(each, [*data, start], force)
+    if not output.exists():  # else it is that policy's
+        check_output(predictor, data, force)
+    if plot:
+        check_plot(plot, data, force)
     options = options.or_bundled()
     folder = locate(options)
     tokenizer = Tokenizer(folder)
-    sets = choose_passages(list(read_documents(data)), tokenizer, samples or _SAMPLES, context)
+    sets = choose_passages(list(read_documents(data, encoding)), tokenizer, samples or _SAMPLES, context)
     lengths = [len(passage.tokens) for passages in sets for passage in passages]
     long = sum(length >= context // 2 for length in lengths)
     if long < _LONG_SHARE * len(lengths):
@@ -70,10 +76,11 @@ def calibrate(
     note(f"{method}\nFitting")
     trials = _native.calibrate(options.to_native(folder, tokenizer.size), wanted, _show)
 
-    report_path = output.with_suffix(".report.md")
     report_path.write_text(report.markdown(trials, max_loss, method), encoding="utf-8")
     if plot:
         report.draw(trials, max_loss, plot)
+    for written in filter(None, (output, report_path, plot)):
+        seal(written)
     print(report.verdict(trials, max_loss))
     note(f"Wrote {output} and {report_path}")
 

@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from hysparse.cli.terminal import killed_by_ctrl_c, note, read_text
+from hysparse.cli.terminal import killed_by_ctrl_c, note
 from hysparse.engine import Engine
 from hysparse.error import Error
 from hysparse.options import EngineOptions
+from hysparse.text.files import read_text
 from hysparse.text.tokenizer import Tokenizer
 from hysparse.units import scaled
 
@@ -33,7 +34,9 @@ def report_cost(options: EngineOptions, source: Path, output: Path, ids: Sequenc
     report: dict[str, Any] = {"output": str(output), "weight_bytes": sizes, "perplexity": None}
     if ids:
         with killed_by_ctrl_c():
-            before, after = (_perplexity(dataclasses.replace(options, model=str(f)), ids) for f in folders.values())
+            before, after = (
+                _perplexity(dataclasses.replace(options, model=str(f), revision=None), ids) for f in folders.values()
+            )
         report["perplexity"] = {"before": before, "after": after, "tokens": len(ids)}
         if not as_json:
             print(
@@ -43,7 +46,7 @@ def report_cost(options: EngineOptions, source: Path, output: Path, ids: Sequenc
         print(json.dumps(report))
 
 
-def held_out_ids(folder: Path, path: Path | None, count: int) -> Sequence[int]:
+def held_out_ids(folder: Path, path: Path | None, count: int, encoding: str | None) -> Sequence[int]:
     if count == 0:
         return []
     if path is None and not (folder / "tokenizer.json").is_file():
@@ -51,7 +54,7 @@ def held_out_ids(folder: Path, path: Path | None, count: int) -> Sequence[int]:
         return []
     from pydoc_data.topics import topics
 
-    ids = Tokenizer(folder).encode("\n".join(topics.values()) if path is None else read_text(path))[:count]
+    ids = Tokenizer(folder).encode("\n".join(topics.values()) if path is None else read_text(path, encoding))[:count]
     if len(ids) < 2:
         raise Error("perplexity needs a text of at least two tokens")
     return ids

@@ -10,7 +10,8 @@ from typing import Annotated
 import typer
 
 from hysparse.checkpoint import locate_tokenizer
-from hysparse.cli.options import Think, parse_tokens
+from hysparse.cli.options import Encoding, Think, parse_tokens
+from hysparse.cli.outputs import Force, check_not_input, seal
 from hysparse.cli.terminal import check_plot, killed_by_ctrl_c, note, print_table, progress_bar
 from hysparse.engine import Engine
 from hysparse.error import Error
@@ -35,6 +36,7 @@ def eval(
         list[Path] | None,
         typer.Option(metavar="PATH", help="Texts, conversations, a benchmark's file, or filler. Repeatable."),
     ] = None,
+    encoding: Encoding = None,
     samples: Annotated[
         int | None,
         typer.Option(min=1, help="For each task and length; by default 50 (edits: 200), or all the data."),
@@ -66,12 +68,14 @@ def eval(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one object.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Draw scores by depth and length in this PNG or SVG file.")] = None,
+    force: Force = False,
 ) -> None:
     """Measure perplexity and long-context retrieval, through the engine or at a URL."""
     tasks = select_tasks(name for each in task for name in each.split(","))
     settings = Settings(
         lengths=sorted({parse_tokens(each) for each in lengths.split(",")}) if lengths is not None else [],
         data=data or [],
+        encoding=encoding,
         samples=samples,
         seed=seed,
         max_tokens=max_tokens,
@@ -93,8 +97,10 @@ def eval(
     if "longppl" in tasks and evaluator is None:
         raise Error("longppl needs --evaluator, a model that is good at long contexts, to pick the key tokens")
     if plot:
-        check_plot(plot)
-    check_data(tasks, settings.data)
+        check_plot(plot, settings.data, force)
+    for appended in (journal, options.trace):
+        check_not_input(appended, settings.data)
+    check_data(tasks, settings.data, encoding)
     record = Journal(journal) if journal else None
 
     with killed_by_ctrl_c(), contextlib.ExitStack() as stack:
@@ -186,3 +192,4 @@ def _plot(title: str, rows: list[Row], path: Path) -> None:
     if not placed:
         raise Error(f"{path} was not drawn: none of these tasks has its answer at one depth")
     draw(title, placed, path)
+    seal(path)

@@ -13,6 +13,10 @@ from hysparse.options import EngineOptions, Sampling
 
 _PANELS = {EngineOptions: "Engine", Sampling: "Sampling"}
 
+Encoding = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Of input files, such as cp1252; by default UTF-8. `replace` accepts bad bytes."),
+]
 Think = Annotated[
     bool | None,
     typer.Option("--think/--no-think", help="Reason before answering. The default model does only if asked."),
@@ -40,8 +44,8 @@ _PARSERS = {"SIZE": parse_size, "TOKENS": parse_tokens}
 
 
 def only(*names: str) -> frozenset[str]:
-    """`Annotated[EngineOptions, only("dtype")]` offers just those fields."""
-    return frozenset(names)
+    """`Annotated[EngineOptions, only("dtype")]` offers just those fields, and the model's revision."""
+    return frozenset([*names, "revision"])
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,8 @@ import typer
 from hysparse import _native
 from hysparse.checkpoint import locate
 from hysparse.cli.compression import AsJson, HeldOutText, HeldOutTokens, Output, held_out_ids, report_cost
-from hysparse.cli.options import only
+from hysparse.cli.options import Encoding, only
+from hysparse.cli.outputs import tidy_when_stopped
 from hysparse.cli.terminal import progress_bar
 from hysparse.options import EngineOptions, WeightFormat
 
@@ -21,13 +22,14 @@ def quantize(
     experts: Annotated[WeightFormat | None, typer.Option(help="Another format for routed experts.")] = None,
     text: HeldOutText = None,
     text_tokens: HeldOutTokens = 4096,
+    encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint with quantised weights, in the compressed-tensors layout."""
     options = dataclasses.replace(options, model=model)
     source = locate(options)
-    ids = held_out_ids(source, text, text_tokens)
+    ids = held_out_ids(source, text, text_tokens, encoding)
     formats = dataclasses.replace(options, quantize=to, quantize_experts=experts).to_native(source).quantize
-    with progress_bar("Quantising") as advance:
+    with tidy_when_stopped(), progress_bar("Quantising") as advance:
         _native.quantize_checkpoint(str(source), str(output), formats, advance)
     report_cost(options, source, output, ids, as_json)

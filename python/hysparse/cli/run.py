@@ -10,12 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
-from hysparse.cli.options import Think
-from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar, read_text
+from hysparse.cli.options import Encoding, Think
+from hysparse.cli.outputs import check_not_input
+from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar
 from hysparse.engine import Engine, Prompt
 from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling
 from hysparse.stream import Output, Stream
+from hysparse.text.files import read_text
+from hysparse.text.special import well_formed
 from hysparse.units import scaled
 
 Conversation = list[dict[str, str]]
@@ -28,12 +31,14 @@ def run(
     file: Annotated[
         list[Path] | None, typer.Option(metavar="PATH", help="Text to read first; - is standard input. Repeatable.")
     ] = None,
+    encoding: Encoding = None,
     tokens: Annotated[Path | None, typer.Option(metavar="IDS.json", help="A JSON array of ids, not text.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     think: Think = None,
     max_tokens: Annotated[
-        int | None, typer.Option(min=0, help="The longest reply; by default 1024, or with --think the whole context.")
+        int | None,
+        typer.Option(min=-1, help="The longest reply, or -1 for no limit; by default 1024, with --think -1."),
     ] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End the reply before this text. Repeatable.")
@@ -47,7 +52,10 @@ def run(
     as_json: Annotated[bool, typer.Option("--json", help="Print one object. Log-probabilities imply it.")] = False,
 ) -> None:
     """Answer a question about some files. With no input on a terminal, chat."""
-    given = _read_input(question, file or [], tokens)
+    check_not_input(options.trace, [*(file or [Path("-")]), tokens, options.policy])
+    if any(text and well_formed(text) != text for text in (question, system)):
+        raise Error("the question or --system is not UTF-8: check the terminal's encoding")
+    given = _read_input(question, file or [], tokens, encoding)
     as_json = as_json or prompt_logprobs or logprobs > 0
     if given is None and (as_json or raw):
         raise Error("a chat has no JSON or raw form: give a question, --file or --tokens")
@@ -78,7 +86,9 @@ def run(
         note(f"{_summary(output)}, on {engine.info.device_name}")
 
 
-def _read_input(question: str | None, files: list[Path], tokens: Path | None) -> str | list[int] | None:
+def _read_input(
+    question: str | None, files: list[Path], tokens: Path | None, encoding: str | None
+) -> str | list[int] | None:
     if tokens is not None:
         if question is not None or files:
             raise Error("--tokens is the whole prompt: give no question or --file with it")
@@ -87,7 +97,7 @@ def _read_input(question: str | None, files: list[Path], tokens: Path | None) ->
         if sys.stdin.isatty():
             return None
         files = [Path("-")]
-    texts = [read_text(path) for path in files]
+    texts = [read_text(path, encoding) for path in files]
     message = "\n".join(texts + ([] if question is None else [question]))
     if not message:
         raise Error("there is nothing to read: give a question, --file or --tokens")
@@ -108,24 +118,14 @@ def _read_ids(path: Path) -> list[int]:
 
 
 def _prompt(engine: Engine, text: str, history: Conversation, raw: bool) -> Prompt:
-    _refuse_if_far_too_long(engine, text)
+    limit = engine.info.max_context
+    if estimate := engine.tokenizer.far_more_than(limit, [text]):
+        raise Error(f"the prompt is too long: about {estimate} tokens > {limit} maximum", "context_length")
     if history and raw:
         raise Error("--system needs the chat template, which --raw leaves out")
     if raw or (not history and engine.tokenizer.chat_template() is None):
         return text
     return [*history, {"role": "user", "content": text}]
-
-
-def _refuse_if_far_too_long(engine: Engine, text: str) -> None:
-    """Counting every token of a gigabyte would take minutes."""
-    limit, piece, count = engine.info.max_context, 1 << 18, 0
-    if len(text) <= max(4 * limit, piece):
-        return
-    for start in range(0, len(text), piece):
-        count += len(engine.tokenizer.encode(text[start : start + piece]))
-        if count > 1.1 * limit:  # the margin covers the cuts between pieces
-            message = f"the prompt is too long: its {len(text)} characters exceed the context of {limit} tokens"
-            raise Error(message, "context_length")
 
 
 def _follow(stream: Stream, echo: bool) -> Output:

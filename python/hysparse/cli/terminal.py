@@ -7,21 +7,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from hysparse.cli.outputs import check_output
 from hysparse.error import Error
-from hysparse.text.documents import decoded
 
 
-def read_text(path: Path) -> str:
-    """A file's text; - is standard input."""
-    with decoded(open(0, "rb", closefd=False) if str(path) == "-" else path.open("rb")) as stream:
-        return stream.read()
-
-
-def check_plot(path: Path) -> None:
+def check_plot(path: Path, inputs: Iterable[Path], force: bool) -> None:
     if path.suffix not in (".png", ".svg") or not path.parent.is_dir():
         raise Error(f"cannot write {path}: a plot is a .png or .svg file in a folder that exists")
     if importlib.util.find_spec("matplotlib") is None:
         raise Error("--plot needs matplotlib: pip install matplotlib")
+    check_output(path, inputs, force)
 
 
 def note(message: str) -> None:

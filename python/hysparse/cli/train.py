@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from hysparse.cli.options import parse_tokens
+from hysparse.cli.options import Encoding, parse_tokens
 from hysparse.cli.terminal import note, print_table
 from hysparse.error import Error
 from hysparse.evals.run import check_data
@@ -49,6 +49,7 @@ def convert(
         list[Path] | None,
         typer.Option(metavar="PATH", help="Text to judge on; by default Python's language reference."),
     ] = None,
+    encoding: Encoding = None,
     steps: Annotated[int, typer.Option(min=1)] = 1000,
     length: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Of each row.")] = 2048,
     batch: Annotated[int, typer.Option(min=1, help="Rows in a step.")] = 4,
@@ -63,20 +64,21 @@ def convert(
         fields = {
             "teacher": model,
             "output": str(output),
+            "encoding": encoding or "",
             "data": {"files": data or [str(Path(sysconfig.get_path("stdlib")) / "*.py")]},
             "stages": [{"steps": steps, "length": length, "batch": batch}],
             "optimizer": {"lr": 1e-3, "adam_lr": 1e-3},
         }
         settings = recipe.make_recipe(fields, overrides or [])
         held_out = held_out or [_language_reference(Path(temporary))]
-        check_data(["perplexity"], held_out)
+        check_data(["perplexity"], held_out, encoding)
         folders = convert.distil(settings, scratch, _show)
         first = processes.rank() == 0
         processes.leave()
         if first:
             note(f"The student is in {output}, after {settings.tokens:,} tokens")
         if first and samples:
-            _print_report(convert.judge(folders, held_out, length, samples, settings.device), as_json)
+            _print_report(convert.judge(folders, held_out, length, samples, settings), as_json)
 
 
 def _language_reference(folder: Path) -> Path:

@@ -17,6 +17,7 @@ DEPTH_BANDS = 5
 class Settings:
     lengths: list[int] = field(default_factory=list)  # ascending; empty for each task's own
     data: list[Path] = field(default_factory=list)
+    encoding: str | None = None  # of the data
     samples: int | None = None  # the most for each task and length
     seed: int = 0
     max_tokens: int | None = None

@@ -26,7 +26,7 @@ Encode = Callable[[Conversation], Sequence[int]]
 
 def cases(task: str, model: Model, settings: Settings) -> Iterator[Case]:
     assert isinstance(model, LocalModel)
-    files, encode = source_files(settings.data), encoder(model.engine)
+    files, encode = source_files(settings.data, settings.encoding), encoder(model.engine)
     wanted, each = settings.samples or DEFAULT_QUESTIONS, KEPT + CHANGED + JOINED
     for length in settings.lengths_for(model, 4096):
         for index in range(math.ceil(wanted / each)):

@@ -22,7 +22,7 @@ DEFAULT_SAMPLES = 50
 
 
 def cases(task: str, model: Model, settings: Settings) -> Iterator[Case]:
-    text = "\n".join(document.text for document in read_documents(settings.data))
+    text = "\n".join(document.text for document in read_documents(settings.data, settings.encoding))
     for length in settings.lengths_for(model, 4096):
         for index in range(settings.samples or DEFAULT_SAMPLES):
             yield question_case(task, length, _fit(task, length, index, settings.seed, text, model), model, settings)

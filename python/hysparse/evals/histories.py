@@ -96,10 +96,10 @@ class _Planter:
         return Quiz("joined", question, f"{service} is owned by team", room, stop="\n")
 
 
-def source_files(paths: Sequence[Path]) -> list[tuple[str, str]]:
+def source_files(paths: Sequence[Path], encoding: str | None = None) -> list[tuple[str, str]]:
     """Names and texts: of the user's documents, or else of Python's standard library."""
     if paths:
-        return [(document.path.name, document.text) for document in read_documents(paths) if document.text]
+        return [(each.path.name, each.text) for each in read_documents(paths, encoding) if each.text]
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     return [(module.name, module.read_text("utf-8", errors="ignore")) for module in modules]
 

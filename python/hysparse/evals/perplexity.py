@@ -33,7 +33,9 @@ def cases(task: str, model: Model, settings: Settings) -> Iterator[Case]:
     cases_of, default_length = TASKS[task]
     for length in settings.lengths_for(model, default_length):
         every = (
-            case for document in read_documents(settings.data) for case in cases_of(document, length, model, settings)
+            case
+            for document in read_documents(settings.data, settings.encoding)
+            for case in cases_of(document, length, model, settings)
         )
         yield from itertools.islice(every, settings.samples)
 

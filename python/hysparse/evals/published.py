@@ -80,9 +80,9 @@ READERS: dict[str, Callable[[Record], tuple[str, Question]]] = {
 }
 
 
-def read(benchmark: str, paths: list[Path]) -> Iterator[tuple[str, Question]]:
+def read(benchmark: str, paths: list[Path], encoding: str | None = None) -> Iterator[tuple[str, Question]]:
     for path in paths:
-        for record in _parquet_rows(path) if path.suffix.lower() == ".parquet" else read_records(path):
+        for record in _parquet_rows(path) if path.suffix.lower() == ".parquet" else read_records(path, encoding):
             name, question = READERS[benchmark](record)
             yield f"{benchmark}/{name}", question
 
@@ -92,7 +92,7 @@ def cases(benchmark: str, model: Model, settings: Settings) -> Iterator[Case]:
     lengths = settings.lengths_for(model, *(4096 << doublings for doublings in range(9)))
     taken: collections.Counter[tuple[str, int]] = collections.Counter()
     too_long = 0
-    for task, question in read(benchmark, settings.data):
+    for task, question in read(benchmark, settings.data, settings.encoding):
         tokens = model.count(task, question)
         length = next((each for each in lengths if tokens <= each), None)
         if length is None:

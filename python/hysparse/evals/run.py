@@ -34,7 +34,7 @@ def select_tasks(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(tasks))
 
 
-def check_data(tasks: Sequence[str], paths: list[Path]) -> None:
+def check_data(tasks: Sequence[str], paths: list[Path], encoding: str | None = None) -> None:
     """Reads every line, so that a bad one is found before any work is done."""
     for task in tasks:
         if not paths and task in published.READERS:
@@ -43,9 +43,9 @@ def check_data(tasks: Sequence[str], paths: list[Path]) -> None:
         if not paths and task in perplexity.TASKS:
             raise Error(f"{task} needs --data: text files, or .jsonl files")
         if task in published.READERS:
-            collections.deque(published.read(task, paths), maxlen=0)
+            collections.deque(published.read(task, paths, encoding), maxlen=0)
         else:
-            for document in read_documents(paths):
+            for document in read_documents(paths, encoding):
                 perplexity.check(task, document)
 
 

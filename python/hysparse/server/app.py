@@ -1,23 +1,27 @@
 """The routes."""
 
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from hysparse.server.endpoints import ENDPOINTS, Endpoint
 from hysparse.server.errors import ApiError
 from hysparse.server.exchange import Exchange, Shared, error_response
+from hysparse.server.guard import BrowserGuard, tenant_of
 from hysparse.server.json_text import Json
 
 
 def create_app(shared: Shared) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.include_router(_keyed_routes(shared))
+    origins = shared.options.allowed_origins
+    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(BrowserGuard, shared.options)
 
     @app.get("/health")
     async def health() -> Json:
@@ -35,17 +39,14 @@ def create_app(shared: Shared) -> FastAPI:
 
 
 def _keyed_routes(shared: Shared) -> APIRouter:
-    key = shared.options.api_key
     started = int(time.time())
 
     async def check_key(request: Request) -> None:
-        offered = (request.headers.get("x-api-key", ""), request.headers.get("authorization", "").partition(" ")[2])
-        if key and not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in offered):
-            raise ApiError("the API key is missing or wrong", 401, "invalid_api_key")
+        request.state.tenant = tenant_of(request, shared.options.api_keys)
 
     def handler(endpoint: Endpoint) -> Callable[[Request], Awaitable[Response]]:
         async def handle(request: Request) -> Response:
-            return Exchange(shared, endpoint, request)
+            return Exchange(shared, endpoint, request, request.state.tenant)
 
         return handle
 

@@ -1,9 +1,10 @@
 """What every protocol's request becomes."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from hysparse.options import Sampling
+from hysparse.server.errors import ApiError
 from hysparse.server.json_text import Json
 
 Role = Literal["system", "user", "assistant", "tool"]
@@ -24,6 +25,7 @@ class Message:
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str = ""  # the call that a tool message answers
+    unreadable: str = ""  # the type of a part that is not text, for which the content has a note
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,18 @@ class Tool:
     description: str = ""
     parameters: Json = field(default_factory=dict)
     strict: bool = False
+    enforced: bool = False  # a grammar holds calls to its parameters
+
+    def definition(self) -> Json:
+        return {"name": self.name, "description": self.description, "parameters": self.parameters}
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a reply's text must be."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a schema, a pattern, a list of texts, or GBNF or Lark
 
 
 @dataclass
@@ -41,12 +55,17 @@ class Conversation:
     tool_choice: ToolChoice = "auto"
     allowed_tools: list[str] | None = None  # the rest are still shown, so that the cached prompt matches
     parallel_calls: bool = True
-    schema: Json | None = None  # of the reply's text
+    effort: str | None = None  # of reasoning
     reply_start: str = ""  # text that the reply continues
     template_variables: Json = field(default_factory=dict)
 
     def force_tool(self, name: str) -> None:
         self.tool_choice, self.allowed_tools, self.parallel_calls = "required", [name], False
+
+    def continue_last(self) -> None:
+        if self.messages[-1].role != "assistant" or self.messages[-1].calls:
+            raise ApiError("only an assistant's text can be continued")
+        self.reply_start = self.messages.pop().content
 
     def callable_tools(self) -> list[Tool]:
         if self.tool_choice == "none":
@@ -61,6 +80,10 @@ class Settings:
     sampling: Sampling
     max_tokens: int | None = None  # None: until the context ends
     stop: list[str] = field(default_factory=list)
+    stop_tokens: list[int] = field(default_factory=list)
+    allowed_tokens: list[int] = field(default_factory=list)  # empty: all
+    min_tokens: int = 0
+    shape: Shape | None = None
     choices: int = 1
     top_logprobs: int | None = None  # None: no log-probabilities at all
     echo: bool = False

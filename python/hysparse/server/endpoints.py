@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from hysparse.server.json_text import Json
-from hysparse.server.protocols.chat import ChatRequest, ChatWriter
+from hysparse.server.protocols.chat import ChatWriter
+from hysparse.server.protocols.chat_request import ChatRequest
 from hysparse.server.protocols.completions import CompletionRequest, CompletionWriter
 from hysparse.server.protocols.fields import validate
+from hysparse.server.protocols.generation import GenerationFields
 from hysparse.server.protocols.messages import MessagesWriter
 from hysparse.server.protocols.messages_request import MessagesRequest
 from hysparse.server.protocols.responses import ResponsesWriter
@@ -24,25 +26,32 @@ class Work:
 
 
 Endpoint = Callable[[Service, Any], Work | Json]
+RequestT = TypeVar("RequestT", bound=GenerationFields)
+
+
+def _read(kind: type[RequestT], service: Service, body: Any) -> RequestT:
+    request = validate(kind, body)
+    request.model = service.model_name  # any name reaches it, and the reply says who answered
+    return request
 
 
 def _chat(service: Service, body: Any) -> Work:
-    request = validate(ChatRequest, body)
+    request = _read(ChatRequest, service, body)
     return Work(service.reply(request.conversation(), request.generation()), ChatWriter(request), request.stream)
 
 
 def _completions(service: Service, body: Any) -> Work:
-    request = validate(CompletionRequest, body)
+    request = _read(CompletionRequest, service, body)
     return Work(service.complete(request.prompt, request.generation()), CompletionWriter(request), request.stream)
 
 
 def _responses(service: Service, body: Any) -> Work:
-    request = validate(ResponsesRequest, body)
+    request = _read(ResponsesRequest, service, body)
     return Work(service.reply(request.conversation(), request.generation()), ResponsesWriter(request), request.stream)
 
 
 def _messages(service: Service, body: Any) -> Work:
-    request = validate(MessagesRequest, body)
+    request = _read(MessagesRequest, service, body)
     orders = service.reply(request.conversation(), request.generation())
     return Work(orders, MessagesWriter(request.model, len(orders[0].prompt)), request.stream)
 

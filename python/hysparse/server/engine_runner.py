@@ -6,13 +6,17 @@ import logging
 from array import array
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import Executor
+from dataclasses import replace
 
 from hysparse import Engine, Stream
+from hysparse.server.conversation import Conversation
 from hysparse.server.dialect import Dialect
+from hysparse.server.enforcement import enforced
 from hysparse.server.errors import ApiError, as_api_error
 from hysparse.server.events import Event
 from hysparse.server.grammar import Constraint, needs_grammar, reply_grammar
 from hysparse.server.job import Job
+from hysparse.server.masks import Masks
 from hysparse.server.readings import Readings
 from hysparse.server.reply_parser import ReplyParser
 from hysparse.server.runner import Facts
@@ -34,7 +38,7 @@ class EngineRunner:
         self.tokenizer = engine.tokenizer
         self.facts = Facts(
             engine.options.model_name,
-            f"{info.device_name}, {info.dtype.name}",
+            f"{info.device_name}, {info.dtype.name}" + (f" ({info.why_not_cuda})" if info.why_not_cuda else ""),
             info.reuse.name,
             min(info.max_context, info.cache_capacity),
             info.cache_capacity,
@@ -103,39 +107,41 @@ class EngineRunner:
         self._drifting, self._suggested_splicing = stats.skipping.drifting, stats.missed_splice > 0
 
     def _start(self, order: Order) -> Job:
-        if (rules := order.rules) is None:
-            return self._submit(order, ReplyParser(), None, set())
-        reasoning = None if rules.reply_start else self._dialect.reasoning
+        shape, syntax = order.settings.shape, self._dialect.calls
+        rules = order.rules or Conversation([])
+        reasoning = self._dialect.reasoning if order.rules and not rules.reply_start else None
         in_reasoning = reasoning is not None and self._opens_reasoning(order.prompt, reasoning)
-        tools = rules.callable_tools()
-        calls = self._dialect.calls if tools else None
-        markers = (self._call_tokens if calls else {}) | (self._reasoning_tokens if reasoning else {})
+        markers = (self._call_tokens if rules.callable_tools() else {}) | (self._reasoning_tokens if reasoning else {})
         constraint = None
-        if needs_grammar(rules):
+        if needs_grammar(rules, shape):
+            rules = replace(rules, tools=[enforced(tool, syntax) for tool in rules.callable_tools()])
             guidance = self._vocabulary.guidance
             lark = Lark({marker: token for marker, token in markers.items() if guidance.is_special_token(token)})
-            constraint = Constraint(guidance, reply_grammar(lark, rules, self._dialect.calls, reasoning, in_reasoning))
-        parser = ReplyParser(reasoning, calls, tools, in_reasoning, one_call=not rules.parallel_calls)
-        return self._submit(order, parser, constraint, set(markers.values()))
+            constraint = Constraint(guidance, reply_grammar(lark, rules, shape, syntax, reasoning, in_reasoning))
+        tools = rules.callable_tools()
+        stop = () if shape else order.settings.stop  # what they cut would no longer have its shape
+        parser = ReplyParser(reasoning, syntax if tools else None, tools, in_reasoning, not rules.parallel_calls, stop)
+        masks = Masks(constraint, order.settings, self._engine.eos_tokens, self._engine.info.vocab_size)
+        return self._submit(order, parser, masks, set(markers.values()))
 
     def _opens_reasoning(self, prompt: "array[int]", syntax: ReasoningSyntax) -> bool:
         tail = self.tokenizer.decode(prompt[-_TAIL_TOKENS:], keep_special=True)
         return tail.rstrip().endswith(syntax.opener + syntax.label)
 
-    def _submit(self, order: Order, parser: ReplyParser, constraint: Constraint | None, markers: set[int]) -> Job:
+    def _submit(self, order: Order, parser: ReplyParser, masks: Masks, markers: set[int]) -> Job:
         settings = order.settings
         stream = self._engine.stream(
             order.prompt,
             max_tokens=settings.max_tokens,
             sampling=settings.sampling,
-            stop=settings.stop,
+            stop_tokens=settings.stop_tokens,
             ignore_eos=settings.ignore_eos,
             top_logprobs=settings.top_logprobs or 0,
             prompt_logprobs=settings.echo and settings.top_logprobs is not None,
-            masked=constraint is not None,
+            masked=masks.needed,
             keep_special=markers,
             cache_salt=settings.cache_salt,
             full_compute=settings.full_compute,
             awaits_pages=self._supplier is not None,
         )
-        return Job(stream, order.prompt, settings, self._vocabulary, parser, constraint)
+        return Job(stream, order.prompt, settings, self._vocabulary, parser, masks)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from hysparse.server.conversation import ToolCall
 
-EndReason = Literal["stop", "stop_string", "tool_calls", "length"]
+EndReason = Literal["stop", "stop_string", "tool_calls", "length", "context"]
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
@@ -27,6 +27,7 @@ from hysparse.server.service import Order, Service
 _News = tuple[int, list[Event]] | Exception | None  # a choice's events, the end, or a silence
 
 _HUNG_UP = 499
+_TURN = 0.02  # seconds for which one exchange may keep the event loop
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -51,9 +52,23 @@ def error_response(request: Request, error: ApiError) -> Response:
     return JSONResponse(body, error.status, {"retry-after": "1"} if error.status == 429 else None)
 
 
+async def _in_turns(texts: Iterable[str]) -> AsyncIterator[str]:
+    """Joins as many as are made in one turn, and lets others run in between."""
+    made, deadline = [], time.monotonic() + _TURN
+    for text in texts:
+        made.append(text)
+        if time.monotonic() > deadline:
+            yield "".join(made)
+            await asyncio.sleep(0)
+            made, deadline = [], time.monotonic() + _TURN
+    if made:
+        yield "".join(made)
+
+
 class Exchange(Response):
-    def __init__(self, shared: Shared, endpoint: Endpoint, request: Request) -> None:
+    def __init__(self, shared: Shared, endpoint: Endpoint, request: Request, tenant: str) -> None:
         super().__init__()
+        self._tenant = tenant
         self._shared = shared
         self._endpoint = endpoint
         self._request = request
@@ -81,13 +96,23 @@ class Exchange(Response):
         tasks = [asyncio.create_task(self._watch_client(receive))]
         try:
             for choice, order in enumerate(work.orders):
-                tasks.append(asyncio.create_task(self._forward(choice, order, work.streamed)))
+                own = replace(order.settings, cache_salt=self._tenant + order.settings.cache_salt)
+                tasks.append(asyncio.create_task(self._forward(choice, replace(order, settings=own), work.streamed)))
             await self._acceptance(len(work.orders))
             if work.streamed:
                 return await self._stream(work, send)
             while len(self._ends) < len(work.orders):
-                list(self._write(work.writer, await self._news()))
-            await JSONResponse(work.writer.reply())(scope, receive, send)
+                async for _ in _in_turns("" for _ in self._write(work.writer, await self._news())):
+                    pass
+            reply: Response
+            if work.orders[0].settings.top_logprobs is None:
+                reply = JSONResponse(work.writer.reply())
+            else:
+                body = await self._loop.run_in_executor(
+                    self._shared.workers, json_text.dumps_gently, work.writer.reply()
+                )
+                reply = Response(body, media_type=JSONResponse.media_type)
+            await reply(scope, receive, send)
             return 200
         finally:
             for task in tasks:
@@ -107,7 +132,11 @@ class Exchange(Response):
 
     def _begin(self, body: bytearray) -> Work | Json:
         try:
-            data = json_text.loads(body.decode("utf-8-sig"))
+            json_text.check_size(body, max(json_text.MAX_NUMBERS, self._shared.service.max_prompt))
+            text = body.decode("utf-8-sig")
+            body.clear()
+            data = json_text.loads(text)
+            del text
         except ValueError as error:
             raise ApiError(f"the body is not acceptable JSON: {error}") from None
         return self._endpoint(self._shared.service, data)
@@ -164,10 +193,11 @@ class Exchange(Response):
 
         async def emit(items: Iterable[Json], last: bool = False) -> None:
             nonlocal last_sent
-            text = "".join(writer.frame(item) for item in items) + (writer.trailer if last else "")
-            if text or last:
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+            async for text in _in_turns(map(writer.frame, items)):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
                 last_sent = self._loop.time()
+            if last:
+                await send({"type": "http.response.body", "body": writer.trailer.encode()})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:

@@ -2,24 +2,29 @@
 
 from llguidance import LLMatcher, LLTokenizer
 
-from hysparse.server.conversation import Conversation
+from hysparse.server.conversation import Conversation, Shape
 from hysparse.server.errors import ApiError
 from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.detection import ReasoningSyntax
 from hysparse.server.syntax.lark import ANY_TEXT, GAP, Lark, literal
 
 
-def needs_grammar(conversation: Conversation) -> bool:
+def needs_grammar(conversation: Conversation, shape: Shape | None) -> bool:
     tools = conversation.callable_tools()
     restricted = len(tools) < len(conversation.tools) or any(tool.strict for tool in tools)
-    return restricted or conversation.schema is not None or conversation.tool_choice == "required"
+    return restricted or shape is not None or conversation.tool_choice == "required"
 
 
 def reply_grammar(
-    lark: Lark, conversation: Conversation, calls: CallSyntax, reasoning: ReasoningSyntax | None, in_reasoning: bool
+    lark: Lark,
+    conversation: Conversation,
+    shape: Shape | None,
+    calls: CallSyntax,
+    reasoning: ReasoningSyntax | None,
+    in_reasoning: bool,
 ) -> str:
     """Reasoning stays free. The grammar holds from where it ends."""
-    answer = lark.rule(_answer(lark, conversation, calls))
+    answer = lark.rule(_answer(lark, conversation, shape, calls))
     if reasoning is None:
         return lark.source(answer)
     thought = f"{lark.text_through(reasoning.closer)} {GAP}"
@@ -28,17 +33,17 @@ def reply_grammar(
     return lark.source(f"{thought} {answer}")
 
 
-def _answer(lark: Lark, conversation: Conversation, calls: CallSyntax) -> str:
+def _answer(lark: Lark, conversation: Conversation, shape: Shape | None, calls: CallSyntax) -> str:
     tools = conversation.callable_tools()
     required = conversation.tool_choice == "required"
     if required and not tools:
         raise ApiError("tool_choice asks for a tool that is not in tools")
-    if conversation.reply_start and (required or conversation.schema is not None):
+    if conversation.reply_start and (required or shape is not None):
         raise ApiError("a reply that is already begun cannot be held to a schema or a tool call")
     if required:
         return f"{lark.markup(calls.opener)} {calls.grammar(lark, tools, conversation.parallel_calls)}"
-    if conversation.schema is not None:
-        text, opening = lark.json(conversation.schema), lark.markup(calls.opener)
+    if shape is not None:
+        text, opening = lark.shaped(shape), lark.markup(calls.opener)
     elif calls.leads_reply:
         text = lark.terminal(rf"{ANY_TEXT} & ~(/\s*/ {literal(calls.opener)} {ANY_TEXT})")
         opening = lark.markup(calls.opener)

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 from hysparse import Output, Stream
 from hysparse.server.conversation import Settings
-from hysparse.server.events import EndReason, Event, Finished, Logprob, Logprobs, Reasoning, Started, Text
-from hysparse.server.grammar import Constraint
+from hysparse.server.events import EndReason, Event, Finished, Logprob, Logprobs, Part, Reasoning, Started, Text
+from hysparse.server.masks import Masks
 from hysparse.server.reply_parser import ReplyParser
 from hysparse.server.vocabulary import Vocabulary
+
+_LOGPROBS_AT_ONCE = 16  # tokens in an event, so that none takes the event loop long to write
 
 
 @dataclass
@@ -18,34 +20,40 @@ class Job:
     settings: Settings
     vocabulary: Vocabulary
     parser: ReplyParser
-    constraint: Constraint | None
+    masks: Masks
+    _parts: list[Part] = field(default_factory=list, init=False)  # not yet reported
     _reasoning: list[str] = field(default_factory=list, init=False)
 
     def events(self) -> Iterator[Event]:
         """Blocks while the engine works. Ends early, with no `Finished`, if the stream is cancelled."""
+        self.stream.until = self._read
         with self.stream:
             self._allow_next()
             for index, output in enumerate(self.stream):
                 if output.finish_reason == "cancelled":
                     return
-                if self.constraint and output.tokens and not output.finish_reason:
-                    self.constraint.advance([token.id for token in output.tokens])
+                if self.masks.needed and output.tokens and not output.finish_reason and not self.parser.complete:
+                    self.masks.advance([token.id for token in output.tokens])
                     self._allow_next()
                 if index == 0:
                     yield Started(output.usage.cached_tokens, output.usage.spliced_tokens)
                     yield from self._echo()
                 yield from self._logprobs(output)
-                yield from self._parts(output)
+                yield from self._new_parts(output)
                 if output.finish_reason:
                     yield self._finished(output)
 
+    def _read(self, text: str) -> bool:
+        self._parts += self.parser.feed(text)
+        return self.parser.complete
+
     def _allow_next(self) -> None:
-        if self.constraint is None:
+        if not self.masks.needed:
             return
-        if self.constraint.complete:
-            self.stream.finish()
+        if mask := self.masks.next():
+            self.stream.allow(mask)
         else:
-            self.stream.allow(self.constraint.mask())
+            self.stream.finish()
 
     def _echo(self) -> Iterator[Event]:
         if self.settings.echo:
@@ -57,24 +65,27 @@ class Job:
         if self.settings.top_logprobs is not None and (tokens := output.prompt_logprobs + output.tokens):
             # Scoring clients count positions from the end of an echo, so there even a final stop token has its entry.
             ends = () if self.settings.echo or self.settings.ignore_eos else self.vocabulary.eos_tokens
-            yield Logprobs([self.vocabulary.scored(token) for token in tokens if token.id not in ends])
+            for start in range(0, len(tokens), _LOGPROBS_AT_ONCE):
+                some = tokens[start : start + _LOGPROBS_AT_ONCE]
+                yield Logprobs([self.vocabulary.scored(token) for token in some if token.id not in ends])
 
-    def _parts(self, output: Output) -> Iterator[Event]:
-        parts = self.parser.feed(output.text, last=output.finish_reason is not None)
+    def _new_parts(self, output: Output) -> Iterator[Event]:
+        if output.finish_reason:
+            self._parts += self.parser.feed("", last=True, cut=output.finish_reason == "length")
+        parts, self._parts = self._parts, []
         self._reasoning += [part.text for part in parts if isinstance(part, Reasoning)]
-        if self.parser.complete:
-            self.stream.finish()
         yield from parts
 
     def _finished(self, output: Output) -> Finished:
-        reason: EndReason = "tool_calls" if self.parser.has_calls else "stop_string" if output.stop_string else "stop"
+        stop_string = self.parser.stop_string
+        reason: EndReason = "tool_calls" if self.parser.has_calls else "stop_string" if stop_string else "stop"
         if output.finish_reason == "length" and not self.parser.complete:
-            reason = "length"
+            reason = "length" if output.usage.completion_tokens == self.settings.max_tokens else "context"
         usage = output.usage
         reasoning_tokens = len(self.vocabulary.tokenizer.encode("".join(self._reasoning), bos=False))
         return Finished(
             reason,
-            output.stop_string if reason == "stop_string" else None,
+            stop_string if reason == "stop_string" else None,
             len(self.prompt),
             usage.cached_tokens,
             usage.spliced_tokens,

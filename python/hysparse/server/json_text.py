@@ -1,10 +1,16 @@
 """JSON from clients and from the model: bounded in depth, finite, and valid Unicode."""
 
+import ast
+import io
 import json
 import math
 from typing import Any
 
+from hysparse.text.special import well_formed
+
 MAX_DEPTH = 64
+MAX_VALUES = 1 << 19  # strings, keys, objects and lists
+MAX_NUMBERS = 1 << 21  # unless the context is longer
 
 Json = dict[str, Any]
 
@@ -30,6 +36,37 @@ def load_at(text: str, start: int) -> tuple[Any, int]:
     return _checked(value), end
 
 
+def python_literal(text: str) -> Any:
+    """A list, a dictionary, True, False or None as Python spells it. Raises ValueError."""
+    text = text.strip()
+    try:
+        if text.startswith(("[", "{")) or text in ("True", "False", "None"):
+            return loads(dumps(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError, RecursionError):
+        pass
+    raise ValueError("not a literal")
+
+
+def check_size(body: bytes | bytearray, most_numbers: int) -> None:
+    """Counts without parsing, which would hold the interpreter for seconds. Raises ValueError."""
+    if len(body) <= MAX_VALUES:
+        return
+    plain = body.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in body else body
+    values = plain.count(b'"') // 2
+    outside = b"".join(plain.split(b'"')[::2]) if values <= MAX_VALUES else b""
+    if values + outside.count(b"{") + outside.count(b"[") > MAX_VALUES:
+        raise ValueError(f"it has more than {MAX_VALUES} strings, objects and lists")
+    if outside.count(b",") - values > most_numbers:
+        raise ValueError(f"it has more than {most_numbers} numbers")
+
+
+def dumps_gently(value: Any) -> bytes:
+    """Slower than `dumps`, but other threads run in the meantime."""
+    text = io.StringIO()
+    json.dump(value, text, ensure_ascii=False, separators=(",", ":"))
+    return text.getvalue().encode()
+
+
 def dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
@@ -37,7 +74,7 @@ def dumps(value: Any) -> str:
 def _checked(value: Any, depth: int = 1) -> Any:
     """Returns the decoded value with U+FFFD for each lone surrogate."""
     if isinstance(value, str):
-        return value if value.isascii() else value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+        return well_formed(value)
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError("a number is not finite")
     if not isinstance(value, dict | list):

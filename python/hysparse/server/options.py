@@ -7,7 +7,9 @@ from dataclasses import dataclass
 class ServerOptions:
     host: str
     port: int
-    api_key: str | None
+    api_keys: tuple[str, ...]
     max_body: int  # bytes
     heartbeat: float  # seconds
     drain_timeout: int  # seconds
+    allowed_origins: tuple[str, ...]
+    allowed_hosts: tuple[str, ...]

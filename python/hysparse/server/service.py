@@ -1,7 +1,7 @@
 """The core that all protocols share: conversations and prompts in, orders for an engine out."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from hysparse.server.conversation import Conversation, Settings
@@ -10,6 +10,7 @@ from hysparse.server.errors import ApiError, PromptTooLongError
 from hysparse.text.tokenizer import Tokenizer
 
 MAX_JOBS = 128  # of one request
+MAX_LOGPROBS = 1 << 20  # of one request, counting alternatives
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Order:
 
     prompt: "array[int]"
     settings: Settings
-    rules: Conversation | None  # for a reply: its tools and schema, without the messages
+    rules: Conversation | None  # for a reply: its tools, without the messages
 
 
 class Service:
@@ -33,24 +34,44 @@ class Service:
     def encode(self, conversation: Conversation) -> "array[int]":
         if not conversation.messages:
             raise ApiError("there is no message to reply to")
-        return self.dialect.encode(conversation)
+        # Only where it is new: a client sends it again with every later request.
+        if kind := conversation.messages[-1].unreadable:
+            raise ApiError(f"only text is supported, and the last message has a part of type {kind}")
+        return self.dialect.encode(conversation, self.max_prompt)
 
     def reply(self, conversation: Conversation, settings: Settings) -> list[Order]:
-        return self._choices(self.encode(conversation), settings, replace(conversation, messages=[]))
+        return self._orders([self.encode(conversation)], settings, replace(conversation, messages=[]))
 
     def complete(self, prompts: Sequence[str | list[int]], settings: Settings) -> list[Order]:
-        """A prompt is continued as it is. Its text is formatted by hand, so special tokens in it count."""
         if len(prompts) * settings.choices > MAX_JOBS:
             raise ApiError(f"a request may ask for at most {MAX_JOBS} completions")
-        encode = self._tokenizer.encode
-        encoded = (encode(each, parse_special=True) if isinstance(each, str) else array("i", each) for each in prompts)
-        return [order for prompt in encoded for order in self._choices(prompt, settings, None)]
+        for prompt in prompts:
+            if isinstance(prompt, str) and (estimate := self._tokenizer.far_more_than(self.max_prompt, [prompt])):
+                raise PromptTooLongError(estimate, self.max_prompt)
+        return self._orders(map(self._as_ids, prompts), settings, None)
 
-    def _choices(self, prompt: "array[int]", settings: Settings, rules: Conversation | None) -> list[Order]:
-        if len(prompt) > self.max_prompt:
-            raise PromptTooLongError(len(prompt), self.max_prompt)
-        seed = settings.sampling.seed
-        seeds = (None if seed is None else seed + choice for choice in range(settings.choices))
-        return [
-            Order(prompt, replace(settings, sampling=replace(settings.sampling, seed=each)), rules) for each in seeds
-        ]
+    def _as_ids(self, prompt: str | list[int]) -> "array[int]":
+        """A prompt is continued as it is. Its text is formatted by hand, so special tokens in it count."""
+        return self._tokenizer.encode(prompt, parse_special=True) if isinstance(prompt, str) else array("i", prompt)
+
+    def _orders(self, prompts: Iterable["array[int]"], settings: Settings, rules: Conversation | None) -> list[Order]:
+        checked = []
+        for prompt in prompts:
+            if len(prompt) > self.max_prompt:
+                raise PromptTooLongError(len(prompt), self.max_prompt)
+            checked.append(prompt)
+        settings, seed = self._within_logprobs(checked, settings), settings.sampling.seed
+        seeds = [None if seed is None else seed + choice for choice in range(settings.choices)]
+        choices = [replace(settings, sampling=replace(settings.sampling, seed=each)) for each in seeds]
+        return [Order(prompt, choice, rules) for prompt in checked for choice in choices]
+
+    def _within_logprobs(self, prompts: list["array[int]"], settings: Settings) -> Settings:
+        """Refuses too many of a prompt's own, and ends replies before theirs are too many."""
+        if settings.top_logprobs is None:
+            return settings
+        tokens = MAX_LOGPROBS // (settings.top_logprobs + 1) // settings.choices
+        room = (tokens - (sum(map(len, prompts)) if settings.echo else 0)) // len(prompts)
+        if room < 1:
+            raise ApiError(f"a request may ask for at most {MAX_LOGPROBS} log-probabilities, counting alternatives")
+        longest = self.max_prompt if settings.max_tokens is None else min(settings.max_tokens, self.max_prompt)
+        return settings if longest <= room else replace(settings, max_tokens=room)

@@ -19,11 +19,19 @@ def calls_in_content(message: Mapping[str, Any]) -> Mapping[str, Any]:
         return message
     try:
         functions = [call.get("function", call) for call in message["tool_calls"]]
-        calls = [(each["name"], _arguments(each.get("arguments"))) for each in functions]
+        calls = [(each["name"], each.get("arguments") or {}) for each in functions]
         return {**message, "content": with_calls(message.get("content") or "", calls)}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise Error("a message with tool calls needs text as its content, and a name and JSON for each call") from None
 
 
-def _arguments(given: Any) -> Any:
-    return json.loads(given or "{}") if isinstance(given, str) else given or {}
+def with_parsed_arguments(call: Any) -> Any:
+    """Templates take a call's arguments as an object. Text that is not JSON stays as it is."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        parsed = {**function, "arguments": json.loads(function["arguments"] or "{}")}
+    except ValueError:
+        return call
+    return parsed if function is call else {**call, "function": parsed}

@@ -1,24 +1,26 @@
-"""Users' data: text files, and JSONL files of texts or conversations."""
+"""Users' data: text files, and JSON or JSONL files of texts or conversations."""
 
-import codecs
 import contextlib
-import io
+import itertools
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hysparse.error import Error
+from hysparse.text.files import read_lines, read_text
 from hysparse.text.tokenizer import Message, Tokenizer
 
-_JSONL_SUFFIXES = (".jsonl", ".ndjson")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
 @dataclass(frozen=True)
 class Record:
-    """One line of a JSONL file."""
+    """One line of a JSONL file, or one item of a JSON array."""
 
     path: Path
     line: int | None = None  # from 1; None for a whole file
@@ -73,31 +75,55 @@ class Document(Record):
         return [*tokenizer.encode_chat(self.messages[:count], tools=tools, add_generation_prompt=invite_reply)]
 
 
-def decoded(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Without a byte-order mark, and with Unix line ends. Stray bytes, common in logs, become U+FFFD."""
-    wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="replace")
+def read_records(path: Path, encoding: str | None = None) -> Iterator[Record]:
+    """Whatever its name says, a file may hold an object on each line, or JSON that is spread over many."""
+    lines = itertools.dropwhile(lambda numbered: not numbered[1].strip(), enumerate(read_lines(path, encoding), 1))
+    for first, line in itertools.islice(lines, 1):
+        if line.lstrip().startswith("[") or line.strip() == "{":
+            yield from _spread_records(Record(path, first), line + "".join(rest for _, rest in lines))
+        else:
+            lines = itertools.chain([(first, line)], lines)  # type: ignore[assignment]
+    for number, line in lines:
+        if line.strip():
+            with _as_json(Record(path, number)):
+                yield _record(path, number, json.loads(line))
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    with decoded(path.open("rb")) as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            try:
-                fields = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise Record(path, number).error(f"not valid JSON: {getattr(error, 'msg', error)}") from None
-            if not isinstance(fields, dict):
-                raise Record(path, number).error("not a JSON object")
-            yield Record(path, number, fields)
+def _spread_records(start: Record, text: str) -> Iterator[Record]:
+    """The items of an array, or objects one after another."""
+    text, line, counted = text.strip(), start.line or 1, 0
+    position, end = (1, len(text) - 1) if text[0] + text[-1] == "[]" else (0, len(text))
+    while (position := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        with _as_json(start):
+            value, position = json.JSONDecoder().raw_decode(text, position)
+        yield _record(start.path, line, {"text": value} if isinstance(value, str) else value)
 
 
-def read_documents(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]) -> Iterator[Document]:
-    """A .jsonl file has a document on each line, with `text` or `messages`. Any other file is one text."""
+@contextlib.contextmanager
+def _as_json(start: Record) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        line = (start.line or 1) + error.doc.rstrip().count("\n", 0, error.pos)
+        raise Record(start.path, line).error(f"not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError) as error:
+        raise start.error(f"not valid JSON: {error}") from None
+
+
+def _record(path: Path, line: int, fields: Any) -> Record:
+    if not isinstance(fields, dict):
+        raise Record(path, line).error("not a JSON object")
+    return Record(path, line, fields)
+
+
+def read_documents(
+    paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], encoding: str | None = None
+) -> Iterator[Document]:
+    """A .json or .jsonl file has documents with `text` or `messages`. Any other file is one text."""
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        empty = True
-        for document in map(_document, read_records(path)) if path.suffix.lower() in _JSONL_SUFFIXES else _text(path):
+        empty, is_json = True, path.suffix.lower() in _JSON_SUFFIXES
+        for document in map(_document, read_records(path, encoding)) if is_json else _text(path, encoding):
             if document.text or document.messages:
                 empty = False
                 yield document
@@ -119,9 +145,8 @@ def read_messages(record: Record, messages: Any) -> list[Message]:
     return result
 
 
-def _text(path: Path) -> Iterator[Document]:
-    with decoded(path.open("rb")) as stream:
-        text = stream.read()
+def _text(path: Path, encoding: str | None) -> Iterator[Document]:
+    text = read_text(path, encoding)
     if "\0" in text:
         raise Error(f"{path} is not text: give a text file, or a .jsonl file")
     yield Document(path, text=text)

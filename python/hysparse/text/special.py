@@ -1,4 +1,4 @@
-"""Telling the special tokens that a template wrote from those that someone's text spells.
+"""Telling the control tokens that a template wrote from those that someone's text spells.
 
 Lone surrogates are replaced in all text that comes in, so one of them is free to serve as a mark. It goes inside each
 spelled token before the template runs, and comes out after the result has been split at the real ones.
@@ -13,6 +13,12 @@ from tokenizers import AddedToken
 _MARK = "\udbff"
 _ESCAPED_MARK = r"\udbff"  # what a template makes of it by printing a dictionary, or ASCII JSON
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_TAG = re.compile(r"<.+>|\[.+\]", re.DOTALL)
+# Gemma has tokens for these, and they are ordinary text to it.
+_HTML = re.compile(
+    r"</?(?:a|b|i|u|s|em|strong|sub|sup|code|h[1-6]|table|caption|thead|tbody|tfoot|t[rhd]|blockquote|html|body|img|span"
+    r"|bbox|ul|li|div|iframe|footer)>"
+)
 
 
 def well_formed(text: str) -> str:
@@ -21,6 +27,12 @@ def well_formed(text: str) -> str:
 
 def unmark(text: str) -> str:
     return text.replace(_ESCAPED_MARK, "").replace(_MARK, "")
+
+
+def is_marker(token: AddedToken, templates: str) -> bool:
+    """Whether a token that is not listed as special still gives a conversation its structure, as `</think>` does."""
+    text = token.content
+    return not token.special and bool(_TAG.fullmatch(text)) and (text in templates or not _HTML.fullmatch(text))
 
 
 class SpecialTokens:

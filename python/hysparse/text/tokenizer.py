@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import contextlib
 import functools
 import itertools
 from array import array
@@ -11,18 +12,20 @@ import tokenizers
 
 from hysparse.checkpoint import read_settings
 from hysparse.error import Error
-from hysparse.text.calls import calls_in_content
+from hysparse.text.calls import calls_in_content, with_parsed_arguments
 from hysparse.text.encoder import Encoder
-from hysparse.text.special import SpecialTokens, unmark, well_formed
+from hysparse.text.files import read_text
+from hysparse.text.special import SpecialTokens, is_marker, unmark, well_formed
 from hysparse.text.template import Template
 
 Message = Mapping[str, Any]
 
 _compile = functools.lru_cache(maxsize=8)(Template)
+_MODELS_OWN = ("content", "reasoning_content", "reasoning")  # of an assistant's message
 
 
 class Tokenizer:
-    """Gives the ids that Transformers gives, except that text never turns into special tokens. Thread-safe."""
+    """Gives the ids that Transformers gives, except that text never turns into control tokens. Thread-safe."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / "tokenizer.json"
@@ -30,14 +33,20 @@ class Tokenizer:
         self._backend = _load(self.path, config)
         self._named_tokens = _named_tokens(config)
         self._templates = _read_templates(folder, config)
-        special = {i: token for i, token in self._backend.get_added_tokens_decoder().items() if token.special}
-        self._special = SpecialTokens(special)
+        added, sources = self._backend.get_added_tokens_decoder(), "".join(self._templates.values())
+        special = {i: token for i, token in added.items() if token.special}
+        markers = {i: token for i, token in added.items() if is_marker(token, sources)}
+        self._special, self._markers, self._control = map(SpecialTokens, (special, markers, special | markers))
         self.special_ids = frozenset(special)
         self.size: int = max([self._backend.get_vocab_size() - 1, *special]) + 1
         eos = self._named_tokens.get("eos_token")
         self.eos_id: int | None = self._backend.token_to_id(eos) if eos else None
         sample = self._backend.encode("a")
         self._opening = array("i", sample.ids[: len(list(itertools.takewhile(bool, sample.special_tokens_mask)))])
+        # The encoder then takes them for text. They are split off before it, wherever they count.
+        self._backend.add_special_tokens(
+            [tokenizers.AddedToken(token.content, special=True, normalized=False) for token in markers.values()]
+        )
         self._encoder = Encoder(self._backend)
 
     def chat_template(self, *, tools: bool = False) -> str | None:
@@ -46,8 +55,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, parse_special: bool = False, bos: bool = True) -> "array[int]":
         """Plain text, after the BOS if the model has one. `parse_special` is for a prompt formatted by hand."""
-        text = well_formed(text)
-        ids = self._encode_parts(self._special.split(text) if parse_special else [text])
+        ids = self._encode_parts((self._control if parse_special else self._markers).split(well_formed(text)))
         return ids if not bos or ids[: len(self._opening)] == self._opening else self._opening + ids
 
     def encode_chat(self, messages: Sequence[Message], /, **variables: Any) -> "array[int]":
@@ -55,25 +63,65 @@ class Tokenizer:
 
         Messages that were seen recently are not tokenised again.
         """
-        parts = self._special.split(self._render(messages, variables))
-        return self._encode_parts(part if isinstance(part, int) else unmark(part) for part in parts)
+        return self.encode_rendered(self._render(messages, variables))
 
     def render_chat(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        """The text of `encode_chat`, for reading: in it, spelled special tokens look like real ones."""
+        """The text of `encode_chat`, for reading: in it, spelled control tokens look like real ones."""
         return unmark(self._render(messages, variables))
 
     def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
-        known = [token for token in ids if token < self.size]
-        return str(self._backend.decode(known, skip_special_tokens=not keep_special))
+        shown = [token for token in ids if token < self.size and (keep_special or token not in self.special_ids)]
+        return str(self._backend.decode(shown, skip_special_tokens=False))
 
-    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def end_of_turn(self) -> int | None:
+        """The control token with which the chat template ends a reply."""
+        reply = "the reply"
+        with contextlib.suppress(Error):
+            exchange = [{"role": "user", "content": "ask"}, {"role": "assistant", "content": reply}]
+            _, found, after = self.render(exchange, {"add_generation_prompt": False}).rpartition(reply)
+            first = next(self._control.split(after.lstrip()), None)
+            return first if found and isinstance(first, int) else None
+        return None
+
+    def far_more_than(self, limit: int, texts: Sequence[str]) -> int | None:
+        """An estimate of the texts' tokens, if they surely have more than `limit`. It reads little more than that."""
+        total, piece, read, count = sum(map(len, texts)), 1 << 15, 0, 0
+        if total <= max(4 * limit, 8 * piece) and len(texts) <= limit:
+            return None
+        for text in texts:
+            for start in range(0, len(text), piece):
+                part = well_formed(unmark(text[start : start + piece]))
+                read, count = read + len(part), count + len(self._encode_parts(self._control.split(part)))
+                if count > 1.1 * limit and read < 0.75 * total:  # the margin covers the cuts between pieces
+                    return count * total // read
+        return None
+
+    # The three steps of `encode_chat`, for a caller that adds markers of its own between the first two.
+
+    def quote(self, value: Any, *, by_model: bool = False) -> Any:
+        """A copy of JSON-like data that spells no control token. What the model wrote keeps markers like `<think>`."""
+        return (self._special if by_model else self._control).disarm(value)
+
+    def render(self, quoted: Sequence[Message], variables: Mapping[str, Any]) -> str:
         source = self.chat_template(tools=bool(variables.get("tools")))
         if source is None:
             raise Error(f"{self.path.parent} has no chat template, so it takes plain text only")
-        if "tool_calls" not in source:
-            messages = [calls_in_content(message) for message in messages]
+        messages = quoted if "tool_calls" in source else [calls_in_content(message) for message in quoted]
         given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
-        return _compile(source).render(self._special.disarm(given) | self._named_tokens)
+        return _compile(source).render(given | self._named_tokens)
+
+    def encode_rendered(self, text: str) -> "array[int]":
+        return self._encode_parts(part if isinstance(part, int) else unmark(part) for part in self._control.split(text))
+
+    def _render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        return self.render([self._quote_message(message) for message in messages], self.quote(variables))
+
+    def _quote_message(self, message: Message) -> Any:
+        if not isinstance(message, Mapping) or message.get("role") != "assistant":
+            return self.quote(message)
+        if isinstance(message.get("tool_calls"), list):
+            message = {**message, "tool_calls": [*map(with_parsed_arguments, message["tool_calls"])]}
+        return {key: self.quote(value, by_model=key in _MODELS_OWN) for key, value in message.items()}
 
     def _encode_parts(self, parts: Iterable[str | int]) -> "array[int]":
         ids = array("i")
@@ -108,6 +156,6 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     if (path := folder / "chat_template.jinja").is_file():
-        return {"default": path.read_text(encoding="utf-8-sig", errors="replace")}
+        return {"default": read_text(path)}
     found = config.get("chat_template") or read_settings(folder / "chat_template.json").get("chat_template") or []
     return {"default": found} if isinstance(found, str) else {each["name"]: each["template"] for each in found}

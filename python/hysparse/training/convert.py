@@ -51,13 +51,15 @@ def distil(recipe: Recipe, from_scratch: bool, report: Callable[[Entry], None]) 
     return folders
 
 
-def judge(folders: dict[str, Path], held_out: Sequence[Path], length: int, samples: int, device: str) -> dict[str, Any]:
+def judge(
+    folders: dict[str, Path], held_out: Sequence[Path], length: int, samples: int, recipe: Recipe
+) -> dict[str, Any]:
     """Perplexity on the held-out text, and retrieval of a number hidden in it. Also writes report.json."""
-    settings = Settings(lengths=[length], data=list(held_out), samples=samples, max_tokens=32)
+    settings = Settings(lengths=[length], data=list(held_out), encoding=recipe.encoding, samples=samples, max_tokens=32)
     torch.cuda.empty_cache()
     results = {}
     for name, folder in folders.items():
-        with Engine(str(folder), device=device, reuse="off") as engine:
+        with Engine(str(folder), device=recipe.device, reuse="off") as engine:
             model = LocalModel(engine)
             rows = run_tasks(["perplexity", RETRIEVAL], model, settings, Journal(None), 4, lambda: None)
         results[name] = dict(zip(("perplexity", "retrieval"), map(dataclasses.asdict, rows), strict=True))

@@ -86,7 +86,7 @@ class Batches(torch.utils.data.Dataset):
             if data.generator and data.generator not in self.generators:
                 self.generators[data.generator] = _load_generator(data.generator)
             if data.files and (stage.length, *data.files) not in self.rows:
-                documents = read_documents(find_files(data.files))
+                documents = read_documents(find_files(data.files), recipe.encoding or None)
                 self.rows[(stage.length, *data.files)] = pack(documents, tokenizer, stage.length)
 
     def checksums(self) -> list[int]:

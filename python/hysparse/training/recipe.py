@@ -86,6 +86,7 @@ class Recipe:
     start: str = ""
     tokenizer: str = ""
     teacher: str = ""
+    encoding: str = ""  # of the data's files
     train_only: list[str] = field(default_factory=list)
     mtp_weight: Amount = 0.3
     optimizer: Optimizer = Optimizer()

@@ -25,6 +25,7 @@ _RECORD, _STATE = "training.json", "training-state.pt"
 _VERSION = 1
 _FREE_TO_CHANGE = (
     "output",
+    "encoding",
     "device",
     "recompute",
     "cuda_graph",

@@ -6,6 +6,8 @@ from torch.nn import functional
 
 from hysparse.training.fused import by_group, log_sums, rows_at_once, triton_fits
 
+_BLOCK_TIE = 1e-4  # as in the engine
+
 
 def _token_scores(query: Tensor, key: Tensor, sums: Tensor | None, scale: float) -> Tensor:
     """[batch, KV heads, rows, keys]: the highest log-probability among the KV head's query heads."""
@@ -58,6 +60,8 @@ def select(query: Tensor, key: Tensor, scale: float, top_k: int, block: int, rec
                 scores = (
                     functional.pad(scores, (0, -keys % block), value=-torch.inf).unflatten(-1, (-1, block)).amax(-1)
                 )
+                last = scores.topk(min(top_k // block, scores.shape[-1])).values[..., -1:]
+                scores = last.where((scores - last).abs() <= _BLOCK_TIE, scores)
             picks = (_best(scores, top_k // block)[..., None] * block + tokens[:block]).flatten(-2)
         chosen[:, :, start:stop, : picks.shape[-1]] = picks.where(picks <= last_candidate, -1)
     chosen[..., top_k:] = (tokens[past:length, None] - tokens[:recent]).clamp(min=-1)

@@ -29,6 +29,7 @@ SCRIPTS = {
     "json": ['{"ok"', ": true}"],
     "spaces": [" " * 8, " " * 8],
     "stray": ["one", "<|user|>", " two"],
+    "misnamed": ['<tool_call>{"name": "read file", "arguments": {}}</tool_call>'],
 }
 
 _END = 258

@@ -39,9 +39,10 @@ def reshaped(folder, **config):
 
 
 class Server:
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, keys=(KEY,)):
         self._log = folder / f"server-{time.monotonic_ns()}.log"
-        command = [sys.executable, "-m", "hysparse", "serve", "--port", "0", "--api-key", KEY, "--device", "cpu"]
+        command = [sys.executable, "-m", "hysparse", "serve", "--port", "0", "--device", "cpu"]
+        command += [f"--api-key={key}" for key in keys]
         command += [] if "--model" in options else ["--model", "needle-4m"]
         with self._log.open("wb") as log:
             self.process = subprocess.Popen([*command, *map(str, options)], stdout=log, stderr=log)
@@ -79,17 +80,19 @@ class Server:
     def complete(self, prompt, **fields):
         return self.openai.completions.create(model="any", prompt=prompt, **fields)
 
-    def open(self, path, body=None, key=KEY):
+    def open(self, path, body=None, key=KEY, method=None, **headers):
         """For what the SDKs would not send, or would hide."""
         data = json.dumps(body).encode() if isinstance(body, dict) else body
-        headers = {"authorization": f"Bearer {key}", "content-type": "application/json"}
+        headers = {"authorization": f"Bearer {key}", "content-type": "application/json"} | headers
         try:
-            return urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=60)
+            return urllib.request.urlopen(
+                urllib.request.Request(self.url + path, data, headers, method=method), timeout=60
+            )
         except urllib.error.HTTPError as response:
             return response
 
-    def send(self, path, body=None, key=KEY):
-        with self.open(path, body, key) as response:
+    def send(self, path, body=None, key=KEY, **headers):
+        with self.open(path, body, key, **headers) as response:
             return response.status, json.load(response)
 
     def metric(self, name, **labels):

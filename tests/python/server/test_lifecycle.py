@@ -28,7 +28,8 @@ def document(seed, length):
 def pending(server, body):
     """A request whose client hangs up at the end of the block."""
     with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as connection:
-        connection.request("POST", "/v1/chat/completions", json.dumps(body), {"x-api-key": KEY})
+        headers = {"x-api-key": KEY, "content-type": "application/json"}
+        connection.request("POST", "/v1/chat/completions", json.dumps(body), headers)
         yield
 
 

@@ -88,7 +88,13 @@ def test_a_large_body_of_unstated_length(scripted):
         ("/v1/chat/completions", {"tool_choice": {"type": "function", "function": {"name": "g"}}}, "not in tools"),
         ("/v1/completions", {"prompt": [10**6]}, "1000000"),
         ("/v1/completions", {"prompt": ["a"] * 100}, "at most 128"),
-        ("/v1/messages", {"messages": ask([{"type": "image", "source": {}}])}, "messages.0.content.0.type"),
+        ("/v1/messages", {"messages": ask([{"type": "image", "source": {}}])}, "only text"),
+        ("/v1/chat/completions", {"messages": ask("x") * 20_000 + [{"role": "nobody"}]}, "messages.20000.role"),
+        ("/v1/chat/completions", {"messages": [{}] * 40_000}, "at most 32768"),
+        ("/v1/chat/completions", {"tools": [{}] * 2000}, "at most 1024"),
+        ("/v1/chat/completions", {"messages": ask("a b " * 200_000)}, "too long"),
+        ("/v1/completions", {"prompt": [-1] * 200_000}, "prompt.0"),
+        ("/v1/completions", {"prompt": [[1] * 4000] * 8, "n": 1, "logprobs": 128}, "log-probabilities"),
     ],
 )
 def test_refusals_name_their_cause(scripted, path, change, words):

@@ -10,8 +10,9 @@ from llguidance import LLTokenizer
 from scripted_model import IDS, write_tokenizer
 
 from hysparse import Tokenizer
-from hysparse.server.conversation import Conversation, Message, Tool, ToolCall
+from hysparse.server.conversation import Conversation, Message, Shape, Tool, ToolCall
 from hysparse.server.dialect import Dialect
+from hysparse.server.enforcement import enforced
 from hysparse.server.events import Reasoning, Text
 from hysparse.server.grammar import Constraint, reply_grammar
 from hysparse.server.reply_parser import ReplyParser
@@ -55,8 +56,8 @@ def dialect_of(folder, family, special_markers=True):
     return tokenizer, Dialect(tokenizer)
 
 
-def parsed(dialect, pieces, in_reasoning=False):
-    parser = ReplyParser(dialect.reasoning, dialect.calls, TOOLS, in_reasoning)
+def parsed(dialect, pieces, in_reasoning=False, tools=TOOLS, **options):
+    parser = ReplyParser(dialect.reasoning, dialect.calls, tools, in_reasoning, **options)
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
     joined = []
     for kind, group in itertools.groupby(parts, type):
@@ -125,12 +126,13 @@ def test_whatever_the_grammar_allows_is_what_was_asked_for(tmp_path, family, spe
     vocabulary = LLTokenizer(tokenizer.path.read_text(encoding="utf-8"), eos_token=IDS["<|end|>"])
     lark = Lark({marker: IDS[marker] for marker in MARKERS if special_markers})
     schema = {"enum": [[1], "two"]} if choice == "auto" else None
-    conversation = Conversation([], TOOLS, choice, schema=schema)
-    grammar = reply_grammar(lark, conversation, dialect.calls, dialect.reasoning, in_reasoning=False)
+    conversation = Conversation([], [enforced(tool, dialect.calls) for tool in TOOLS], choice)
+    shape = schema and Shape("json", schema)
+    grammar = reply_grammar(lark, conversation, shape, dialect.calls, dialect.reasoning, in_reasoning=False)
     generator, seen = random.Random(3), set()
     for _ in range(16 if choice == "auto" else 8):
         reply = tokenizer.decode(random_reply(vocabulary, grammar, generator), keep_special=True)
-        for part in parsed(dialect, [reply]):
+        for part in parsed(dialect, [reply], tools=conversation.tools):
             seen.add(type(part))
             if isinstance(part, ToolCall):
                 jsonschema.validate(part.arguments, next(tool for tool in TOOLS if tool.name == part.name).parameters)

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from hysparse.server.conversation import Settings
 from hysparse.server.events import Event, Finished, Logprob, Logprobs, Text
 from hysparse.server.json_text import Json
-from hysparse.server.protocols.fields import MAX_CHOICES, TokenId, TopLogprobs
+from hysparse.server.protocols.fields import MAX_CHOICES, Many, TokenId, TopLogprobs, at_most, no_limit
 from hysparse.server.protocols.openai import ChoicesFields, ChoicesWriter, token_text
 
 
@@ -18,15 +18,20 @@ def _batched(prompt: Any) -> Any:
 
 
 class CompletionRequest(ChoicesFields):
-    prompt: Annotated[list[str | list[TokenId]], Field(max_length=MAX_CHOICES), BeforeValidator(_batched)]
-    max_tokens: int = Field(16, ge=0, lt=2**63)
+    prompt: Annotated[Many[Many[TokenId] | str], BeforeValidator(at_most(MAX_CHOICES)), BeforeValidator(_batched)]
+    max_tokens: Annotated[Annotated[int, Field(ge=0, lt=2**63)] | None, BeforeValidator(no_limit)] = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
     suffix: str = Field("", max_length=0)
 
     def generation(self) -> Settings:
         return self.settings(
-            max_tokens=self.max_tokens, stop=self.stop, choices=self.n, top_logprobs=self.logprobs, echo=self.echo
+            self.response_format.reply_schema(),
+            max_tokens=self.max_tokens,
+            stop=self.stop,
+            choices=self.n,
+            top_logprobs=self.logprobs,
+            echo=self.echo,
         )
 
 

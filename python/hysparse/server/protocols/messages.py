@@ -11,9 +11,16 @@ from hysparse.server.events import Event, Finished, Reasoning, Started, Text
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.writer import Writer, new_id
 
-_STOP_REASONS = {"stop": "end_turn", "stop_string": "stop_sequence", "tool_calls": "tool_use", "length": "max_tokens"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "stop_string": "stop_sequence",
+    "tool_calls": "tool_use",
+    "length": "max_tokens",
+    "context": "model_context_window_exceeded",
+}
 _ERROR_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

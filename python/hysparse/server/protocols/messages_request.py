@@ -1,73 +1,86 @@
 """Requests to Anthropic's /v1/messages and /v1/messages/count_tokens."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hysparse.server.conversation import Conversation, Message, Settings, ToolCall
+from hysparse.server.conversation import Conversation, Message, Settings, Tool, ToolCall
 from hysparse.server.json_text import Json
+from hysparse.server.protocols.client_tools import anthropic_tool
+from hysparse.server.protocols.content import Arguments, Content, Parts
 from hysparse.server.protocols.fields import (
-    Content,
     Fields,
-    GenerationFields,
+    Items,
+    Many,
     StopStrings,
     TokenCount,
     ToolName,
+    Tools,
     make_tool,
+    validate,
 )
-from hysparse.text.template import thinking_variables
+from hysparse.server.protocols.generation import GenerationFields
 
-# Claude Code opens its system prompt with such a block. It is meant for a proxy, and differs between requests.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+# Claude Code opens its system prompt with such a line. It is meant for a proxy, and differs between requests.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 
 
-class _Block(Fields):
-    type: Literal["text", "thinking", "tool_use", "tool_result"]
-    text: str = ""
-    thinking: str = ""
+class _Use(Fields):
     id: str = ""
     name: str = ""
-    input: Json = {}
+    input: Arguments = {}
+
+
+class _Result(Fields):
     tool_use_id: str = ""
-    content: Content = ""
+    content: Content = Parts()
+    is_error: bool = False
+
+    def message(self) -> Message:
+        text = f"Error: {self.content.text}" if self.is_error else self.content.text
+        return Message("tool", text, call_id=self.tool_use_id)
 
 
 def _as_blocks(content: Any) -> Any:
-    """Leaves out encrypted thinking and the work of hosted tools."""
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return [block for block in content if not _is_opaque(block)] if isinstance(content, list) else content
-
-
-def _is_opaque(block: Any) -> bool:
-    kind = str(block.get("type")) if isinstance(block, dict) else ""
-    return kind in ("redacted_thinking", "server_tool_use") or kind.endswith("_tool_result")
-
-
-_Blocks = Annotated[list[_Block], BeforeValidator(_as_blocks)]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Message(Fields):
     role: Literal["system", "user", "assistant"]
-    content: _Blocks = []
+    content: Annotated[Many[Json], BeforeValidator(_as_blocks)] = []
 
-    def messages(self) -> list[Message]:
-        """Tool results are messages of their own, before the text."""
-        blocks = self.content
-        results = [Message("tool", b.content, call_id=b.tool_use_id) for b in blocks if b.type == "tool_result"]
-        text = "\n".join(block.text for block in blocks if block.type == "text")
-        if results and not text:
-            return results
-        calls = [ToolCall(block.name, block.input, block.id) for block in blocks if block.type == "tool_use"]
-        return [*results, Message(self.role, text, "".join(block.thinking for block in blocks), calls)]
+    def messages(self, index: int) -> list[Message]:
+        """Tool results are messages of their own, before the text. The work of hosted tools is left out."""
+        results, calls, rest = [], [], []
+        for number, block in enumerate(self.content):
+            kind, place = str(block.get("type")), ("messages", index, "content", number)
+            if kind == "tool_result":
+                results.append(validate(_Result, block, *place).message())
+            elif kind == "tool_use":
+                use = validate(_Use, block, *place)
+                calls.append(ToolCall(use.name, use.input, use.id))
+            elif not kind.endswith(("_tool_use", "_tool_result")):
+                rest.append(block)
+        parts = validate(_Parts, {"content": rest}, "messages", index).content
+        return results if results and not parts.text else [*results, parts.message(self.role, calls=calls)]
+
+
+class _Parts(Fields):
+    content: Content
 
 
 class _Tool(Fields):
-    type: str = "custom"  # any other is a tool that Anthropic defines, and is left out
-    name: ToolName
+    type: str = "custom"
+    name: ToolName = "toolset"
     description: str = ""
     input_schema: Json = {}
     strict: bool = False
+
+    def tool(self) -> Tool | None:
+        if self.type != "custom":
+            return anthropic_tool(self.type, self.name)
+        return make_tool(self.name, self.description, self.input_schema, self.strict)
 
 
 class _ToolChoice(Fields):
@@ -86,34 +99,34 @@ class _Format(Fields):
 
 class _OutputConfig(Fields):
     format: _Format | None = None
+    effort: str | None = None
 
 
 class MessagesRequest(GenerationFields):
-    messages: list[_Message] = Field(min_length=1)
-    system: _Blocks = []
-    tools: list[_Tool] = []
+    messages: Items[_Message] = Field(min_length=1)
+    system: Content = Parts()
+    tools: Tools[_Tool] = []
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None
-    max_tokens: TokenCount | None = None
+    max_tokens: TokenCount = None
     stop_sequences: StopStrings = []
 
     def conversation(self) -> Conversation:
-        system = "\n".join(block.text for block in self.system if not block.text.startswith(_BILLING_HEADER))
+        system = _BILLING_LINE.sub("", self.system.text)
         messages = [Message("system", system)] if system else []
-        messages += [message for turn in self.messages for message in turn.messages()]
-        continues = messages[-1].role == "assistant" and not messages[-1].calls
-        reply_start = messages.pop().content if continues else ""
-        choice, reply_format = self.tool_choice, self.output_config.format or self.output_format
+        messages += [message for index, turn in enumerate(self.messages) for message in turn.messages(index)]
+        choice = self.tool_choice
         conversation = Conversation(
             messages,
-            [make_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools if t.type == "custom"],
+            [tool for each in self.tools if (tool := each.tool())],
             parallel_calls=not choice.disable_parallel_tool_use,
-            schema=reply_format.definition if reply_format else None,
-            reply_start=reply_start,
-            template_variables=thinking_variables(self.thinking.type != "disabled" if self.thinking else None),
+            effort=self.output_config.effort,
+            template_variables=self.template_variables(self.thinking.type != "disabled" if self.thinking else None),
         )
+        if messages[-1].role == "assistant" and not messages[-1].calls:
+            conversation.continue_last()
         if choice.type == "tool":
             conversation.force_tool(choice.name)
         else:
@@ -121,4 +134,6 @@ class MessagesRequest(GenerationFields):
         return conversation
 
     def generation(self) -> Settings:
-        return self.settings(max_tokens=self.max_tokens, stop=self.stop_sequences)
+        reply_format = self.output_config.format or self.output_format
+        schema = reply_format.definition if reply_format else None
+        return self.settings(schema, max_tokens=self.max_tokens, stop=self.stop_sequences)

@@ -10,10 +10,10 @@ from pydantic import Field
 from hysparse.server.errors import ApiError
 from hysparse.server.events import Finished, Logprob
 from hysparse.server.json_text import Json
-from hysparse.server.protocols.fields import Choices, Fields, GenerationFields, StopStrings
+from hysparse.server.protocols.fields import Choices, Fields, StopStrings
+from hysparse.server.protocols.generation import GenerationFields
 from hysparse.server.protocols.writer import Writer, new_id
 
-FINISH_REASONS = {"stop": "stop", "stop_string": "stop", "tool_calls": "tool_calls", "length": "length"}
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
 
@@ -48,9 +48,9 @@ class FormatFields(SchemaFields):
     json_schema: SchemaFields | None = None
 
     def reply_schema(self) -> Json | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
         definition = (self.json_schema or self).definition
+        if self.type != "json_schema":
+            return definition or {"type": "object"} if self.type == "json_object" else None
         if definition is None:
             raise ApiError("the format json_schema needs a schema")
         return definition
@@ -64,6 +64,7 @@ class ChoicesFields(GenerationFields):
     n: Choices = 1
     stop: StopStrings = []
     stream_options: StreamOptions = StreamOptions()
+    response_format: FormatFields = FormatFields()
 
 
 class ChoicesWriter(Writer):
@@ -73,6 +74,13 @@ class ChoicesWriter(Writer):
     id_prefix: str
     reply_object: str
     chunk_object: str
+    finish_reasons = {
+        "stop": "stop",
+        "stop_string": "stop",
+        "tool_calls": "tool_calls",
+        "length": "length",
+        "context": "length",
+    }
 
     def __init__(self, request: ChoicesFields, choices: list[Json]) -> None:
         self._request = request
@@ -99,8 +107,8 @@ class ChoicesWriter(Writer):
 
     def _finish(self, choice: int, end: Finished) -> Json:
         self._ends[choice] = end
-        self._choices[choice]["finish_reason"] = FINISH_REASONS[end.reason]
-        return self._chunk(choice, finish_reason=FINISH_REASONS[end.reason])
+        self._choices[choice]["finish_reason"] = self.finish_reasons[end.reason]
+        return self._chunk(choice, finish_reason=self.finish_reasons[end.reason])
 
     def _envelope(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": choices}

@@ -20,9 +20,20 @@ _ECHOED = {
 }
 
 
+def _typed_fields(kind: str, arguments: Json) -> Json | None:
+    """Of a call to a tool whose items have a type of their own."""
+    fields: dict[str, Json] = {
+        "shell": {"action": {"timeout_ms": None, "max_output_length": None, **arguments}},
+        "local_shell": {"action": {"type": "exec", "env": {}, **arguments}},
+        "apply_patch": {"operation": {"diff": "", **arguments}},
+        "tool_search": {"execution": "client", "arguments": arguments},
+    }
+    return fields.get(kind)
+
+
 class ResponsesWriter(Writer):
     def __init__(self, request: ResponsesRequest) -> None:
-        self._declared = request.declared
+        self._declared = request.history.declared
         self._sequence = itertools.count()
         self._output: list[Json] = []
         self._part: Json | None = None  # of the last item, while that is open
@@ -100,10 +111,16 @@ class ResponsesWriter(Writer):
 
     def _call(self, call: ToolCall) -> Iterator[Json]:
         declared = self._declared.get(call.name)
+        if declared and (fields := _typed_fields(declared.kind, call.arguments)):
+            yield from self._open_item(
+                type=f"{declared.kind}_call", id=new_id("tc_"), call_id=new_id("call_"), **fields
+            )
+            yield self._close_item("completed")
+            return
         names = {"name": declared.name if declared else call.name, "call_id": new_id("call_")}
         if declared and declared.namespace:
             names["namespace"] = declared.namespace
-        if declared and declared.custom:
+        if declared and declared.kind == "custom":
             kind, prefix, field, value = "custom_tool_call", "ctc_", "input", str(call.arguments.get("input", ""))
         else:
             kind, prefix, field, value = "function_call", "fc_", "arguments", json_text.dumps(call.arguments)
@@ -114,13 +131,14 @@ class ResponsesWriter(Writer):
         yield self._close_item("completed")
 
     def _finish(self, end: Finished) -> Iterator[Json]:
-        status = "incomplete" if end.reason == "length" else "completed"
+        cut = end.reason in ("length", "context")
+        status = "incomplete" if cut else "completed"
         if not self._output:
             yield from self._open_part("output_text")
         yield from self._close_part(status)
         self._response.update(
             status=status,
-            incomplete_details={"reason": "max_output_tokens"} if end.reason == "length" else None,
+            incomplete_details={"reason": "max_output_tokens"} if cut else None,
             usage={
                 "input_tokens": end.prompt_tokens,
                 "input_tokens_details": {

@@ -12,11 +12,15 @@ class CallSyntax(ABC):
     opener: str
     closer = ""  # with none, calls run to the end of the reply
     inner_markers: tuple[str, ...] = ()  # which may be special tokens, like the two above
+    body_openers: tuple[str, ...] = ()  # how a call begins when the model forgets its opener
     leads_reply = False  # the opener counts only as the reply's first text
 
     @abstractmethod
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-        """Reads what stands between the opener and the closer. Raises ValueError if that is no call."""
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
+        """Reads what stands between the opener and the closer. Raises ValueError if that is no call.
+
+        If `forgiving`, the model has finished it, though perhaps with one of the slips that models make.
+        """
 
     @abstractmethod
     def body_grammar(self, lark: Lark, tool: Tool) -> str:

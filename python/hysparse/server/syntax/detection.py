@@ -12,13 +12,14 @@ from hysparse.server.syntax.xml_calls import Xml
 class ReasoningSyntax:
     opener: str
     closer: str
+    ending: str  # the closer as templates write it after no reasoning
     label: str = ""  # follows the opener
 
 
 _REASONING = (
-    ReasoningSyntax("<think>", "</think>"),
-    ReasoningSyntax("[THINK]", "[/THINK]"),
-    ReasoningSyntax("<|channel>", "<channel|>", label="thought"),
+    ReasoningSyntax("<think>", "</think>", "\n</think>\n\n"),
+    ReasoningSyntax("[THINK]", "[/THINK]", "[/THINK]"),
+    ReasoningSyntax("<|channel>", "<channel|>", "<channel|>", label="thought"),
 )
 
 # Each syntax, and what gives it away where a template has written the call probe(key="value").

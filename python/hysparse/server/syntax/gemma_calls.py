@@ -9,6 +9,7 @@ from hysparse.server.conversation import Tool, ToolCall
 from hysparse.server.json_text import Json
 from hysparse.server.syntax import schemas
 from hysparse.server.syntax.calls import CallSyntax
+from hysparse.server.syntax.json_calls import json_values
 from hysparse.server.syntax.lark import Lark, either, literal
 
 _QUOTE = '<|"|>'
@@ -31,11 +32,12 @@ class Gemma(CallSyntax):
     closer = "<tool_call|>"
     inner_markers = (_QUOTE,)
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         call = _CALL.match(body)
         if not call:
             raise ValueError("a call needs a name and arguments")
-        return [ToolCall(call[1], json_text.loads(_NOT_JSON.sub(_as_json, call[2])))]
+        (arguments,) = json_values(_NOT_JSON.sub(_as_json, call[2]), forgiving)
+        return [ToolCall(call[1], arguments)]
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return f"{literal('call:' + tool.name)} {_value_grammar(lark, tool.parameters, tool.parameters)}"

@@ -1,5 +1,6 @@
 """The syntaxes whose arguments are JSON."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,59 @@ from hysparse.server import json_text
 from hysparse.server.conversation import Tool, ToolCall
 from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.lark import Lark, either, literal
+
+_BETWEEN_CALLS = re.compile(r"(?:[\s,;]|<tool_call>)*")
+_SPARE_CLOSERS = re.compile(r"[\s}\]]*")
+_FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
+
+
+def json_values(text: str, forgiving: bool) -> list[Any]:
+    """One value. If `forgiving`: several, in a fence, in Python's spelling, or with a last brace too few or many."""
+    if not forgiving:
+        return [json_text.loads(text)]
+    text, end = fenced[1] if (fenced := _FENCE.fullmatch(text)) else text, 0
+    values: list[Any] = []
+    while (start := _BETWEEN_CALLS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        if values and _SPARE_CLOSERS.fullmatch(text, start):
+            break
+        try:
+            value, end = json_text.load_at(text, start)
+        except ValueError:
+            rest, end = text[start:].rstrip(), len(text)
+            try:
+                value = json_text.loads(rest + "}") if rest.endswith("}") else json_text.python_literal(rest)
+            except ValueError:
+                value = json_text.python_literal(rest)
+        values.append(value)
+    return values
+
+
+def _calls(text: str, forgiving: bool) -> list[Any]:
+    values = [
+        each for value in json_values(text, forgiving) for each in (value if isinstance(value, list) else [value])
+    ]
+    if not values:
+        raise ValueError("there is no call")
+    return values
+
+
+def _known_calls(values: list[Any], tools: Mapping[str, Tool]) -> list[ToolCall]:
+    """With no marker, only a tool's name and arguments tell a call from an answer in JSON."""
+    calls = [*map(_call, values)]
+    if not all(
+        call.name in tools and value.keys() & {"parameters", "arguments"}
+        for call, value in zip(calls, values, strict=True)
+    ):
+        raise ValueError("this is an answer in JSON")
+    return calls
+
+
+def bare_calls(reply: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    """Those of a reply that is nothing but calls in JSON, whatever syntax the model should have used."""
+    try:
+        return _known_calls(_calls(reply, forgiving=True), tools)
+    except ValueError:
+        return []
 
 
 def _call(value: Any) -> ToolCall:
@@ -33,8 +87,8 @@ class Hermes(CallSyntax):
     opener = "<tool_call>"
     closer = "</tool_call>"
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-        return [_call(json_text.loads(body))]
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
+        return [*map(_call, _calls(body, forgiving))]
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return rf'"\n{{" {_object_grammar(lark, tool, "arguments")} "\n"'
@@ -47,12 +101,8 @@ class Llama(CallSyntax):
     opener = "{"
     leads_reply = True
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-        value = json_text.loads(self.opener + body)
-        call = _call(value)
-        if call.name not in tools or not value.keys() & {"parameters", "arguments"}:
-            raise ValueError("this is an answer in JSON")
-        return [call]
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
+        return _known_calls(_calls(self.opener + body, forgiving), tools)
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return _object_grammar(lark, tool, "parameters")
@@ -67,11 +117,8 @@ class MistralList(CallSyntax):
     name = "Mistral JSON"
     opener = "[TOOL_CALLS]"
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-        values = json_text.loads(body)
-        if not isinstance(values, list) or not values:
-            raise ValueError("calls must be a list")
-        return [_call(value) for value in values]
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
+        return [*map(_call, _calls(body, forgiving))]
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return f'"{{" {_object_grammar(lark, tool, "arguments")}'
@@ -89,7 +136,7 @@ class Mistral(CallSyntax):
     opener = "[TOOL_CALLS]"
     inner_markers = ("[CALL_ID]", "[ARGS]")
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         calls = []
         while True:
             head, _, rest = body.partition("[ARGS]")

@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llguidance import gbnf_to_lark, regex_to_lark
+
+from hysparse.server.conversation import Shape
+from hysparse.server.errors import ApiError
 from hysparse.server.json_text import Json
+from hysparse.server.syntax import schemas
 
 ANY_TEXT = "/(?s:.*)/"
 GAP = r"/[ \n]{1,4}/?"
@@ -55,7 +60,21 @@ class Lark:
         return self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
 
     def json(self, schema: Any, root: Json | None = None) -> str:
-        """JSON that follows the schema, which may refer to the definitions of `root`."""
-        definitions = {key: root[key] for key in ("$defs", "definitions") if root and key in root}
-        whole = schema if isinstance(schema, dict) else {"allOf": [schema]}
-        return self.rule(f"%json {json.dumps({**definitions, **whole, 'x-guidance': _JSON_STYLE})}")
+        """JSON that follows the schema, which may refer to parts of `root`."""
+        whole = schemas.standalone(schema, root) if root else schema
+        whole = whole if isinstance(whole, dict) else {"allOf": [whole]}
+        return self.rule(f"%json {json.dumps({**whole, 'x-guidance': _JSON_STYLE})}")
+
+    def shaped(self, shape: Shape) -> str:
+        if shape.kind == "json":
+            return self.json(shape.value)
+        if shape.kind == "regex":
+            return self.terminal(f"/{regex_to_lark(shape.value)}/")
+        if shape.kind == "choice":
+            if not shape.value:
+                raise ApiError("the list of choices is empty")
+            return self.terminal(either(map(literal, shape.value)))
+        try:
+            return self.rule(f"%lark {{\n{gbnf_to_lark.any_to_lark(shape.value)}\n}}")
+        except Exception as error:  # the converter raises nothing narrower
+            raise ApiError(f"the grammar cannot be read: {error!s:.300}") from None

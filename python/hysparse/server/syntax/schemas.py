@@ -3,11 +3,23 @@
 Whatever is not simple is left to llguidance, as JSON in place.
 """
 
+import json
+import zlib
 from typing import Any, NamedTuple
 
 from hysparse.server.json_text import Json
 
 _ANNOTATIONS = {"$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"}
+_TYPES_OF_VALUE = {
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
+JSON_TYPES = set().union(*_TYPES_OF_VALUE.values())
 
 
 class Property(NamedTuple):
@@ -40,8 +52,29 @@ def properties_of(schema: Any) -> list[Property] | None:
     return [Property(name, value, name in required) for name, value in properties.items()]
 
 
+def types_of_value(value: Any) -> set[str]:
+    return _TYPES_OF_VALUE[type(value)]
+
+
+def standalone(schema: Any, root: Json) -> Any:
+    """A part of `root` that carries the rest along, if it refers to any. Its references then hold anywhere."""
+    if '"$ref"' not in json.dumps(schema):
+        return schema
+    name = f"urn:hysparse:{zlib.crc32(json.dumps(root).encode())}"
+
+    def pointed(part: Any) -> Any:
+        if isinstance(part, dict):
+            local = isinstance(part.get("$ref"), str) and part["$ref"].startswith("#")
+            return {key: pointed(value) for key, value in part.items()} | (
+                {"$ref": name + part["$ref"]} if local else {}
+            )
+        return [*map(pointed, part)] if isinstance(part, list) else part
+
+    return {"allOf": [pointed(schema)], "$defs": {"root": {**root, "$id": name}}}
+
+
 def types_of(schema: Any, root: Json) -> set[str]:
-    """The types that the schema names, through unions and references to the root's definitions."""
+    """The types that the schema names or lists values of, through unions and references."""
     types: set[str] = set()
     pending, followed = [schema], set()
     while pending:
@@ -52,6 +85,8 @@ def types_of(schema: Any, root: Json) -> set[str]:
             types.add(part)
         elif isinstance(part, dict):
             pending += [part.get(key) for key in ("type", "anyOf", "oneOf", "allOf")]
+            values = [part["const"]] if "const" in part else part.get("enum")
+            types.update(*map(types_of_value, values if isinstance(values, list) else []))
             reference = part.get("$ref")
             if isinstance(reference, str) and reference not in followed:
                 followed.add(reference)

@@ -1,6 +1,5 @@
 """Qwen3-Coder's and MiMo's calls, whose values are bare text that only the tool's schema gives a type."""
 
-import ast
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,22 +7,14 @@ from typing import Any
 from hysparse.server import json_text
 from hysparse.server.conversation import Tool, ToolCall
 from hysparse.server.errors import ApiError
-from hysparse.server.json_text import Json
 from hysparse.server.syntax import schemas
 from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.lark import Lark, either, literal
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>(.*?)</parameter>(?=\s*(?:<parameter=|</function>))", re.DOTALL)
-_TYPES_OF_VALUE = {
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-    type(None): {"null"},
-}
+_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
+_VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>|$))")
+_NEXT_PARAMETER = re.compile(r"(?<=\n)<parameter=([^>\n]+)>")
 
 
 def _value(text: str) -> Any:
@@ -31,21 +22,29 @@ def _value(text: str) -> Any:
     try:
         return json_text.loads(text)
     except ValueError:
-        try:
-            return json_text.loads(json_text.dumps(ast.literal_eval(text.strip())))
-        except (SyntaxError, TypeError, MemoryError, RecursionError):
-            raise ValueError("not a literal") from None
+        return json_text.python_literal(text)
 
 
-def _typed(text: str, schema: Any, root: Json) -> Any:
-    if schemas.is_simple(schema, "string") or schemas.string_choices(schema):
+def _typed(text: str, schema: Any, tool: Tool) -> Any:
+    """Text that could be a string is one, quotes and all, unless it spells a value of another type that is allowed."""
+    if tool.enforced and not _is_bare(schema):
+        return _value(text)
+    types = schemas.types_of(schema, tool.parameters)
+    choices = schemas.lookup(schema, "enum")
+    if types == {"string"} or (isinstance(choices, list) and text in choices):
         return text
     try:
         value = _value(text)
     except ValueError:
         return text
-    types = schemas.types_of(schema, root)
-    return text if "string" in types and not types & _TYPES_OF_VALUE[type(value)] else value
+    if isinstance(value, str) or ("string" in types and not types & schemas.types_of_value(value)):
+        return text
+    return value
+
+
+def _is_bare(schema: Any) -> bool:
+    """Whether a grammar has the value written as it is. Any other is enforced as JSON."""
+    return schemas.is_simple(schema, "string") or bool(schemas.string_choices(schema))
 
 
 class Xml(CallSyntax):
@@ -54,23 +53,42 @@ class Xml(CallSyntax):
     name = "XML"
     opener = "<tool_call>"
     closer = "</tool_call>"
+    body_openers = ("<function=",)
 
     def __init__(self, padding: str) -> None:
         self._padding = padding  # around each value, and no part of it
 
-    def parse(self, body: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         function = _FUNCTION.match(body)
         if not function:
             raise ValueError("a call needs a function")
-        root = tools[function[1]].parameters if function[1] in tools else {}
+        tool, body = tools.get(function[1], Tool(function[1])), body.rstrip()
+        if body.endswith("</function>"):
+            body = body.removesuffix("</function>")
+        elif not forgiving or not body.endswith(("</parameter>", function[0].strip())):
+            raise ValueError("the function is not closed")
         arguments, position = {}, function.end()
         while parameter := _PARAMETER.match(body, position):
-            text = parameter[2].removeprefix(self._padding).removesuffix(self._padding)
-            arguments[parameter[1]] = _typed(text, schemas.lookup(root, "properties", parameter[1]), root)
-            position = parameter.end()
-        if body[position:].strip() != "</function>":
-            raise ValueError("the function is not closed")
+            end, position = self._value_end(body, parameter.end(), tool, forgiving)
+            text = body[parameter.end() : end].removeprefix(self._padding).removesuffix(self._padding)
+            arguments[parameter[1]] = _typed(text, schemas.lookup(tool.parameters, "properties", parameter[1]), tool)
+        if body[position:].strip():
+            raise ValueError("text follows the parameters")
         return [ToolCall(function[1], arguments)]
+
+    def _value_end(self, body: str, start: int, tool: Tool, forgiving: bool) -> tuple[int, int]:
+        """Where the value ends, and where what follows it begins."""
+        closer = _VALUE_END.search(body, start)
+        end = closer.start() if closer else len(body)
+        # Without its closing tag, it ends at a line that opens a parameter of the tool that is given nowhere else.
+        for other in _NEXT_PARAMETER.finditer(body, start, end) if forgiving else ():
+            if schemas.lookup(tool.parameters, "properties", other[1]) is not None and body.count(other[0]) == 1:
+                return other.start() - (not self._padding), other.start()
+        if closer:
+            return end, closer.end()
+        if not forgiving or not body.endswith("\n"):
+            raise ValueError("a parameter is not closed")
+        return end - (not self._padding), end
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         properties = schemas.properties_of(tool.parameters)
