@@ -46,7 +46,7 @@ class StatedPolicies {
   // position.
   double share_of_flops_saved(const std::vector<int64_t>& depths, int length) const {
     const double row =
-        2.0 * plan_.hidden * (2 * queries() + 3 * layer_.ffn.dense_width) + 2.0 * queries() * length;
+        2.0 * plan_.hidden * (2 * queries() + 3 * layer_.ffn().dense_width) + 2.0 * queries() * length;
     // Prefill spares its rows the last layer in any case.
     return row * layers_left_out(depths, plan_.layer_count() - 1) * length /
            estimate_cost(options_, length).model.demand_flops;
@@ -57,7 +57,7 @@ class StatedPolicies {
     const Cost cost = estimate_cost(options_, length).model;
     const double layers = plan_.layer_count();
     const double cache = static_cast<double>(cost.decode_cache_bytes) / layers;
-    const double ffn_matrix = bytes_of_matrix(layer_.ffn.dense_width);
+    const double ffn_matrix = bytes_of_matrix(layer_.ffn().dense_width);
     double saved = 0;
     if (method.skips_depth())
       saved = layers_left_out(depths, plan_.layer_count()) *
@@ -77,7 +77,7 @@ class StatedPolicies {
   static constexpr int kRecentTokens = 256;
   static constexpr int kChecksBefore = 4;  // layers at which a dynamic depth decides before its typical exit
 
-  int queries() const { return layer_.heads * cache_.key.dim; }
+  int queries() const { return layer_.attention().heads * cache_.key.dim; }
   int depth_of(const Method& method) const {
     return static_cast<int>(std::lround((1 - method.share) * plan_.layer_count()));
   }
@@ -184,7 +184,7 @@ class StatedPolicies {
     const std::vector<std::pair<std::string, Matrix>> parts{
         {".first", random_matrix({rank, plan_.hidden}, {DType::bf16},
                                  1 / std::sqrt(static_cast<float>(plan_.hidden)), 1)},
-        {".second", random_matrix({layer_.ffn.dense_width, rank}, {DType::bf16},
+        {".second", random_matrix({layer_.ffn().dense_width, rank}, {DType::bf16},
                                   1 / std::sqrt(static_cast<float>(rank)), 2)}};
     for (int layer = 0; layer < plan_.layer_count(); ++layer) {
       for (const auto& [name, matrix] : parts)

@@ -14,6 +14,7 @@ from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling, assign
 from hysparse.stream import Output, Stream
 from hysparse.text.decoder import Decoder, StopStrings
+from hysparse.text.harmony import NO_REASONING, AnswerDecoder, speaks_harmony
 from hysparse.text.special import well_formed
 from hysparse.text.template import thinking_variables
 from hysparse.text.tokenizer import Message, Tokenizer
@@ -100,6 +101,8 @@ class Engine:
         if sampling:
             sampling.apply_to(request.sampling)
         decoder = self._decoder(ids, keep_special) if self._tokenizer or stop else None
+        if _is_chat(prompt) and not keep_special and speaks_harmony(self.tokenizer):
+            decoder = AnswerDecoder(self.tokenizer)
         stops = StopStrings([well_formed(each) for each in ([stop] if isinstance(stop, str) else stop)])
         return Stream(self._engine.submit(request), decoder, stops, stop_ids)
 
@@ -124,9 +127,11 @@ class Engine:
         """`think` asks the chat template for reasoning, or for none. By default it decides, but SmolLM3 has none."""
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
-        if len(prompt) and isinstance(prompt[0], Mapping):
+        if _is_chat(prompt):
             variables = thinking_variables(self._think if think is None else think)
-            return self.tokenizer.encode_chat(cast(Sequence[Message], prompt), **variables)
+            ids = self.tokenizer.encode_chat(cast(Sequence[Message], prompt), **variables)
+            skips = think is False and speaks_harmony(self.tokenizer)
+            return ids + self.tokenizer.encode_rendered(NO_REASONING) if skips else ids
         try:
             return array("i", cast(Sequence[int], prompt))
         except (TypeError, OverflowError):
@@ -140,3 +145,7 @@ class Engine:
         return Decoder(
             self.tokenizer, context, self.tokenizer.special_ids if keep_special is True else keep_special or ()
         )
+
+
+def _is_chat(prompt: Prompt) -> bool:
+    return len(prompt) > 0 and isinstance(prompt[0], Mapping)

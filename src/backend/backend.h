@@ -77,13 +77,16 @@ class Backend {
   virtual void gate_rows(const GateRows& op) = 0;
   virtual void gate_by_match(const GateByMatch& op) = 0;
   virtual void convolve(const Convolve& op) = 0;
+  virtual void delta_rule(const DeltaRule& op) = 0;
   virtual void scale_columns(const ScaleColumns& op) = 0;
   virtual void linear(const Linear& op) = 0;
   virtual void angles(const Angles& op) = 0;
   virtual void rotate_store(const RotateStore& op) = 0;
+  virtual void round_entries(const RoundEntries& op) = 0;
   virtual void move_entries(const MoveEntries& op) = 0;
   virtual void attend(const Attend& op) = 0;
   virtual void attend_select(const AttendSelect& op) = 0;
+  virtual void index(const Index& op) = 0;
   virtual void route(const Route& op) = 0;
   virtual void feed_forward(const FeedForward& op) = 0;
   virtual void sample(const Sample& op) = 0;

@@ -9,7 +9,9 @@
 
 #include "backend/views.h"
 #include "hysparse/request.h"
-#include "plan/plan.h"
+#include "plan/sublayers/attention.h"
+#include "plan/sublayers/delta_rule.h"
+#include "plan/sublayers/ffn.h"
 
 namespace hysparse {
 
@@ -59,6 +61,7 @@ struct AddUpdate {
   float epsilon = 0;
   const float* scale = nullptr;
   Rows copy;
+  bool opens = false;  // the sums count as zeros, whatever they hold
 };
 
 // What tells whether a row is done.
@@ -111,6 +114,27 @@ struct Convolve {
   Rows output;
 };
 
+// The gated delta rule. At each position, the inputs' causal convolution and silu give a query and a key of
+// unit length, and a value, and each value head then takes
+//   S = decay S;  S += key (beta (value - Sᵀ key))ᵀ;  output = rms(Sᵀ query / √key_dim) ⊙ norm ⊙ silu(gate)
+// where beta = σ(b), and decay = exp(-exp(log_rate) softplus(a + step_bias)).
+struct DeltaRule {
+  static constexpr float kLengthEpsilon = 1e-6F;  // added to a query's or key's squared length
+
+  DeltaRulePlan shape;
+  Scans scans;
+  StateView states;
+  Rows inputs;                         // [rows, channels]: queries, keys, values
+  Rows rates;                          // f32, [rows, 2 * value_heads]: b, then a
+  const float* convolution = nullptr;  // [taps, channels]; the last tap meets the row itself
+  const float* log_rates = nullptr;    // [value_heads]
+  const float* step_biases = nullptr;  // [value_heads]
+  const float* norm = nullptr;         // [value_dim]
+  float epsilon = 0;
+  Rows gates;   // as `output`
+  Rows output;  // [the first rows, value_width]; the others only advance the state
+};
+
 // output = input times a weight for each column.
 struct ScaleColumns {
   Rows input;
@@ -130,12 +154,13 @@ struct Linear {
   std::span<const Product> products;  // the host's
 };
 
-// The cosine and sine of position * frequency, worked out in f64, times `amplitude`.
+// The cosine and sine of position * frequency, worked out in f64, times `amplitude` and `growth`.
 struct Angles {
   const int32_t* positions = nullptr;
   const double* frequencies = nullptr;
   double amplitude = 1;
   Rows output;  // f32, [rows, 2 * pairs]: the cosines, then the sines
+  Growth growth;
 };
 
 // Each head is normalised if there is a `norm_weight`, then rotated if there are `angles`.
@@ -163,6 +188,14 @@ struct RotateStore {
     return {slots[row] != kNoSlot ? cache.entry(slots[row], head) : kNoSlot,
             recent_slots != nullptr ? cache.entry_in(cache.recent_cells, recent_slots[row], head) : kNoSlot};
   }
+};
+
+// Rounds stored keys and values to NVFP4.
+struct RoundEntries {
+  CacheView cache;      // not in cells
+  CacheView unrounded;  // first gets the first head's keys, unless its `keys` are null
+  int count = 0;
+  const int32_t* slots = nullptr;  // kNoSlot is passed over
 };
 
 // Gives entries other positions: copies them to other slots, and turns their keys by the distance.
@@ -227,9 +260,24 @@ struct AttendSelect {
   SelectionBudget budget;
 };
 
+// Selects for each row, and writes only the list of the first KV head. A key scores Σ max(query · key, 0)
+// over the plan's heads, with the queries rounded to NVFP4, and the earlier one wins a tie.
+//
+// A row that sees more than the pool holds looks only at its best groups. A group is scored by the mean of
+// its unrounded keys, rounded to NVFP4; one that is not yet whole scores zero.
+struct Index {
+  IndexPlan plan;
+  Rows queries;  // [rows, all heads * key_dim]
+  Spans spans;   // without `positions`
+  CacheView cache;
+  CacheView unrounded;      // if it fills the pool
+  int32_t* pool = nullptr;  // [rows, pool_groups], ascending; only of rows that see more
+  SelectionView output;
+};
+
 constexpr int32_t kNoExpert = -1;
 
-// Chooses the experts with the best score + bias, the lower index on a tie, best first.
+// Chooses the experts that rank highest, the lower index on a tie, best first.
 struct Route {
   Rows input;
   const Weight* router = nullptr;  // logits stay in f32
@@ -240,12 +288,16 @@ struct Route {
   // If below 1, only the fewest first experts that hold this share of the weights stay. Theirs are scaled up
   // to the same sum, and the others become kNoExpert with a weight of 0.
   float kept_mass = 1;
+  const float* scales = nullptr;  // [experts]: each weight is at last multiplied by its expert's
 };
 
 // down * (activation(gate * input) ⊙ (up * input))
 struct GatedWeights {
   const Weight* gate_up = nullptr;
   const Weight* down = nullptr;
+  // Only of experts that have a gate.
+  const float* gate_up_bias = nullptr;  // [expert, neuron, 2]
+  const float* down_bias = nullptr;     // [expert, hidden]
 
   explicit operator bool() const { return gate_up != nullptr; }
 };
@@ -277,6 +329,7 @@ struct FeedForward {
   const float* chosen_weights = nullptr;
   Rows output;
   NeuronSkipping skipping;
+  const float* dense_gates = nullptr;  // [rows], if it has both: their sigmoids scale the dense FFN's output
 };
 
 // logit = (logit > 0 ? logit / divisor : logit * divisor) + offset

@@ -78,6 +78,39 @@ struct Spans {
   const int32_t* positions = nullptr;
 };
 
+// One sublayer's recurrent state in each slot.
+struct StateView {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  constexpr float* at(int32_t slot) const { return slot == kNoSlot ? nullptr : data + slot * stride; }
+};
+
+// After so many rows of a scan, the state goes to this slot, which no scan reads and no other stop writes.
+struct Stop {
+  int32_t rows = 0;
+  int32_t slot = 0;
+};
+
+// Consecutive positions of one sequence, which a recurrent sublayer takes in order.
+struct Scan {
+  int32_t first = 0;  // its rows are Scans::rows[first...]
+  int32_t rows = 0;
+  int32_t source = kNoSlot;  // the state before them, or zeros
+  int32_t stop_count = 0;
+  const Stop* stops = nullptr;  // ascending; the last one is at the end
+};
+
+// The scans that cover an operation's rows, the longest first.
+struct Scans {
+  const Scan* data = nullptr;
+  // The host's copy. Those of up to kReplayedRows may be replayed with other sources and stops.
+  std::span<const Scan> host;
+  const int32_t* rows = nullptr;
+
+  static constexpr int kReplayedRows = 8;
+};
+
 // For each row and KV head, the slots that sparse reads attend to, in any order.
 struct SelectionView {
   int32_t* slots = nullptr;   // [row, kv head, capacity]

@@ -12,7 +12,7 @@ namespace {
 // A float narrower than f32, with subnormals. Encoding saturates at `Largest`.
 template <typename Bits, int Mantissa, int Bias, unsigned Largest>
 struct SmallFloat {
-  static constexpr int kSignShift = sizeof(Bits) * 8 - 1;
+  static constexpr int kSignShift = std::bit_width(Largest);
   static constexpr uint32_t kMagnitude = (1U << kSignShift) - 1;
   static constexpr int kDropped = 23 - Mantissa;
   static constexpr float kRebias = std::bit_cast<float>(uint32_t{254 - Bias} << 23);
@@ -42,6 +42,7 @@ struct SmallFloat {
 
 using Half = SmallFloat<uint16_t, 10, 15, 0x7bff>;
 using Fp8 = SmallFloat<uint8_t, 3, 7, 0x7e>;
+using Fp4 = SmallFloat<uint8_t, 1, 1, 7>;
 
 float decode_bf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
 
@@ -65,6 +66,20 @@ void convert(const void* source, int64_t count, void* target, Convert function) 
   }
 }
 
+template <typename Decode>
+void decode_nibbles(const void* source, int64_t count, float* target, Decode value_of) {
+  for (int64_t i = 0; i < count; ++i)
+    target[i] = value_of(static_cast<const uint8_t*>(source)[i / 2] >> (i % 2 * 4) & 15);
+}
+
+template <typename Encode>
+void encode_nibbles(const float* source, int64_t count, void* target, Encode code_of) {
+  for (int64_t i = 0; i < count; i += 2) {
+    static_cast<uint8_t*>(target)[i / 2] =
+        static_cast<uint8_t>(code_of(source[i]) | code_of(i + 1 < count ? source[i + 1] : 0) << 4);
+  }
+}
+
 constexpr auto kSame = [](auto value) { return value; };
 
 }  // namespace
@@ -77,6 +92,7 @@ const char* name_of(DType type) {
     case DType::fp8: return "fp8";
     case DType::int8: return "int8";
     case DType::int4: return "int4";
+    case DType::fp4: return "fp4";
   }
   return "";
 }
@@ -89,10 +105,8 @@ void decode(DType type, const void* source, int64_t count, float* target) {
     case DType::fp8: return convert<uint8_t, float>(source, count, target, Fp8::decode);
     case DType::int8: return convert<int8_t, float>(source, count, target, kSame);
     case DType::int4:
-      for (int64_t i = 0; i < count; ++i) {
-        target[i] =
-            static_cast<float>(((static_cast<const uint8_t*>(source)[i / 2] >> (i % 2 * 4)) & 15) - 8);
-      }
+      return decode_nibbles(source, count, target, [](int code) { return static_cast<float>(code - 8); });
+    case DType::fp4: return decode_nibbles(source, count, target, Fp4::decode);
   }
 }
 
@@ -105,11 +119,8 @@ void encode(DType type, const float* source, int64_t count, void* target) {
     case DType::int8:
       return convert<float, int8_t>(source, count, target, [](float x) { return round_within(x, 128); });
     case DType::int4:
-      for (int64_t i = 0; i < count; i += 2) {
-        const int low = round_within(source[i], 8) + 8;
-        const int high = i + 1 < count ? round_within(source[i + 1], 8) + 8 : 8;
-        static_cast<uint8_t*>(target)[i / 2] = static_cast<uint8_t>(low | high << 4);
-      }
+      return encode_nibbles(source, count, target, [](float x) { return round_within(x, 8) + 8; });
+    case DType::fp4: return encode_nibbles(source, count, target, Fp4::encode);
   }
 }
 
@@ -118,6 +129,18 @@ float round_to(DType type, float value) {
   encode(type, &value, 1, &bits);
   decode(type, &bits, 1, &value);
   return value;
+}
+
+void round_to_nvfp4(std::span<float> values) {
+  for (size_t first = 0; first < values.size(); first += kNvfp4Block) {
+    const std::span<float> block = values.subspan(first, kNvfp4Block);
+    float largest = 0;
+    for (const float value : block) largest = std::max(largest, std::fabs(value));
+    const float scale = Fp8::decode(Fp8::encode(std::max(largest / 6, Fp8::kSmallest)));
+    for (float& value : block) {
+      if (!std::isnan(value)) value = Fp4::decode(Fp4::encode(value / scale)) * scale;
+    }
+  }
 }
 
 }  // namespace hysparse

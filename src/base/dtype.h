@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace hysparse {
 
@@ -11,6 +12,7 @@ enum class DType {
   fp8,  // E4M3, saturating at ±448
   int8,
   int4,  // value + 8 in a nibble, the even element in the low one
+  fp4,   // E2M1, likewise
 };
 
 constexpr int bits_of(DType type) {
@@ -20,7 +22,8 @@ constexpr int bits_of(DType type) {
     case DType::bf16: return 16;
     case DType::fp8:
     case DType::int8: return 8;
-    case DType::int4: return 4;
+    case DType::int4:
+    case DType::fp4: return 4;
   }
   return 0;
 }
@@ -34,5 +37,9 @@ void decode(DType type, const void* source, int64_t count, float* target);
 void encode(DType type, const float* source, int64_t count, void* target);
 
 float round_to(DType type, float value);
+
+// NVFP4 is E2M1 with an E4M3 scale for each block. Its values are exact in bf16.
+constexpr int kNvfp4Block = 16;
+void round_to_nvfp4(std::span<float> values);
 
 }  // namespace hysparse

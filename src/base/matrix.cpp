@@ -16,8 +16,8 @@ float choose_scale(DType type, std::span<const float> group) {
   const float extreme = *std::max_element(group.begin(), group.end(),
                                           [](float a, float b) { return std::fabs(a) < std::fabs(b); });
   // INT4 maps the extreme to -8, so that all sixteen levels are of use.
-  const float scale =
-      type == DType::int4 ? extreme / -8 : std::fabs(extreme) / (type == DType::int8 ? 127 : 448);
+  const float largest = type == DType::int8 ? 127 : type == DType::fp4 ? 6 : 448;
+  const float scale = type == DType::int4 ? extreme / -8 : std::fabs(extreme) / largest;
   const float rounded = round_to(DType::bf16, scale);
   return std::isnormal(rounded) ? rounded : 1;
 }

@@ -22,6 +22,8 @@ struct MatrixShape {
   bool operator==(const MatrixShape&) const = default;
 };
 
+constexpr int kMxfp4Group = 32;
+
 // Where a pruned matrix may have weights that are not zero. See base/sparsity.h.
 enum class Sparsity { none, two_of_four, four_of_eight, blocks };
 

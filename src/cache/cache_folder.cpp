@@ -23,7 +23,8 @@ CacheFolder::CacheFolder(fs::path path, int64_t limit, uint64_t identity)
   for (const fs::directory_entry& entry : fs::directory_iterator(path_, error)) {
     const fs::path extension = entry.path().extension();
     if (extension == kUnfinishedExtension) fs::remove(entry.path(), error);
-    if (extension != kContextExtension && extension != kEntriesExtension) continue;
+    if (extension != kContextExtension && extension != kEntriesExtension && extension != kStateExtension)
+      continue;
     const auto bytes = static_cast<int64_t>(entry.file_size(error));
     if (error) continue;
     files_[entry.path().filename()] = {bytes, entry.last_write_time(error)};

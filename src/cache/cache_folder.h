@@ -13,6 +13,7 @@ namespace hysparse {
 
 constexpr const char* kContextExtension = ".hysparse-context";
 constexpr const char* kEntriesExtension = ".hysparse-entries";
+constexpr const char* kStateExtension = ".hysparse-state";
 
 // The cache files of a folder, within a size limit. Other files are left alone. A file that cannot be read or
 // written costs a warning, never a request.

@@ -36,10 +36,11 @@ bool can_turn_in_place(std::span<const Reused> all) {
 }  // namespace
 
 ContextCache::ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
-                           std::optional<Cells> cells)
+                           std::optional<Cells> cells, int32_t state_slots)
     : cells_(std::move(cells)),
       growing_(pool_of(PageKind::growing, growing_pages)),
       window_(pool_of(PageKind::window, window_pages)),
+      states_(state_slots),
       index_(reach),
       token_limit_(int64_t{4} * growing_pages * kPageSlots) {}
 
@@ -144,11 +145,11 @@ void ContextCache::adopt_exact(Context& context, const Context& other, int32_t c
 }
 
 ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
-                             int32_t exact, std::optional<Ring> snapshot) {
+                             int32_t exact, std::optional<Ring> snapshot, SnapshotChain states) {
   const auto length = static_cast<int32_t>(tokens.size());
   const std::vector<Stretch> prefixes = index_.prefixes(salt, tokens);
   const ContextId id = next_id_++;
-  const auto added = contexts_.insert(contexts_.end(), {id, extents.slice(0, length)});
+  const auto added = contexts_.insert(contexts_.end(), {id, extents.slice(0, length), {}, std::move(states)});
   by_id_[id] = added;
   token_count_ += length;
   Context& context = *added;

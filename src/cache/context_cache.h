@@ -13,6 +13,7 @@
 
 #include "cache/cells.h"
 #include "cache/extents.h"
+#include "cache/snapshots.h"
 #include "cache/stretch_index.h"
 
 namespace hysparse {
@@ -43,6 +44,7 @@ struct Placement {
   std::vector<bool> known;      // for every position, whether its entry is there already...
   std::vector<Move> moves;      // ...once these are made
   std::vector<Ring> snapshots;  // complete windows, each ending at a position of the prompt
+  SnapshotChain states;         // likewise, of recurrent state
   int32_t spliced = 0;          // of the known entries, those that are approximate
   // Entries from here on are approximate, or may depend on some that are.
   int32_t exact = std::numeric_limits<int32_t>::max();
@@ -61,11 +63,13 @@ class ContextCache {
  public:
   // With `cells`, a page has no room for entries until it is furnished.
   ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
-               std::optional<Cells> cells = std::nullopt);
+               std::optional<Cells> cells = std::nullopt, int32_t state_slots = 0);
 
   const PagePool& growing() const { return growing_; }
   const PagePool& window() const { return window_; }
   const StretchIndex& index() const { return index_; }
+  StatePool& states() { return states_; }
+  const SnapshotChain& states_of(ContextId id) const { return by_id_.at(id)->states; }
   Cells* cells() { return cells_ ? &*cells_ : nullptr; }
   // The memory in use, as so many pages of all heads.
   int32_t used_pages() const { return cells_ ? cells_->used() / cells_->heads() : growing_.used_pages(); }
@@ -82,7 +86,7 @@ class ContextCache {
   // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
   // The first `exact` also replace the approximate ones of other contexts. There must be some tokens.
   ContextId keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
-                 int32_t exact, std::optional<Ring> snapshot);
+                 int32_t exact, std::optional<Ring> snapshot, SnapshotChain states = nullptr);
 
   void forget_all() {
     while (!contexts_.empty()) forget(contexts_.begin());
@@ -98,6 +102,7 @@ class ContextCache {
     ContextId id = 0;
     Extents extents;
     std::vector<Ring> snapshots;  // exact if all entries up to their end are
+    SnapshotChain states;
   };
   using Position = std::list<Context>::iterator;
 
@@ -111,6 +116,7 @@ class ContextCache {
   std::optional<Cells> cells_;
   PagePool growing_;
   PagePool window_;
+  StatePool states_;
   StretchIndex index_;
   std::list<Context> contexts_;  // least recently used first
   std::unordered_map<ContextId, Position> by_id_;

@@ -1,8 +1,8 @@
 #include "cache/disk_cache.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
-#include <set>
 
 #include "base/integers.h"
 
@@ -28,15 +28,20 @@ std::string conceal(const std::string& salt) { return chain_hash("salt", std::as
 }  // namespace
 
 DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
-                     std::optional<int32_t> reach)
+                     std::optional<int32_t> reach, int64_t state_bytes)
     : folder_(folder, limit, identity),
       identity_(identity),
       entry_bytes_(entry_bytes),
       block_tokens_(static_cast<int32_t>(std::clamp<int64_t>(kBlockBytes / entry_bytes, 64, 4096))),
-      most_tokens_(std::max<int64_t>(0, limit - 4 * kHeaderRoom) /
+      most_tokens_(std::max<int64_t>(0, limit / (state_bytes > 0 ? 2 : 1) - 4 * kHeaderRoom) /
                    (entry_bytes + int64_t{sizeof(Token)} + 1)),
+      most_states_(limit / 2 / (state_bytes + kHeaderRoom)),
       index_(reach) {
   for (const std::string& name : folder_.names()) {
+    if (int32_t position = 0;
+        name.ends_with(kStateExtension) &&
+        std::from_chars(name.data(), name.data() + name.size(), position).ec == std::errc())
+      state_positions_.insert(position);
     const auto bytes = name.ends_with(kContextExtension) ? folder_.read(name) : std::nullopt;
     uint64_t count = 0;
     if (!bytes || bytes->size() <= sizeof count) continue;
@@ -51,8 +56,8 @@ DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity
 }
 
 DiskCache::Context DiskCache::files_of(const std::string& salt, std::span<const Token> tokens) const {
-  Context context;
-  std::string hash = std::to_string(identity_) + salt;
+  Context context{std::to_string(identity_) + salt};
+  std::string hash = context.root;
   for (size_t first = 0; first < tokens.size(); first += block_tokens_) {
     hash = chain_hash(
         hash, std::as_bytes(tokens.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first))));
@@ -60,6 +65,14 @@ DiskCache::Context DiskCache::files_of(const std::string& salt, std::span<const 
   }
   context.file = hash + kContextExtension;
   return context;
+}
+
+// For the state after these tokens, which begin the context.
+std::string DiskCache::state_file(const Context& context, std::span<const Token> tokens) const {
+  const size_t whole = tokens.size() / block_tokens_;
+  const std::string& earlier = whole > 0 ? context.blocks[whole - 1] : context.root;
+  return std::to_string(tokens.size()) + '-' +
+         chain_hash(earlier, std::as_bytes(tokens.subspan(whole * block_tokens_))) + kStateExtension;
 }
 
 void DiskCache::add(const std::string& salt, std::span<const Token> tokens) {
@@ -126,6 +139,27 @@ bool DiskCache::load(const BlockRead& read, std::span<const int32_t> slots, Cach
   return true;
 }
 
+std::optional<Snapshot> DiskCache::load_state(const Stretch& stretch, StatePool& pool,
+                                              StateStorage& storage) {
+  for (auto position = state_positions_.upper_bound(stretch.source + stretch.length);
+       position != state_positions_.begin() && *--position > stretch.source;) {
+    const std::string name =
+        state_file(contexts_.at(stretch.context), index_.tokens(stretch.context).first(*position));
+    if (!folder_.has(name)) continue;
+    const auto bytes = folder_.read(name);
+    if (!bytes || std::ssize(*bytes) != storage.slot_bytes()) {
+      folder_.remove(name);
+      continue;
+    }
+    const StateSlot slot = pool.take();
+    if (!slot) break;
+    storage.write(*slot, *bytes);
+    folder_.mark_used(name);
+    return Snapshot{*position + stretch.shift(), slot};
+  }
+  return std::nullopt;
+}
+
 bool DiskCache::write(const std::string& name, Bytes payload) {
   for (const std::string& removed : folder_.trim(std::ssize(payload) + kHeaderRoom)) {
     const auto context = std::find_if(contexts_.begin(), contexts_.end(),
@@ -137,15 +171,33 @@ bool DiskCache::write(const std::string& name, Bytes payload) {
   return folder_.write(name, payload);
 }
 
+// A context takes at most half of the folder for its states, those that are worth the most.
+DiskCache::Save DiskCache::begin_save(const std::string& salt, std::span<const Token> tokens,
+                                      const SnapshotChain& states) {
+  constexpr int64_t kWorthAFile = 16;
+  Save save{files_of(salt, tokens)};
+  std::multimap<int64_t, SnapshotChain> by_worth;
+  for (const SnapshotChain& each : snapshots_of(states)) {
+    if (each->position <= std::ssize(tokens) && each->exact && worth_of(*each) >= kWorthAFile)
+      by_worth.emplace(worth_of(*each), each);
+  }
+  while (std::ssize(by_worth) > most_states_) by_worth.erase(by_worth.begin());
+  for (const auto& [worth, each] : by_worth) {
+    const std::string name = state_file(save.context, tokens.first(each->position));
+    folder_.mark_used(name);
+    if (!folder_.has(name)) save.states.emplace_back(name, each);
+  }
+  mark_used(save.context);
+  return save;
+}
+
 bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens,
-                          std::span<const int32_t> slots, const CacheStorage& storage) {
+                          std::span<const int32_t> slots, const CacheStorage& storage,
+                          const SnapshotChain& states) {
   tokens = tokens.first(std::min(std::ssize(tokens), most_tokens_));
   if (tokens.empty()) return true;
   const std::string concealed = conceal(salt);
-  if (!saving_) {
-    saving_ = Save{files_of(concealed, tokens), 0};
-    mark_used(saving_->context);
-  }
+  if (!saving_) saving_ = begin_save(concealed, tokens, states);
   const std::vector<std::string>& blocks = saving_->context.blocks;
   size_t& block = saving_->next_block;
   while (block < blocks.size() && folder_.has(blocks[block])) ++block;
@@ -154,6 +206,12 @@ bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens
     const auto entries =
         storage.read(slots.subspan(first, std::min<size_t>(block_tokens_, tokens.size() - first)));
     if (write(blocks[block++], entries)) return false;
+  } else if (!saving_->states.empty()) {
+    const auto [name, snapshot] = std::move(saving_->states.back());
+    saving_->states.pop_back();
+    if (snapshot->state && write(name, storage.states().read(*snapshot->state)))
+      state_positions_.insert(snapshot->position);
+    return false;
   } else {
     commit(concealed, tokens, saving_->context);
   }

@@ -24,6 +24,7 @@ std::vector<float> angles_between(const Rotation& rotation, int32_t shift) {
 }  // namespace
 
 void* CacheStorage::Planes::add(Backend& backend, int64_t slot_bytes) {
+  if (slot_bytes == 0) return nullptr;
   planes.push_back({backend.reserve(limit * slot_bytes), slot_bytes});
   return planes.back().region->data();
 }
@@ -35,12 +36,13 @@ void CacheStorage::Planes::reserve(int64_t slots) {
 }
 
 CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit,
-                           int64_t window_limit, Cells* cells)
+                           int64_t window_limit, Cells* cells, int32_t state_slots)
     : backend_(backend),
       plan_(plan),
       entry_bytes_(growing_entry_bytes(plan, type)),
       growing_{growing_limit},
-      window_{window_limit} {
+      window_{window_limit},
+      states_(backend, plan, state_slots) {
   if (cells != nullptr) in_cells_.emplace(backend, plan, type, *cells, growing_limit, window_limit);
   int earlier_heads = 0;
   for (const CachePlan& cache : plan.caches) {
@@ -64,6 +66,7 @@ void CacheStorage::reserve(int64_t growing_slots, int64_t window_slots) {
 
 void CacheStorage::reserve_all() {
   reserve(growing_.limit, window_.limit);
+  states_.reserve_all();
   if (in_cells_) in_cells_->reserve(true);
 }
 

@@ -10,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "cache/cell_storage.h"
+#include "cache/state_storage.h"
 #include "plan/plan.h"
 
 namespace hysparse {
@@ -20,9 +21,11 @@ class CacheStorage {
  public:
   // `cells` is for a plan whose heads can freeze. Both must outlive it.
   CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit,
-               Cells* cells = nullptr);
+               Cells* cells = nullptr, int32_t state_slots = 0);
 
   const CacheView& view(int cache) const { return views_[cache]; }
+  StateStorage& states() { return states_; }
+  const StateStorage& states() const { return states_; }
 
   void reserve(int64_t growing_slots, int64_t window_slots);
   void reserve_all();
@@ -59,6 +62,7 @@ class CacheStorage {
   Planes window_;
   std::optional<CellStorage> in_cells_;  // in place of `growing_`
   std::vector<CacheView> views_;
+  StateStorage states_;
 };
 
 // A sequence's slot for each position, on the host and in the back end's memory.

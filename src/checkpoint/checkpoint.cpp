@@ -49,19 +49,16 @@ uint64_t hash_text(const std::string& text, uint64_t seed) {
 
 }  // namespace
 
-struct Checkpoint::Files : TensorStore {
-  using TensorStore::TensorStore;
-  std::vector<Rotation> rotations;  // an override changes them without changing any file
-};
-
-Checkpoint::Checkpoint(const std::string& folder, const Plan& plan) {
+Checkpoint::Checkpoint(const std::string& folder, Plan described) : plan_(std::move(described)) {
   std::error_code ignored;
   if (!std::filesystem::is_directory(folder, ignored)) {
     fail(ErrorKind::checkpoint, folder, " is not a checkpoint folder, so it has no weights");
   }
-  files_ = std::make_unique<Files>(folder);
-  files_->rotations = plan.rotations;
-  for (const TensorSpec& tensor : tensors_of(plan)) {
+  files_ = std::make_unique<TensorStore>(folder);
+  plan_.tied_embeddings = plan_.tied_embeddings && !has_own_head();
+  const auto drafts = [](const auto& tensor) { return tensor.first.starts_with(kDrafterPrefix); };
+  if (std::ranges::none_of(files_->files().all(), drafts)) plan_.drafter.reset();
+  for (const TensorSpec& tensor : tensors_of(plan_)) {
     for (const TensorPart& part : files_->parts_of(tensor)) files_->open(part);
   }
 }
@@ -80,9 +77,9 @@ Matrix Checkpoint::read(const TensorSpec& tensor) const {
   return apply_source(source.rearrange ? source.rearrange(matrix) : std::move(matrix), source);
 }
 
-bool Checkpoint::has_own_head(const Plan& plan) const {
+bool Checkpoint::has_own_head() const {
   const auto stored_name = [&](const char* name) {
-    return files_->source_of({name, TensorRole::embedding, {plan.vocab_size, plan.hidden}}).name;
+    return files_->source_of({name, TensorRole::embedding, {plan_.vocab_size, plan_.hidden}}).name;
   };
   const std::string head = stored_name("lm_head.weight");
   const std::string embeddings = stored_name("model.embed_tokens.weight");
@@ -93,7 +90,8 @@ bool Checkpoint::has_own_head(const Plan& plan) const {
 
 uint64_t Checkpoint::fingerprint() const {
   uint64_t hash = hash_text(files_->config().whole.dump(), 0);
-  for (const Rotation& rotation : files_->rotations) {
+  // An override changes them without changing any file.
+  for (const Rotation& rotation : plan_.rotations) {
     hash =
         XXH3_64bits_withSeed(rotation.frequencies.data(), rotation.frequencies.size() * sizeof(double), hash);
     hash = XXH3_64bits_withSeed(&rotation.amplitude, sizeof(double), hash);

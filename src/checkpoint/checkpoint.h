@@ -12,6 +12,8 @@
 
 namespace hysparse {
 
+class TensorStore;
+
 struct ModelDescription {
   Plan plan;
   std::vector<Token> eos_tokens;  // of config.json and generation_config.json together
@@ -24,20 +26,23 @@ ModelDescription describe_model(const std::string& model, const std::string& rop
 class Checkpoint {
  public:
   // Checks that every tensor of the plan is there, whole and of the right shape.
-  Checkpoint(const std::string& folder, const Plan& plan);
+  Checkpoint(const std::string& folder, Plan described);
   ~Checkpoint();
 
   Matrix read(const TensorSpec& tensor) const;
 
-  // Whether it stores an output matrix that is not a copy of the embeddings.
-  bool has_own_head(const Plan& plan) const;
+  // Fine-tunes often keep settings that their files no longer follow. As in Transformers, a stored head is
+  // then used; and a drafter that was not saved is left out.
+  const Plan& plan() const { return plan_; }
 
   // A hash of the configuration and of every tensor's bytes.
   uint64_t fingerprint() const;
 
  private:
-  struct Files;
-  std::unique_ptr<Files> files_;
+  bool has_own_head() const;
+
+  Plan plan_;
+  std::unique_ptr<TensorStore> files_;
 };
 
 }  // namespace hysparse

@@ -142,7 +142,7 @@ std::vector<GatePredictor> read_predictors(const std::filesystem::path& path, co
     const Dimensions& dimensions = file.at(prefix + "first").dimensions;
     const int rank = dimensions.empty() ? 1 : std::max(1, static_cast<int>(dimensions.front()));
     predictors[layer] = {read(prefix + "first", {rank, plan.hidden}),
-                         read(prefix + "second", {plan.layers[layer].ffn.dense_width, rank})};
+                         read(prefix + "second", {plan.layers[layer].ffn().dense_width, rank})};
   }
   return predictors;
 }

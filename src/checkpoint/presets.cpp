@@ -39,6 +39,18 @@ constexpr const char* kGemma4 = R"(
   "model_type": "gemma4_text", "vocab_size": 262144, "num_attention_heads": 8, "sliding_window": 512,
   "hidden_size_per_layer_input": 256, "final_logit_softcapping": 30)";
 
+constexpr const char* kQwenHybrid = R"(
+  "head_dim": 256, "rope_theta": 10000000, "max_position_embeddings": 262144, "linear_conv_kernel_dim": 4,
+  "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16)";
+
+constexpr const char* kGptOss = R"(
+  "model_type": "gpt_oss", "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880,
+  "num_attention_heads": 64)";
+
+constexpr const char* kLargeGemma4 = R"(
+  "model_type": "gemma4_text", "vocab_size": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0,
+  "attention_k_eq_v": true, "final_logit_softcapping": 30, "max_position_embeddings": 262144)";
+
 }  // namespace
 
 std::vector<Preset> presets() {
@@ -66,6 +78,45 @@ std::vector<Preset> presets() {
              {kQwen3, R"("model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048,
                          "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8,
                          "moe_intermediate_size": 768, "norm_topk_prob": true)"}),
+      preset("qwen3-next-80b-a3b",
+             {kQwenHybrid, R"("model_type": "qwen3_next", "vocab_size": 151936, "num_hidden_layers": 48,
+                              "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2,
+                              "linear_num_value_heads": 32, "num_experts": 512, "num_experts_per_tok": 10,
+                              "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+                              "mtp_num_hidden_layers": 0)"}),
+      preset("qwen3.5-0.8b",
+             {kQwenHybrid, R"("model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 24,
+                              "hidden_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2,
+                              "linear_num_value_heads": 16, "intermediate_size": 3584,
+                              "tie_word_embeddings": true)"}),
+      preset("qwen3.8-27b",
+             {kQwenHybrid, R"("model_type": "qwen3_5_text", "vocab_size": 248320, "num_hidden_layers": 64,
+                              "hidden_size": 5120, "num_attention_heads": 24, "num_key_value_heads": 4,
+                              "linear_num_value_heads": 48, "intermediate_size": 17408)"}),
+      preset("qwen3.5-35b-a3b",
+             {kQwenHybrid, R"("model_type": "qwen3_5_moe_text", "vocab_size": 248320, "num_hidden_layers": 40,
+                              "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 2,
+                              "linear_num_value_heads": 32, "num_experts": 256, "num_experts_per_tok": 8,
+                              "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512)"}),
+      preset(
+          "ministral-3-8b",
+          {R"("model_type": "ministral3", "vocab_size": 131072, "num_hidden_layers": 34, "hidden_size": 4096,
+                 "num_attention_heads": 32, "num_key_value_heads": 8, "intermediate_size": 14336,
+                 "max_position_embeddings": 262144, "rope_parameters": {"rope_type": "yarn", "factor": 16,
+                 "rope_theta": 1000000, "original_max_position_embeddings": 16384, "mscale": 1,
+                 "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1})"}),
+      preset("gpt-oss-20b", {kGptOss, R"("num_hidden_layers": 24, "num_local_experts": 32)"}),
+      preset("gpt-oss-120b", {kGptOss, R"("num_hidden_layers": 36, "num_local_experts": 128)"}),
+      preset("kolibri-1.1", {R"("model_type": "kolibri1_1", "vocab_size": 128000, "num_hidden_layers": 50,
+                                "hidden_size": 2560, "num_attention_heads": 48, "num_experts": 384)"}),
+      preset("gemma-4-31b", {kLargeGemma4, R"("num_hidden_layers": 60, "hidden_size": 5376,
+                                              "num_attention_heads": 32, "num_key_value_heads": 16,
+                                              "num_global_key_value_heads": 4, "intermediate_size": 21504)"}),
+      preset("gemma-4-26b-a4b",
+             {kLargeGemma4, R"("num_hidden_layers": 30, "hidden_size": 2816, "num_attention_heads": 16,
+                               "num_key_value_heads": 8, "num_global_key_value_heads": 2, "intermediate_size": 2112,
+                               "enable_moe_block": true, "num_experts": 128, "top_k_experts": 8,
+                               "moe_intermediate_size": 704)"}),
       preset("gemma-4-e2b", {kGemma4, R"("num_hidden_layers": 35, "sliding_window_pattern": 5,
                                          "num_kv_shared_layers": 20, "hidden_size": 1536, "num_key_value_heads": 1,
                                          "intermediate_size": 6144, "use_double_wide_mlp": true)"}),

@@ -38,7 +38,9 @@ void read_weights(const Json& weights, QuantizationScheme& scheme) {
 QuantizationScheme read_quantization_scheme(const Json& settings) {
   if (!settings) return {};
   QuantizationScheme scheme{.quantized = true};
-  if (settings["quant_method"].choice({"fp8", "compressed-tensors"}) == 0) {
+  const int method = settings["quant_method"].choice({"fp8", "compressed-tensors", "mxfp4"});
+  if (method == 2) return scheme;
+  if (method == 0) {
     if (settings["fmt"]) settings["fmt"].choice({"e4m3"});
     read_block(settings["weight_block_size"], scheme);
     return scheme;

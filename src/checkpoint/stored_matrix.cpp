@@ -1,6 +1,7 @@
 #include "checkpoint/stored_matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 
 namespace hysparse {
@@ -45,6 +46,19 @@ void append_floats(const StoredTensor& tensor, std::vector<float>& values) {
   decode(type_of(tensor), tensor.data().get(), count, &values[values.size() - count]);
 }
 
+bool has_mxfp4_blocks(const Safetensors& files, const std::string& name) {
+  return name.find(".experts.") != std::string::npos && files.has(name + "_blocks");
+}
+
+std::vector<float> powers_of_two(const StoredTensor& exponents) {
+  const auto data = exponents.data();
+  std::vector<float> values(exponents.bytes);
+  std::transform(data.get(), data.get() + exponents.bytes, values.begin(), [](std::byte exponent) {
+    return std::max(std::bit_cast<float>(std::to_integer<uint32_t>(exponent) << 23), 0x1p-127F);
+  });
+  return values;
+}
+
 }  // namespace
 
 StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& scheme,
@@ -52,6 +66,10 @@ StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& s
     : shape_(shape), packed_(files.has(name + "_packed")) {
   if (StoredSparse::exists(files, name)) {
     sparse_.emplace(files, scheme.sparsity, name, shape);
+    return;
+  }
+  if (has_mxfp4_blocks(files, name)) {
+    find_mxfp4(files, name);
     return;
   }
   values_ = &files.at(packed_ ? name + "_packed" : name);
@@ -71,7 +89,20 @@ StoredMatrix::StoredMatrix(const Safetensors& files, const QuantizationScheme& s
 }
 
 bool StoredMatrix::exists(const Safetensors& files, const std::string& name) {
-  return files.has(name) || files.has(name + "_packed") || StoredSparse::exists(files, name);
+  return files.has(name) || files.has(name + "_packed") || has_mxfp4_blocks(files, name) ||
+         StoredSparse::exists(files, name);
+}
+
+void StoredMatrix::find_mxfp4(const Safetensors& files, const std::string& name) {
+  type_ = DType::fp4;
+  values_ = &files.at(name + "_blocks");
+  scales_ = &files.at(name + "_scales");
+  if (shape_.cols % kMxfp4Group != 0) values_->refuse("cannot hold rows of ", shape_.cols, " weights");
+  for (const StoredTensor* tensor : {values_, scales_}) {
+    if (tensor->dtype != "U8") tensor->refuse("must have the type U8");
+    require_shape(*tensor, {shape_.count, shape_.rows, shape_.cols / kMxfp4Group,
+                            tensor == values_ ? kMxfp4Group / 2 : 1});
+  }
 }
 
 bool StoredMatrix::find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme,
@@ -138,6 +169,7 @@ Matrix StoredMatrix::read() const {
   if (sparse_) return sparse_->read();
   Matrix matrix{shape_, {type_}, read_values(), {}};
   if (scales_ == nullptr) return matrix;
+  if (type_ == DType::fp4) return {shape_, {type_, kMxfp4Group}, matrix.data, powers_of_two(*scales_)};
 
   std::vector<float> grid;
   if (lead_scales_ != nullptr) append_floats(*lead_scales_, grid);

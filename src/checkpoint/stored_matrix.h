@@ -31,6 +31,7 @@ class StoredMatrix {
   Matrix read() const;
 
  private:
+  void find_mxfp4(const Safetensors& files, const std::string& name);
   bool find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme, const FusedHeads& fused);
   void find_blocks(const QuantizationScheme& scheme);
   int64_t grid_row(int64_t row) const;

@@ -1,88 +1,75 @@
 #include "compress/input_energies.h"
 
 #include <algorithm>
-#include <array>
-#include <string_view>
+#include <cmath>
 
-#include "checkpoint/stored_matrix.h"
-#include "compress/forwarding_backend.h"
+#include "base/fail.h"
+#include "compress/calibration/floats.h"
 #include "engine/loop.h"
 
 namespace hysparse {
 namespace {
 
-using EnergySums = std::map<uint64_t, std::vector<double>>;
+using EnergySums = std::map<std::string, std::vector<double>>;
 
 constexpr int64_t kLongestPassage = 2048;
 
-uint64_t hash_of(const Matrix& matrix) {
-  const std::string_view bytes(reinterpret_cast<const char*>(matrix.data.get()),
-                               matrix.shape.rows * matrix.row_bytes());
-  return random_bits(std::hash<std::string_view>()(bytes), matrix.shape.cols);
-}
-
-// Adds up the inputs of the products that pass through it.
-class EnergyMeter final : public ForwardingBackend {
+// Adds up the inputs of products.
+class EnergyMeter final : public Hooks {
  public:
-  EnergyMeter(std::unique_ptr<Backend> inner, EnergySums& sums)
-      : ForwardingBackend(std::move(inner)), sums_(sums) {}
+  EnergyMeter(const Checkpoint& checkpoint, EnergySums& sums)
+      : checkpoint_(checkpoint), tensors_(tensors_of(checkpoint.plan())), sums_(sums) {}
 
-  std::unique_ptr<Weight> prepare(const Matrix& matrix, WeightUse use) override {
-    std::unique_ptr<Weight> weight = ForwardingBackend::prepare(matrix, use);
-    if (matrix.shape.count > 1) return weight;
-    if (use == WeightUse::product) hashes_[weight.get()] = hash_of(matrix);
-    if (use != WeightUse::gate_up) return weight;
-    const MatrixShape half{matrix.shape.rows / 2, matrix.shape.cols};
-    halves_[weight.get()] = {prepare(rows_of(matrix, 0, half), WeightUse::product),
-                             prepare(rows_of(matrix, half.rows, half), WeightUse::product)};
-    return weight;
-  }
+  using Hooks::after;
 
-  void linear(const Linear& op) override {
-    for (const Product& product : op.products) add(product.weight, op.input.slice(0, product.output.rows));
-    ForwardingBackend::linear(op);
+  void after(Pass& pass, const Linear& op) override {
+    for (const Product& product : op.products)
+      add(pass.backend, pass.weights.name_of(product.weight), op.input.slice(0, product.output.rows));
   }
 
   // The hidden values never leave the operation, so they are computed once more.
-  void feed_forward(const FeedForward& op) override {
-    if (op.dense) {
-      const int width = op.dense.down->shape().cols;
-      const int64_t bytes = bytes_of(DType::f32, int64_t{op.input.rows} * width);
-      const std::array memory{allocate(bytes), allocate(bytes)};
-      const Rows hidden{memory[0].get(), op.input.type, op.input.rows, width};
-      const Rows ups{memory[1].get(), DType::f32, op.input.rows, width};
-      const auto& [gate, up] = halves_.at(op.dense.gate_up);
-      linear({op.input, std::array{Product{gate.get(), nullptr, hidden}, Product{up.get(), nullptr, ups}}});
-      gate_rows({hidden, ups, op.activation, hidden});
-      add(op.dense.down, hidden);
+  void after(Pass& pass, const FeedForward& op) override {
+    if (!op.dense) return;
+    Backend& backend = pass.backend;
+    const std::string& down = pass.weights.name_of(op.dense.down);
+    const auto beside = [&](const char* name) { return down.substr(0, down.rfind("down")) + name; };
+    const calibration::HeldRows hidden(backend, op.input.type, op.input.rows, op.dense.down->shape().cols);
+    const calibration::HeldRows ups(backend, DType::f32, hidden.rows, hidden.cols);
+    std::vector<Product> products;
+    for (const auto& [name, output] : {std::pair<std::string, Rows>{beside("gate_proj.weight"), hidden},
+                                       {beside("up_proj.weight"), ups}}) {
+      std::unique_ptr<Weight>& half = halves_[name];
+      if (!half)
+        half = backend.prepare(checkpoint_.read(*std::ranges::find(tensors_, name, &TensorSpec::name)),
+                               WeightUse::product);
+      products.push_back({half.get(), nullptr, output});
+      add(backend, name, op.input);
     }
-    ForwardingBackend::feed_forward(op);
+    backend.linear({op.input, products});
+    backend.gate_rows({hidden, ups, op.activation, hidden});
+    add(backend, down, hidden);
   }
 
  private:
-  void add(const Weight* weight, const Rows& input) {
-    const auto hash = hashes_.find(weight);
-    if (hash == hashes_.end()) return;
-    std::vector<std::byte> bytes(bytes_of(input.type, int64_t{input.rows} * input.cols));
-    download(bytes.data(), input.data, std::ssize(bytes));
-    const Rows copy{bytes.data(), input.type, input.rows, input.cols};
-    std::vector<double>& sums = sums_[hash->second];
+  void add(Backend& backend, const std::string& name, const Rows& input) {
+    const calibration::Floats inputs = calibration::download_floats(backend, input);
+    std::vector<double>& sums = sums_[name];
     sums.resize(input.cols);
-    std::vector<float> values(input.cols);
     for (int row = 0; row < input.rows; ++row) {
-      decode(input.type, copy.row(row), input.cols, values.data());
-      for (int col = 0; col < input.cols; ++col) sums[col] += double{values[col]} * values[col];
+      for (int col = 0; col < input.cols; ++col) sums[col] += std::pow(inputs.row(row)[col], 2);
     }
   }
 
+  const Checkpoint& checkpoint_;
+  std::vector<TensorSpec> tensors_;
   EnergySums& sums_;
-  std::map<const Weight*, uint64_t> hashes_;
-  std::map<const Weight*, std::array<std::unique_ptr<Weight>, 2>> halves_;
+  std::map<std::string, std::unique_ptr<Weight>> halves_;
 };
 
 }  // namespace
 
-InputEnergies::InputEnergies(const EngineOptions& options, const std::vector<std::vector<Token>>& samples,
+InputEnergies::InputEnergies(const EngineOptions& options, const Checkpoint& checkpoint,
+                             const std::vector<std::vector<Token>>& samples,
                              const QuantizeProgress& progress) {
   int64_t total = 0;
   for (const std::vector<Token>& sample : samples) total += std::ssize(sample);
@@ -93,8 +80,9 @@ InputEnergies::InputEnergies(const EngineOptions& options, const std::vector<std
              .prefill = Prefill::all,
              .reuse = Reuse::off,
              .rope_scaling = options.rope_scaling,
-             .threads = options.threads},
-            std::make_unique<EnergyMeter>(open_backend(options.device, backend_options(options)), sums_));
+             .threads = options.threads});
+  EnergyMeter meter(checkpoint, sums_);  // after the loop, since its weights must go before the back end
+  loop.attach(meter);
   const int64_t passage = std::clamp<int64_t>(loop.info().max_context - 1, 1, kLongestPassage);
   int64_t done = 0;
   for (const std::vector<Token>& sample : samples) {
@@ -110,8 +98,8 @@ InputEnergies::InputEnergies(const EngineOptions& options, const std::vector<std
   }
 }
 
-std::vector<float> InputEnergies::of(const Matrix& matrix) const {
-  const auto found = sums_.find(hash_of(matrix));
+std::vector<float> InputEnergies::of(const std::string& tensor) const {
+  const auto found = sums_.find(tensor);
   return found == sums_.end() ? std::vector<float>()
                               : std::vector<float>(found->second.begin(), found->second.end());
 }

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <map>
+#include <string>
 #include <vector>
 
-#include "base/matrix.h"
+#include "checkpoint/checkpoint.h"
 #include "hysparse/quantize.h"
 #include "hysparse/request.h"
 
@@ -13,15 +14,14 @@ namespace hysparse {
 class InputEnergies {
  public:
   // Runs the model. Routed experts are not measured.
-  InputEnergies(const EngineOptions& options, const std::vector<std::vector<Token>>& samples,
-                const QuantizeProgress& progress);
+  InputEnergies(const EngineOptions& options, const Checkpoint& checkpoint,
+                const std::vector<std::vector<Token>>& samples, const QuantizeProgress& progress);
 
-  // `matrix` is as Checkpoint::read gives it. Empty if nothing was multiplied by it.
-  std::vector<float> of(const Matrix& matrix) const;
+  // Empty if nothing was multiplied by this tensor of the plan.
+  std::vector<float> of(const std::string& tensor) const;
 
  private:
-  // A back end never learns a weight's name, so matrices go by a hash of their bytes.
-  std::map<uint64_t, std::vector<double>> sums_;
+  std::map<std::string, std::vector<double>> sums_;
 };
 
 }  // namespace hysparse

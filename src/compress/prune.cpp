@@ -37,8 +37,8 @@ class Pruner {
       : engine_(engine),
         options_(options),
         share_(share_to_prune(options)),
-        plan_(describe_model(engine.model).plan),
-        checkpoint_(engine.model, plan_),
+        checkpoint_(engine.model, describe_model(engine.model).plan),
+        plan_(checkpoint_.plan()),
         store_(engine.model),
         config_(store_.config().whole),
         tensors_(tensors_of(plan_)) {
@@ -56,7 +56,7 @@ class Pruner {
   void run(const std::vector<std::vector<Token>>& samples, const std::string& output,
            const QuantizeProgress& measuring, const QuantizeProgress& writing) {
     const DraftCheckpoint draft(output);
-    energies_.emplace(engine_, samples, measuring);
+    energies_.emplace(engine_, checkpoint_, samples, measuring);
     draft.publish(engine_.model, store_, config_, conversions_, writing);
   }
 
@@ -64,7 +64,9 @@ class Pruner {
   void plan_zeros(Sparsity sparsity) {
     const WeightFormats formats = formats_for(plan_);
     for (const TensorSpec& tensor : tensors_) {
-      if (tensor.role != TensorRole::dense || !can_be_sparse(tensor.shape)) continue;
+      if (tensor.role != TensorRole::dense || !can_be_sparse(tensor.shape) ||
+          store_.source_of(tensor).rearrange)
+        continue;
       const MatrixFormat values = format_for(tensor, formats, {DType::bf16});
       const MatrixFormat format = sparse_format(values, sparsity, tensor.shape.cols, share_);
       convert(tensor, tensor.shape, options_.dense ? values : format,
@@ -83,7 +85,9 @@ class Pruner {
   void plan_channels() {
     config_ = with_narrower_ffns(store_.config(), share_);
     const ModelConfig narrow_config(config_);
-    const Plan narrow_plan = narrow_config.family->translate(narrow_config.text);
+    Plan narrow_plan = narrow_config.family->translate(narrow_config.text);
+    narrow_plan.tied_embeddings = plan_.tied_embeddings;
+    if (!plan_.drafter) narrow_plan.drafter.reset();
     const WeightFormats formats = formats_for(narrow_plan);
     const std::vector<TensorSpec> narrow = tensors_of(narrow_plan);
     for (size_t index = 0; index < narrow.size(); ++index) {
@@ -134,7 +138,7 @@ class Pruner {
 
   // A matrix that the samples never reach goes by its weights alone.
   std::vector<float> energies_of(const TensorSpec& tensor) const {
-    std::vector<float> energies = energies_->of(checkpoint_.read(tensor));
+    std::vector<float> energies = energies_->of(tensor.name);
     energies.resize(tensor.shape.cols, 1);
     return energies;
   }
@@ -142,8 +146,8 @@ class Pruner {
   const EngineOptions& engine_;
   const PruneOptions& options_;
   double share_;
-  Plan plan_;
   Checkpoint checkpoint_;
+  const Plan& plan_;
   TensorStore store_;
   Json config_;
   std::vector<TensorSpec> tensors_;

@@ -7,8 +7,7 @@ namespace hysparse {
 
 void quantize_checkpoint(const std::string& model, const std::string& output, const WeightFormats& formats,
                          const QuantizeProgress& progress) {
-  const Plan plan = describe_model(model).plan;
-  const Checkpoint checked(model, plan);
+  const Plan plan = Checkpoint(model, describe_model(model).plan).plan();
   const TensorStore store(model);
   require_original_weights(store, model);
   if (!store.config().family->extra_file.empty()) {

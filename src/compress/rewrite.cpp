@@ -138,11 +138,17 @@ WeightFormats with_common_group(const Plan& plan, WeightFormats formats) {
 std::vector<Conversion> plan_quantization(const TensorStore& store, const Plan& plan,
                                           const WeightFormats& formats) {
   std::vector<Conversion> conversions;
+  std::set<std::string> sources;  // one may hold several of the plan's tensors
   for (const TensorSpec& tensor : tensors_of(plan)) {
     const MatrixFormat format = format_for(tensor, formats, {});
     // Other readers want the vocabulary's matrices as floats.
     if (!format.quantized() || tensor.role == TensorRole::embedding) continue;
+    if (tensor.role == TensorRole::experts && store.source_of(tensor).rearrange) {
+      fail(ErrorKind::invalid_argument, "the experts of ", store.config().family->model_type,
+           " have no compressed-tensors layout; quantise them on loading instead");
+    }
     for (const TensorPart& source : store.parts_of(tensor)) {
+      if (!sources.insert(source.name).second) continue;
       Conversion& conversion = conversions.emplace_back(Conversion{source, {}});
       const bool fused = !source.name.ends_with(".weight");
       for (const TensorPart& part : fused ? split_experts(source.name, source.shape) : std::vector{source}) {

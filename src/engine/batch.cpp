@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 #include <utility>
 
 #include "base/fail.h"
@@ -28,10 +29,10 @@ std::optional<Error> failure_of(Work work) {
 }
 
 std::unique_ptr<DiskCache> open_disk(const EngineOptions& options, uint64_t identity, int64_t entry_bytes,
-                                     std::optional<int32_t> reach) {
+                                     std::optional<int32_t> reach, int64_t state_bytes) {
   if (options.cache_dir.empty() || options.reuse == Reuse::off || entry_bytes == 0) return nullptr;
-  return std::make_unique<DiskCache>(options.cache_dir, options.cache_dir_bytes, identity, entry_bytes,
-                                     reach);
+  return std::make_unique<DiskCache>(options.cache_dir, options.cache_dir_bytes, identity, entry_bytes, reach,
+                                     state_bytes);
 }
 
 }  // namespace
@@ -46,16 +47,18 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
       chunk_rows_(chunk_rows_for(backend.traits(), options, policy)),
       model_(backend, plan, std::move(weights), chunk_rows_, options.token_count),
       limits_(divide_memory(backend, freezing_plan_, options, chunk_rows_, opening_tokens(policy))),
-      contexts_(limits_.growing_pages, limits_.window_pages, reach_, limits_.cells),
+      contexts_(limits_.growing_pages, limits_.window_pages, reach_, limits_.cells, limits_.state_slots),
       storage_(backend, freezing_plan_, cache_type_, int64_t{limits_.growing_pages} * kPageSlots,
-               int64_t{limits_.window_pages} * kPageSlots, contexts_.cells()),
-      disk_(open_disk(options, identity, growing_entry_bytes(plan, cache_type_), reach_)),
+               int64_t{limits_.window_pages} * kPageSlots, contexts_.cells(), limits_.state_slots),
+      disk_(open_disk(options, identity, growing_entry_bytes(plan, cache_type_), reach_,
+                      recurrent_bytes(plan))),
       budget_(plan, options.prefill, chunk_rows_),
       shared_{backend, plan, freezing_plan_, options.prefill, contexts_},
       placer_(shared_, storage_, disk_.get(), options, reach_.has_value()),
-      repairs_(contexts_, chunk_rows_, limits_.context_pages) {
+      repairs_(contexts_, chunk_rows_, limits_.context_pages),
+      scheduler_(limits_.sequences) {
   if (plan.drafter)
-    speculator_.emplace(backend, plan, model_, limits_.sequences, chunk_rows_, options.token_count);
+    speculator_.emplace(backend, *plan.drafter, model_, limits_.sequences, chunk_rows_, options.token_count);
   follow(policy, options.trace);
 }
 
@@ -69,7 +72,21 @@ void Batch::follow(const Policy& policy, const std::string& trace_path) {
 void Batch::add(std::shared_ptr<Job> job) {
   stop_repairing();
   if (supervisor_) supervisor_->receive(*job);
-  waiting_.push_back(std::move(job));
+  enqueue(std::move(job));
+}
+
+void Batch::enqueue(std::shared_ptr<Job> job) { entries_[scheduler_.add()].job = std::move(job); }
+
+void Batch::release(JobId id) {
+  entries_.at(id).import.reset();
+  entries_.at(id).sequence.reset();
+}
+
+void Batch::remove(JobId id) {
+  if (disk_ && scheduler_.count(Stage::saving) > 0 && scheduler_.in(Stage::saving).front() == id)
+    disk_->abandon_save();
+  scheduler_.remove(id);
+  entries_.erase(id);
 }
 
 EngineStats Batch::stats() const {
@@ -78,10 +95,10 @@ EngineStats Batch::stats() const {
     skipping = supervisor_->stats();
     skipping.depths = shared_.skipping->depths();
   }
-  return {.running = repairing_ ? 0 : admitted(),
-          .waiting = repairing_ ? 0 : std::ssize(waiting_),
+  return {.running = repairing_ ? 0 : scheduler_.admitted(),
+          .waiting = repairing_ ? 0 : scheduler_.count(Stage::waiting),
           .cache_tokens = int64_t{contexts_.used_pages()} * kPageSlots,
-          .preemptions = preemptions_,
+          .preemptions = scheduler_.preemptions(),
           .skipping = std::move(skipping),
           .awaiting_repair = repairs_.count(),
           .missed_splice = placer_.missed_splice()};
@@ -91,73 +108,56 @@ bool Batch::step() {
   bool busy = false;
   const auto error = failure_of([&] {
     busy = retire();
-    continue_repairing();
-    admit();
+    if (repairing_ && entries_.empty()) {
+      std::shared_ptr<Job> repair = repairs_.next();
+      repairing_ = repair != nullptr;
+      if (repair) enqueue(std::move(repair));
+    }
+    scheduler_.admit(std::bind_front(&Batch::offer, this));
     busy = import_entries() || busy;
-    make_room();
+    scheduler_.make_room([&](JobId id) { return sequence_of(id).make_room(); },
+                         std::bind_front(&Batch::evict, this));
     busy = run() || busy;
   });
   if (!error) return busy;
-  if (error->kind() != ErrorKind::out_of_memory || running_.empty()) {
-    fail_all(*error);
+  if (error->kind() == ErrorKind::out_of_memory && scheduler_.count(Stage::running) > 0) {
+    // A step writes only state that does not count yet, so the others can take it again.
+    turn_back(scheduler_.in(Stage::running).back(), *error);
     return true;
   }
-  // A step writes only entries that do not count yet, so the others can take it again.
-  std::shared_ptr<Job> youngest = running_.back().shared_job();
-  running_.pop_back();
-  turn_back(std::move(youngest), *error);
+  // The back end failed, so nothing that it was working on can be trusted.
+  for (const Stage stage : {Stage::loading, Stage::running, Stage::saving}) {
+    for (const JobId id : scheduler_.in(stage)) {
+      job_of(id).report(*error);
+      remove(id);
+    }
+  }
   return true;
 }
 
-// After a failure that has cost the job its place. If memory was short it tries again: once others have left,
-// or, if it was alone, at once and then with no cached context in its way.
-void Batch::turn_back(std::shared_ptr<Job> job, const Error& error) {
-  const int shortages = admitted() == 0 ? job->note_shortage() : 0;
-  if (error.kind() != ErrorKind::out_of_memory || shortages > 2) return job->report(error);
-  if (shortages == 2 && !repairing_) contexts_.forget_all();
-  waiting_.push_front(std::move(job));
-  memory_full_ = shortages == 0;
-  ++preemptions_;
-}
-
-// The back end failed, so nothing that it was working on can be trusted.
-void Batch::fail_all(const Error& error) {
-  running_.splice(running_.end(), saving_);
-  for (Sequence& sequence : running_) sequence.job().report(error);
-  running_.clear();
-  for (const Import& import : importing_) import.job()->report(error);
-  importing_.clear();
-  if (disk_) disk_->abandon_save();
-  memory_full_ = false;
+// After a failure that has cost the job its place.
+void Batch::turn_back(JobId id, const Error& error) {
+  using Retry = Scheduler::Retry;
+  release(id);
+  const Retry retry = error.kind() == ErrorKind::out_of_memory ? scheduler_.note_shortage(id) : Retry::never;
+  if (retry == Retry::with_empty_cache && !repairing_) contexts_.forget_all();
+  if (retry != Retry::never) return;
+  job_of(id).report(error);
+  remove(id);
 }
 
 void Batch::cancel_all() {
-  for (const auto& job : waiting_) job->report_end(0);
-  for (const Import& import : importing_) import.job()->report_end(0);
-  running_.splice(running_.end(), saving_);
-  for (Sequence& sequence : running_) sequence.job().report_end(0);
-  waiting_.clear();
-  importing_.clear();
-  running_.clear();
-}
-
-void Batch::continue_repairing() {
-  if (!repairing_ || !idle()) return;
-  std::shared_ptr<Job> job = repairs_.next();
-  repairing_ = job != nullptr;
-  if (job) waiting_.push_back(std::move(job));
+  while (!entries_.empty()) {
+    job_of(entries_.begin()->first).report_end(0);
+    remove(entries_.begin()->first);
+  }
 }
 
 // What the repair has computed so far stays.
 void Batch::stop_repairing() {
   if (!std::exchange(repairing_, false)) return;
-  for (Sequence& sequence : running_) publish(sequence);
-  if (disk_) disk_->abandon_save();
-  waiting_.clear();
-  importing_.clear();
-  running_.clear();
-  saving_.clear();
-  memory_full_ = false;
+  for (const JobId id : scheduler_.in(Stage::running)) publish(sequence_of(id));
+  cancel_all();
   repairs_.note_interruption();
 }
 
@@ -170,69 +170,62 @@ void Batch::publish(Sequence& sequence) {
 
 // True if there is more to save.
 bool Batch::retire() {
-  const size_t dropped = waiting_.remove_if([](const auto& job) {
-    if (!job->ending()) return false;
-    job->report_end(0);
-    return true;
-  });
-  if (dropped > 0) memory_full_ = false;
-  for (auto next = running_.begin(); next != running_.end();) {
-    const auto sequence = next++;
-    if (!sequence->job().ending()) continue;
-    publish(*sequence);
-    saving_.splice(saving_.end(), running_, sequence);
+  for (const JobId id : scheduler_.in(Stage::waiting)) {
+    if (!job_of(id).ending()) continue;
+    job_of(id).report_end(0);
+    remove(id);
   }
-  // One block a step, so that a long context on its way to disk does not stall the others.
-  while (!saving_.empty()) {
-    Sequence& sequence = saving_.front();
+  for (const JobId id : scheduler_.in(Stage::running)) {
+    if (!job_of(id).ending()) continue;
+    publish(sequence_of(id));
+    scheduler_.move_on(id);
+  }
+  // One file a step, so that a long context on its way to disk does not stall the others.
+  for (const JobId id : scheduler_.in(Stage::saving)) {
+    Sequence& sequence = sequence_of(id);
     bool saved = true;
     // The reply is complete, so a failure costs only the saved context.
-    if (disk_ && failure_of([&] {
-          saved = disk_->save_some(sequence.job().salt(), sequence.exact(), sequence.slots(), storage_);
-        }))
-      disk_->abandon_save();
+    failure_of([&] {
+      saved = !disk_ || disk_->save_some(job_of(id).salt(), sequence.exact(), sequence.slots(), storage_,
+                                         sequence.states());
+    });
     if (!saved) return true;
-    sequence.job().report_end(sequence.cache_bytes(cache_type_));
-    saving_.pop_front();
-    memory_full_ = false;
+    job_of(id).report_end(sequence.cache_bytes(cache_type_));
+    remove(id);
   }
   return false;
 }
 
-void Batch::admit() {
-  for (auto next = waiting_.begin();
-       next != waiting_.end() && !memory_full_ && admitted() < limits_.sequences;) {
-    const std::shared_ptr<Job> job = *next;
-    if (supervisor_) supervisor_->prepare(*job);
-    if (shares_prefill(*job)) {
-      ++next;
-      continue;
-    }
-    const auto error = failure_of([&] {
-      std::optional<Import> import = placer_.place(job, admitted() == 0);
-      memory_full_ = !import;
-      if (import) importing_.push_back(std::move(*import));
-    });
-    if (memory_full_) return;
-    next = waiting_.erase(next);
-    if (error) return turn_back(job, *error);
-    if (const auto source = importing_.back().placement().spliced_from) repairs_.drop(*source);
+Scheduler::Offer Batch::offer(JobId id, bool alone) {
+  using Offer = Scheduler::Offer;
+  Entry& entry = entries_.at(id);
+  if (supervisor_) supervisor_->prepare(*entry.job);
+  if (shares_prefill(*entry.job)) return Offer::deferred;
+  if (const auto error = failure_of([&] { entry.import = placer_.place(entry.job, alone); })) {
+    turn_back(id, *error);
+    return Offer::failed;
   }
+  if (!entry.import) return Offer::no_room;
+  if (const auto source = entry.import->placement().spliced_from) repairs_.drop(*source);
+  return Offer::taken;
 }
 
 // True if a job has stopped waiting for them, or has more to read.
 bool Batch::import_entries() {
   bool busy = false;
-  for (auto import = importing_.begin(); import != importing_.end();) {
-    const std::shared_ptr<Job> job = import->job();
-    bool waits = false;
+  for (const JobId id : scheduler_.in(Stage::loading)) {
+    Entry& entry = entries_.at(id);
+    Import& import = entry.import.value();
     const auto error = failure_of([&] {
-      waits = !import->receive(storage_);
-      if (!waits) running_.emplace_back(shared_, job, std::move(import->placement()));
+      if (import.receive(storage_)) entry.sequence.emplace(shared_, entry.job, std::move(import.placement()));
     });
-    busy = busy || !waits || import->reading();
-    import = waits ? std::next(import) : importing_.erase(import);
-    if (error) turn_back(job, *error);
+    busy = busy || error || entry.sequence || import.reading();
+    if (error) {
+      turn_back(id, *error);
+    } else if (entry.sequence) {
+      entry.import.reset();
+      scheduler_.move_on(id);
+    }
   }
   return busy;
 }
@@ -246,89 +239,80 @@ bool Batch::shares_prefill(const Job& job) {
     const int32_t gain = common_prefix(other.tokens(), tokens) - reused;
     return gain >= std::max(kWorthWaitingFor, (other.length() - reused) / 2);
   };
-  return std::ranges::any_of(importing_,
-                             [&](const Import& other) { return helps(*other.job(), other.reused()); }) ||
-         std::ranges::any_of(running_, [&](Sequence& other) {
-           return !other.decoding() && other.claim() && helps(other.job(), other.reused());
-         });
-}
-
-// Pre-empts the youngest sequences until the others have room.
-void Batch::make_room() {
-  for (auto sequence = running_.begin(); sequence != running_.end();) {
-    if (sequence->make_room()) {
-      ++sequence;
-      continue;
-    }
-    const bool itself = &*sequence == &running_.back();
-    preempt_youngest();
-    if (itself) return;
+  for (auto& [id, other] : entries_) {
+    if (other.import && helps(*other.job, other.import->reused())) return true;
+    std::optional<Sequence>& sequence = other.sequence;
+    if (sequence && !sequence->decoding() && !other.job->ending() && sequence->claim() &&
+        helps(*other.job, sequence->reused()))
+      return true;
   }
+  return false;
 }
 
-// It comes back first, and finds its entries again unless those were evicted.
-void Batch::preempt_youngest() {
-  const bool alone = admitted() == 1;
-  // Alone and still without room, it is too fragmented, and must not find the same extents again.
-  if (!alone) publish(running_.back());
-  waiting_.push_front(running_.back().shared_job());
-  running_.pop_back();
-  memory_full_ = !alone;
-  ++preemptions_;
-}
-
-void Batch::remove(const Sequence& sequence) {
-  running_.remove_if([&](const Sequence& other) { return &other == &sequence; });
-  memory_full_ = false;
+// It finds its entries again, unless those are evicted. Alone and still without room, it is too fragmented,
+// and must not find the same extents.
+void Batch::evict(JobId id, bool alone) {
+  if (!alone) publish(sequence_of(id));
+  release(id);
 }
 
 // False if no sequence had rows to run.
 bool Batch::run() {
   std::vector<Claim> claims;
-  std::vector<Sequence*> claimants;
-  for (Sequence& sequence : running_) {
-    if (const auto claim = sequence.claim()) {
+  std::vector<JobId> claimants;
+  for (const JobId id : scheduler_.in(Stage::running)) {
+    if (const auto claim = sequence_of(id).claim()) {
       claims.push_back(*claim);
-      claimants.push_back(&sequence);
+      claimants.push_back(id);
     }
   }
-  if (claims.empty()) return running_.empty() && importing_.empty() && !waiting_.empty() && !memory_full_;
+  if (claims.empty()) return scheduler_.admitted() == 0 && scheduler_.could_admit();
   const std::vector<int32_t> granted = budget_.grant(claims, repairing_);
   std::vector<Segment> segments;
+  std::vector<JobId> ids;
   std::vector<Sequence*> owners;
   for (size_t i = 0; i < claims.size(); ++i) {
     if (granted[i] == 0) continue;
-    std::optional<Segment> segment = claimants[i]->segment(granted[i]);
+    std::optional<Segment> segment = sequence_of(claimants[i]).segment(granted[i]);
     if (!segment) {
-      preempt_youngest();
+      scheduler_.preempt_youngest(std::bind_front(&Batch::evict, this));
       return true;
     }
     segments.push_back(std::move(*segment));
-    owners.push_back(claimants[i]);
+    owners.push_back(&sequence_of(ids.emplace_back(claimants[i])));
   }
   if (speculator_) speculator_->extend(owners, segments);
+  for (size_t i = 0; reuse() != Reuse::off && i < owners.size(); ++i) owners[i]->add_snapshots(segments[i]);
   placer_.reserve_storage();
   const auto started = std::chrono::steady_clock::now();
   auto results = model_.run(segments, storage_);
   budget_.observe(std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
   if (speculator_) speculator_->observe(results);
 
-  for (size_t i = 0; i < owners.size(); ++i) {
-    Sequence& sequence = *owners[i];
-    const bool was_decoding = sequence.decoding();
-    if (supervisor_ && !repairing_ && supervisor_->review(sequence.job(), segments[i].end())) {
-      waiting_.push_front(sequence.shared_job());
-      remove(sequence);
-    } else if (const auto error = failure_of([&] {
-                 sequence.advance(static_cast<int32_t>(segments[i].tokens.size()), std::move(results[i]));
-               })) {
-      sequence.job().report(*error);
-      remove(sequence);
-    } else if (sequence.decoding() && !was_decoding) {
-      publish(sequence);
-    }
+  std::vector<Sequence*> running;
+  for (size_t i = 0; i < ids.size(); ++i) {
+    if (take_results(ids[i], segments[i], std::move(results[i]))) running.push_back(owners[i]);
   }
-  if (speculator_) speculator_->guess(running_);
+  if (speculator_) speculator_->guess(running);
+  return true;
+}
+
+// False if the job has lost its sequence.
+bool Batch::take_results(JobId id, const Segment& segment, std::vector<ScoredToken> results) {
+  if (supervisor_ && !repairing_ && supervisor_->review(job_of(id), segment.end())) {
+    release(id);
+    scheduler_.restart(id);
+    return false;
+  }
+  Sequence& sequence = sequence_of(id);
+  const bool was_decoding = sequence.decoding();
+  const auto rows = static_cast<int32_t>(segment.tokens.size());
+  if (const auto error = failure_of([&] { sequence.advance(rows, std::move(results)); })) {
+    job_of(id).report(*error);
+    remove(id);
+    return false;
+  }
+  if (sequence.decoding() && !was_decoding) publish(sequence);
   return true;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <list>
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -13,10 +13,11 @@
 #include "engine/speculator.h"
 #include "engine/supervisor.h"
 #include "model/model.h"
+#include "scheduler/scheduler.h"
 
 namespace hysparse {
 
-// Continuous batching: admits jobs as memory allows, and runs them a step at a time. One thread uses it.
+// Continuous batching: does for each job what the scheduler decides, a step at a time. One thread uses it.
 class Batch {
  public:
   // The back end and the plan must outlive it. `identity` is a hash of the weights and their settings.
@@ -33,6 +34,8 @@ class Batch {
   // entries. It must have the same `freezing_plan` as the first.
   void follow(const Policy& policy, const std::string& trace_path);
 
+  void attach(Hooks& hooks) { model_.attach(hooks); }
+
   // Takes all the caches' memory now, so that no step pays for its growth.
   void reserve_all() { storage_.reserve_all(); }
 
@@ -42,26 +45,36 @@ class Batch {
   void cancel_all();
 
   // Whether it has no job, and spliced contexts to read again.
-  bool could_repair() const { return idle() && repairs_.count() > 0; }
+  bool could_repair() const { return entries_.empty() && repairs_.count() > 0; }
   // Has the next steps do that, until a job is added.
   void start_repairing() { repairing_ = true; }
 
  private:
-  int64_t admitted() const { return std::ssize(importing_) + std::ssize(running_) + std::ssize(saving_); }
-  bool idle() const { return admitted() == 0 && waiting_.empty(); }
-  void continue_repairing();
+  using Stage = Scheduler::Stage;
+
+  // It has an import while it loads, and a sequence from then on.
+  struct Entry {
+    std::shared_ptr<Job> job;
+    std::optional<Import> import;
+    std::optional<Sequence> sequence;
+  };
+
+  Job& job_of(JobId id) { return *entries_.at(id).job; }
+  Sequence& sequence_of(JobId id) { return entries_.at(id).sequence.value(); }
+  void enqueue(std::shared_ptr<Job> job);
+  void release(JobId id);
+  void remove(JobId id);
+  void turn_back(JobId id, const Error& error);
+
   void stop_repairing();
   void publish(Sequence& sequence);
   bool retire();
-  void admit();
+  Scheduler::Offer offer(JobId id, bool alone);
   bool import_entries();
   bool shares_prefill(const Job& job);
-  void make_room();
-  void preempt_youngest();
-  void turn_back(std::shared_ptr<Job> job, const Error& error);
-  void fail_all(const Error& error);
-  void remove(const Sequence& sequence);
+  void evict(JobId id, bool alone);
   bool run();
+  bool take_results(JobId id, const Segment& segment, std::vector<ScoredToken> results);
 
   Plan freezing_plan_;
   Repair repair_;
@@ -79,13 +92,9 @@ class Batch {
   Repairs repairs_;
   std::optional<Supervisor> supervisor_;
   std::optional<Speculator> speculator_;
-  std::list<std::shared_ptr<Job>> waiting_;
-  std::list<Import> importing_;
-  std::list<Sequence> running_;  // oldest first
-  std::list<Sequence> saving_;   // ended, and reported as such once on disk
-  bool memory_full_ = false;     // no admission can succeed until a sequence leaves
-  bool repairing_ = false;       // the only job here, if any, is then a repair
-  int64_t preemptions_ = 0;
+  Scheduler scheduler_;
+  std::map<JobId, Entry> entries_;
+  bool repairing_ = false;  // the only job here, if any, is then a repair
 };
 
 }  // namespace hysparse

@@ -18,7 +18,6 @@ class Import {
   // `disk` is needed only for `reads`.
   Import(std::shared_ptr<Job> job, Placement placement, DiskCache* disk, std::deque<BlockRead> reads);
 
-  const std::shared_ptr<Job>& job() const { return job_; }
   Placement& placement() { return placement_; }
   int32_t reused() const { return reused_; }
   // Whether it has work of its own to do.

@@ -40,15 +40,21 @@ Job::Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& en
   request_.max_tokens =
       std::min(request_.max_tokens, std::min(engine.max_context, engine.cache_capacity) - length() + 1);
   request_.top_logprobs = std::min(request_.top_logprobs, token_count);
-  if (!request_.ignore_eos)
-    request_.stop_tokens.insert(request_.stop_tokens.end(), engine.eos_tokens.begin(),
-                                engine.eos_tokens.end());
+  message_ends_ = request_.stop_tokens;
+  message_ends_.insert(message_ends_.end(), engine.eos_tokens.begin(), engine.eos_tokens.end());
+  if (!request_.ignore_eos) request_.stop_tokens = message_ends_;
 }
 
-Job::Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record)
+Job::Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record,
+         std::vector<Token> message_ends)
     : Job(entries_of(tokens, salt), std::make_shared<Channel>(std::make_shared<Doorbell>(), 0, nullptr),
           {.max_context = std::ssize(tokens), .cache_capacity = std::ssize(tokens)}, 0) {
   record_ = std::move(record);
+  message_ends_ = std::move(message_ends);
+}
+
+bool Job::ends_message(int32_t position) const {
+  return std::ranges::find(message_ends_, tokens_[position - 1]) != message_ends_.end();
 }
 
 int32_t Job::outputs_from() const {

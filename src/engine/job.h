@@ -20,10 +20,15 @@ class Job {
  public:
   Job(Request request, std::shared_ptr<Channel> channel, const EngineInfo& engine, int32_t token_count);
   // One that nobody waits for. It only computes these tokens' entries, with no splicing.
-  Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record);
+  Job(std::span<const Token> tokens, const std::string& salt, std::optional<SkipRecord> record,
+      std::vector<Token> message_ends);
 
   const std::vector<Token>& tokens() const { return tokens_; }  // the prompt, then the output
   int32_t length() const { return static_cast<int32_t>(tokens_.size()); }
+  int32_t prompt_length() const { return static_cast<int32_t>(usage_.prompt_tokens); }
+  const std::vector<Token>& message_ends() const { return message_ends_; }
+  // Whether the token before this position is one with which chat templates end a message.
+  bool ends_message(int32_t position) const;
   const std::string& salt() const { return salt_; }
   // The first position whose logits are still wanted.
   int32_t outputs_from() const;
@@ -52,8 +57,6 @@ class Job {
   std::optional<FinishReason> ending();
 
   void note_reuse(int64_t cached_tokens, int64_t spliced_tokens);
-  // Counts the times that an allocation failed while it was alone.
-  int note_shortage() { return ++shortages_; }
   void add_draws(Segment& segment) const;
   const Sampler& sampler() const { return sampler_; }
   // Whether its next step may draw two tokens. The second one's mask could not be known in time.
@@ -78,6 +81,7 @@ class Job {
   std::shared_ptr<Channel> channel_;
   Sampler sampler_;
   std::vector<uint32_t> mask_;
+  std::vector<Token> message_ends_;
   int32_t context_;
   int32_t scored_;  // the position whose logits score the next token of the prompt
   std::optional<SkipRecord> record_;
@@ -85,7 +89,6 @@ class Job {
   int64_t prefilled_ = 0;
   Usage usage_;
   bool admitted_ = false;
-  int shortages_ = 0;
   Clock::time_point submitted_ = Clock::now();
   std::optional<FinishReason> ending_;
 };

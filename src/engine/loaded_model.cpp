@@ -20,8 +20,9 @@ constexpr int64_t kLongestContext = int64_t{1} << 30;
 uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
                      const BackendTraits& traits) {
   uint64_t identity = checkpoint != nullptr ? checkpoint->fingerprint() : 0;
-  for (const char letter : checkpoint != nullptr ? options.rope_scaling
-                                                 : concat(options.model, traits.name, options.rope_scaling)) {
+  for (const char letter : checkpoint != nullptr
+                               ? options.rope_scaling
+                               : concat("random ", options.model, traits.name, options.rope_scaling)) {
     identity = random_bits(identity, static_cast<unsigned char>(letter));
   }
   for (const int setting : {static_cast<int>(traits.activation_type), static_cast<int>(traits.cache_type),
@@ -81,12 +82,13 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
     options.token_count = plan.vocab_size;
   const auto checkpoint =
       options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
-  // As in Transformers: a merged fine-tune often keeps the setting that it no longer follows.
-  if (checkpoint && plan.tied_embeddings && checkpoint->has_own_head(plan))
-    description.plan.tied_embeddings = false;
+  if (checkpoint) description.plan = checkpoint->plan();
   policy = given_policy != nullptr ? *given_policy : policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
     fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");
+  if (!plan.recurrent.empty() && (part == ModelPart::entries || options.accept_pages))
+    fail(ErrorKind::invalid_argument,
+         "a model with recurrent layers cannot have prefill workers; use replicas");
   if (!backend) backend = open_backend(options.device, backend_options(options), &info.why_not_cuda);
   const BackendTraits& traits = backend->traits();
 

@@ -21,6 +21,8 @@ class Loop {
   std::shared_ptr<Channel> submit(Request request);
   const EngineInfo& info() const { return loaded_.info; }
   EngineStats stats() const;
+  // Before the first request. See Model::attach.
+  void attach(Hooks& hooks) { batch_.attach(hooks); }
 
  private:
   void run();

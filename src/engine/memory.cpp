@@ -15,7 +15,7 @@ int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
   constexpr int64_t kSelectionWords = 16384;  // for each row
   int64_t ffn_words = 0;
   for (const LayerPlan& layer : plan.layers) {
-    const FfnPlan& ffn = layer.ffn;
+    const FfnPlan ffn = layer.ffn();
     ffn_words = std::max(ffn_words, int64_t{ffn.routing.chosen} * (plan.hidden + ffn.expert_width) +
                                         int64_t{3} * ffn.dense_width);
   }
@@ -75,16 +75,25 @@ CacheLimits divide_memory(const Backend& backend, const Plan& plan, const Engine
     sequences = std::min(sequences, rings);
     window_pages = for_step + rings * for_sequence;
   }
-  const auto growing_pages = static_cast<int32_t>(
-      std::clamp<int64_t>((budget - window_pages * window_page) / growing_page, 0, kMostPages));
+  int64_t state_slots = 0;
+  if (const int64_t state = recurrent_bytes(plan); state > 0) {
+    // States get a third of the memory; what running sequences leave of that holds snapshots.
+    constexpr int64_t kMostStates = 2048;
+    const int64_t for_sequence = plan.drafter ? 3 : 2;
+    state_slots =
+        std::clamp(budget / 3 / state, for_sequence, std::max(kMostStates, for_sequence * sequences));
+    sequences = std::min(sequences, state_slots / for_sequence);
+  }
+  const int64_t fixed = window_pages * window_page + state_slots * recurrent_bytes(plan);
+  const auto growing_pages =
+      static_cast<int32_t>(std::clamp<int64_t>((budget - fixed) / growing_page, 0, kMostPages));
   CacheLimits limits{growing_pages, static_cast<int32_t>(window_pages), static_cast<int32_t>(sequences),
-                     growing_pages};
+                     growing_pages, static_cast<int32_t>(state_slots)};
   if (const int heads = heads_in_cells(plan); heads > 0) divide_into_cells(heads, opening, limits);
   if (limits.context_pages < 1) {
     const int64_t least_pages = limits.cells && opening > 0 ? 2 : 1;
     fail(ErrorKind::out_of_memory, "out of memory: the caches need at least ",
-         readable_bytes(window_pages * window_page + least_pages * growing_page), " and have ",
-         readable_bytes(budget));
+         readable_bytes(fixed + least_pages * growing_page), " and have ", readable_bytes(budget));
   }
   return limits;
 }

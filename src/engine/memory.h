@@ -9,12 +9,14 @@
 
 namespace hysparse {
 
-// How the memory for caches is divided. Running sequences never lack a window page.
+// How the memory for caches is divided. Running sequences never lack a window page, or a slot of
+// recurrent state.
 struct CacheLimits {
   int32_t growing_pages = 0;
   int32_t window_pages = 0;
-  int32_t sequences = 0;       // that may run at once
-  int32_t context_pages = 0;   // the most of one context
+  int32_t sequences = 0;      // that may run at once
+  int32_t context_pages = 0;  // the most of one context
+  int32_t state_slots = 0;
   std::optional<Cells> cells;  // if heads can freeze; they then limit the growing pages in use
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/resumption.h"
+
 namespace hysparse {
 namespace {
 
@@ -33,6 +35,7 @@ Placer::Placer(const Shared& shared, CacheStorage& storage, DiskCache* disk, con
 
 void Placer::reserve_storage() {
   storage_.reserve(shared_.contexts.growing().touched_slots(), shared_.contexts.window().touched_slots());
+  storage_.states().reserve(shared_.contexts.states().touched());
 }
 
 Placer::Splice Placer::find_splice(Job& job, std::span<const Token> tokens) {
@@ -55,8 +58,15 @@ Placer::Splice Placer::find_splice(Job& job, std::span<const Token> tokens) {
 }
 
 std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone) {
-  const auto tokens = std::span(job->tokens()).first(job->reusable());
-  const Splice splice = find_splice(*job, tokens);
+  auto tokens = std::span(job->tokens()).first(job->reusable());
+  Splice splice = find_splice(*job, tokens);
+  std::optional<Resumption> resumption;
+  if (!shared_.plan.recurrent.empty()) {
+    resumption.emplace(shared_.contexts, storage_.states(), disk_, *job);
+    resumption->splice(splice.stretches, splice.saved);
+    tokens = tokens.first(resumption->exact());
+    splice.exact = resumption->exact();
+  }
   const auto spliced_from = [&](bool disk) {
     return std::span(splice.stretches).first(splice.saved == disk ? splice.stretches.size() : 0);
   };
@@ -67,7 +77,7 @@ std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone)
       placement.reset();
     return placement;
   };
-  std::optional<Placement> placement = reusing(job->reusable(), spliced_from(false));
+  std::optional<Placement> placement = reusing(static_cast<int32_t>(tokens.size()), spliced_from(false));
   // Reused extents can hold more pages than they fill.
   if (!placement && alone) placement = reusing(0, {});
   if (!placement) return std::nullopt;
@@ -75,6 +85,7 @@ std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone)
   for (const Move& move : std::exchange(placement->moves, {}))
     storage_.move(move.source.slots(), move.target.slots(), move.shift);
   placement->exact = splice.exact;
+  if (resumption) placement->states = resumption->commit();
   std::deque<BlockRead> reads;
   if (disk_ != nullptr)
     reads = disk_->plan_reads(disk_->find(job->salt(), tokens), spliced_from(true), placement->known);

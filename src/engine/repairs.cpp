@@ -13,7 +13,7 @@ int64_t Repairs::count() const {
 
 void Repairs::add(ContextId context, Job& job) {
   std::erase_if(entries_, [&](const Entry& entry) { return !contexts_.is_spliced(entry.context); });
-  Entry& entry = entries_.emplace_back(Entry{context, job.salt()});
+  Entry& entry = entries_.emplace_back(Entry{context, job.salt(), job.message_ends()});
   // Only entries that no later prompt's length changes are shared, so any longer prompt gives them again.
   if (job.record() != nullptr)
     entry.record = {std::numeric_limits<int32_t>::max(), job.record()->frozen_heads};
@@ -33,7 +33,7 @@ std::shared_ptr<Job> Repairs::next() {
     if (std::exchange(entry.tried_from, exact) == exact || room <= 0) continue;
     const std::span<const Token> tokens = contexts_.index().tokens(entry.context);
     const int64_t end = std::min(std::ssize(tokens), exact + std::min<int64_t>(slice_tokens_, room));
-    return std::make_shared<Job>(tokens.first(end), entry.salt, entry.record);
+    return std::make_shared<Job>(tokens.first(end), entry.salt, entry.record, entry.message_ends);
   }
   return nullptr;
 }

@@ -34,6 +34,7 @@ class Repairs {
   struct Entry {
     ContextId context = 0;
     std::string salt;
+    std::vector<Token> message_ends;
     std::optional<SkipRecord> record;
     std::optional<int32_t> tried_from;  // a slice that leaves this unchanged has failed
   };

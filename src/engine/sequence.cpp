@@ -1,6 +1,7 @@
 #include "engine/sequence.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/memory.h"
 #include "plan/cost.h"
@@ -21,6 +22,11 @@ Sequence::Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement pla
   if (std::ranges::none_of(plan_.caches, &CachePlan::grows)) cache_.known.assign(cache_.known.size(), true);
   std::vector<int32_t> snapshots;
   for (const Ring& snapshot : cache_.snapshots) snapshots.push_back(snapshot.end());
+  if (!plan_.recurrent.empty()) {
+    recurrence_.emplace(shared.contexts.states(), std::exchange(cache_.states, nullptr),
+                        static_cast<int32_t>(computed().size()), cache_.exact);
+    snapshots = recurrence_->positions();
+  }
   passes_ =
       plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots, cache_.spliced > 0);
   begin_pass();
@@ -32,6 +38,7 @@ void Sequence::begin_pass() {
   position_ = passes_.front().start();
   first_new_ = passes_.front().goal.entries_from;
   ring_ = {position_};
+  if (recurrence_) recurrence_->resume(position_);
   for (const Ring& snapshot : cache_.snapshots) {
     if (snapshot.end() == position_) ring_ = snapshot;
   }
@@ -86,6 +93,7 @@ std::optional<Segment> Sequence::segment(int32_t rows) {
     segment.store_slots.push_back(cache_.known[position] ? kNoSlot : table_.host()[position]);
   }
   if (!reserve_window(segment, segment.end())) return std::nullopt;
+  if (recurrence_ && !recurrence_->add_stop(segment)) return std::nullopt;
   job_->add_draws(segment);
   return segment;
 }
@@ -106,12 +114,16 @@ bool Sequence::add_guess(Token guess, Segment& segment) {
   const int32_t end = position_ + kMostDecodeRows;
   if (!reserve_slots(end)) return false;
   segment.growing_slots = table_.device();
-  if (!reserve_window(segment, end)) return false;
+  if (!reserve_window(segment, end) || (recurrence_ && !recurrence_->add_stop(segment))) return false;
   guessed_rows_ = {segment.tokens.front(), guess};
   segment.tokens = guessed_rows_;
   segment.store_slots.push_back(table_.host()[position_ + 1]);
   job_->add_draw_after(guess, segment);
   return true;
+}
+
+void Sequence::add_snapshots(Segment& segment) {
+  if (recurrence_) recurrence_->add_snapshots(segment, *job_);
 }
 
 void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
@@ -120,11 +132,13 @@ void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
   job_->note_guess(right);
   move_on(1, {std::move(results.front())});
   if (right && !job_->ending()) move_on(1, {std::move(results.back())});
+  if (recurrence_) recurrence_->drop_guess();
 }
 
 void Sequence::move_on(int32_t rows, std::vector<ScoredToken> results) {
   std::fill_n(cache_.known.begin() + position_, rows, true);
   position_ += rows;
+  if (recurrence_) recurrence_->advance(position_);
   if (window_ > 0)
     ring_ = ring_.between(std::max(ring_.start, position_ - window_ - slack_ + 1), ring_.end());
   job_->accept(position_, std::move(results));
@@ -168,7 +182,8 @@ std::optional<ContextId> Sequence::publish() {
     // Many short turns scatter a window over many pages. Rebuilding it once gathers it again.
     if (snapshot->extents.pieces() > snapshot_pages(plan_)) snapshot.reset();
   }
-  return shared_.contexts.keep(job_->salt(), tokens, cache_.extents, cache_.exact, std::move(snapshot));
+  return shared_.contexts.keep(job_->salt(), tokens, cache_.extents, cache_.exact, std::move(snapshot),
+                               recurrence_ ? recurrence_->keep(!decoding_ || job_->ending()) : nullptr);
 }
 
 }  // namespace hysparse

@@ -9,6 +9,7 @@
 #include "cache/storage.h"
 #include "engine/job.h"
 #include "engine/kept_heads.h"
+#include "engine/recurrence.h"
 #include "model/drafter.h"
 #include "model/skipping.h"
 #include "scheduler/step_budget.h"
@@ -40,7 +41,6 @@ class Sequence {
   Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement placement);
 
   Job& job() { return *job_; }
-  const std::shared_ptr<Job>& shared_job() const { return job_; }
   bool decoding() const { return decoding_; }
   int32_t reused() const { return reused_; }
   std::span<const int32_t> slots() const { return table_.host(); }
@@ -53,6 +53,8 @@ class Sequence {
   std::optional<Segment> segment(int32_t rows);
   // Adds a row to its segment of one. False if memory is full.
   bool add_guess(Token guess, Segment& segment);
+  // Once all segments of the step are made: has it leave snapshots of recurrent state.
+  void add_snapshots(Segment& segment);
   void advance(int32_t rows, std::vector<ScoredToken> results);
   Guessing& guessing() { return guessing_; }
 
@@ -62,6 +64,7 @@ class Sequence {
   std::span<const Token> shareable() const;
   // The part of that which owes nothing to splicing.
   std::span<const Token> exact() const;
+  SnapshotChain states() const { return recurrence_ ? recurrence_->chain() : nullptr; }
   int64_t cache_bytes(DType type) const;
   // Offers what is shareable to later requests, if anything is.
   std::optional<ContextId> publish();
@@ -83,6 +86,7 @@ class Sequence {
   int32_t reused_;  // entries that were there at the start
   SlotTable table_;
   Ring ring_;
+  std::optional<Recurrence> recurrence_;
   std::deque<Demand> passes_;
   Guessing guessing_;
   std::array<Token, kMostDecodeRows> guessed_rows_{};

@@ -12,11 +12,11 @@ constexpr int kChunkRowsPerGuess = 256;
 
 }  // namespace
 
-Speculator::Speculator(Backend& backend, const Plan& plan, const Model& model, int sequences, int chunk_rows,
+Speculator::Speculator(Backend& backend, const DrafterPlan& plan, Model& model, int sequences, int chunk_rows,
                        int token_count)
     : chunk_rows_(chunk_rows),
       most_members_(std::min(sequences, std::max(2, backend.traits().chunk_rows / kChunkRowsPerGuess))),
-      drafter_(backend, plan, model, sequences, most_members_, token_count) {}
+      drafter_(backend, plan, model, chunk_rows, sequences, most_members_, token_count) {}
 
 void Speculator::extend(std::span<Sequence* const> owners, std::span<Segment> segments) {
   int64_t spare_rows = chunk_rows_;
@@ -47,10 +47,11 @@ void Speculator::observe(std::span<const std::vector<ScoredToken>> results) {
   }
 }
 
-void Speculator::guess(std::list<Sequence>& running) {
+void Speculator::guess(std::span<Sequence* const> running) {
   std::vector<DraftInput> inputs;
   std::vector<Sequence*> guessers;
-  for (Sequence& sequence : running) {
+  for (Sequence* each : running) {
+    Sequence& sequence = *each;
     const auto member = std::ranges::find(members_, &sequence, &Member::sequence);
     if (member == members_.end() || !sequence.job().can_use_guess()) continue;
     DraftInput& input = inputs.emplace_back(std::move(member->input));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <list>
 #include <span>
 #include <vector>
 
@@ -13,7 +12,7 @@ namespace hysparse {
 // have in steps of their own, and the second counts only if the first drew the guess.
 class Speculator {
  public:
-  Speculator(Backend& backend, const Plan& plan, const Model& model, int sequences, int chunk_rows,
+  Speculator(Backend& backend, const DrafterPlan& plan, Model& model, int sequences, int chunk_rows,
              int token_count);
 
   // Before a step: adds the owners' guesses to their segments, as far as there is room.
@@ -21,7 +20,7 @@ class Speculator {
   // After it, and before the sequences advance.
   void observe(std::span<const std::vector<ScoredToken>> results);
   // Makes new guesses, for those of the step's owners that are still running.
-  void guess(std::list<Sequence>& running);
+  void guess(std::span<Sequence* const> running);
 
  private:
   struct Member {

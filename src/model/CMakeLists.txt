@@ -1,1 +1,1 @@
-hysparse_layer(model USES hysparse_cache hysparse_checkpoint)
+hysparse_layer(model FOLDERS sublayers USES hysparse_cache hysparse_checkpoint)

@@ -6,16 +6,25 @@
 
 namespace hysparse {
 
-Drafter::Drafter(Backend& backend, const Plan& plan, const Model& model, int windows, int at_once,
-                 int token_count)
+Drafter::Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int chunk_rows, int windows,
+                 int at_once, int token_count)
     : backend_(backend),
-      plan_(*plan.drafter),
-      boundary_(model.workspace().boundary),
+      plan_(*plan.plan),
+      source_(plan.source),
+      memory_(
+          backend.allocate(bytes_of(backend.traits().activation_type, int64_t{chunk_rows} * plan_.hidden))),
+      states_{memory_.get(), backend.traits().activation_type},
       window_(longest_window(plan_)),
       ring_pages_(ceil_div(window_ + kMostDecodeRows - 1, kPageSlots)),
       model_(backend, plan_, *model.weights().drafter, kMostDecodeRows * at_once, token_count),
       pages_(windows * ring_pages_),
-      storage_(backend, plan_, backend.traits().cache_type, 0, int64_t{windows} * ring_pages_ * kPageSlots) {}
+      storage_(backend, plan_, backend.traits().cache_type, 0, int64_t{windows} * ring_pages_ * kPageSlots) {
+  model.attach(*this);
+}
+
+Rows Drafter::keep_input(const Pass& pass, int rows) {
+  return pass.layer == source_ ? states_(rows, plan_.hidden) : Rows();
+}
 
 // Rows of wrong guesses run too, so that steps keep their shape and can be replayed.
 std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
@@ -28,7 +37,7 @@ std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
     segments.push_back(segment_of(input, demands.emplace_back(demand_of(plan_, Prefill::all, goal))));
   }
   storage_.reserve(0, pages_.touched_slots());
-  gather_boundary(inputs);
+  gather_states(inputs);
   const auto results = model_.run(segments, storage_);
 
   std::vector<Token> guesses;
@@ -40,7 +49,7 @@ std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
 }
 
 // Neighbours take one copy.
-void Drafter::gather_boundary(std::span<const DraftInput> inputs) {
+void Drafter::gather_states(std::span<const DraftInput> inputs) {
   const auto row = [&](const Activations& memory, int index) { return memory(0, plan_.hidden).row(index); };
   int gathered = 0;
   for (auto input = inputs.begin(); input != inputs.end();) {
@@ -48,8 +57,8 @@ void Drafter::gather_boundary(std::span<const DraftInput> inputs) {
     int rows = 0;
     for (; input != inputs.end() && input->first_row == first + rows; ++input)
       rows += static_cast<int>(input->drawn.size());
-    backend_.copy(row(model_.workspace().normed, gathered), row(boundary_, first),
-                  bytes_of(boundary_.type, int64_t{rows} * plan_.hidden));
+    backend_.copy(row(model_.workspace().normed, gathered), row(states_, first),
+                  bytes_of(states_.type, int64_t{rows} * plan_.hidden));
     gathered += rows;
   }
 }

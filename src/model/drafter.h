@@ -27,21 +27,27 @@ struct DraftInput {
 };
 
 // Runs a model's multi-token-prediction layer, as a small model with a cache of its own.
-class Drafter {
+class Drafter final : public Hooks {
  public:
   // The model must outlive it, and it the windows. At most `windows` exist, and `at_once` run together.
-  Drafter(Backend& backend, const Plan& plan, const Model& model, int windows, int at_once, int token_count);
+  Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int chunk_rows, int windows, int at_once,
+          int token_count);
+
+  bool replayable() const override { return true; }
+  Rows keep_input(const Pass& pass, int rows) override;
 
   // For each input, the token after the last one kept.
   std::vector<Token> guess(std::span<const DraftInput> inputs);
 
  private:
-  void gather_boundary(std::span<const DraftInput> inputs);
+  void gather_states(std::span<const DraftInput> inputs);
   Segment segment_of(const DraftInput& input, const Demand& demand);
 
   Backend& backend_;
   const Plan& plan_;
-  Activations boundary_;
+  int source_;
+  Buffer memory_;
+  Activations states_;  // of the model's last step
   int window_;
   int ring_pages_;
   Model model_;

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <numeric>
 
-#include "model/forward.h"
+#include "model/pass.h"
 
 namespace hysparse {
 namespace {
@@ -65,14 +65,16 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   Step step = builder_.build(segments);
   const Phase phase = segments.front().phase;
   std::optional<SkippingStep> skipping;
-  if (phase != Phase::exact) skipping.emplace(*skipping_, weights_, workspace_, segments, step);
+  std::vector<Hooks*> hooks = hooks_;
+  if (phase != Phase::exact) hooks.insert(hooks.begin(), &skipping.emplace(*skipping_, segments, step));
   const auto forward = [&] {
-    Forward(backend_, skipping ? skipping->plan() : plan_, weights_, workspace_, storage, step,
-            skipping ? &*skipping : nullptr)
-        .run(token_count_);
+    Pass pass{backend_, skipping ? skipping->plan() : plan_, weights_, workspace_, storage, step, hooks};
+    run_forward(pass, token_count_);
   };
-  if (step.total_rows() <= (skipping ? 1 : kMostDecodeRows) * std::ssize(segments) &&
-      step.output_rows == step.total_rows() && (!skipping || skipping->repeatable())) {
+  const size_t most_rows = skipping ? 1 : kMostDecodeRows;
+  const auto decodes = [&](const Segment& segment) { return segment.tokens.size() <= most_rows; };
+  if (std::ranges::all_of(segments, decodes) && step.output_rows == step.total_rows() &&
+      std::ranges::all_of(hooks, &Hooks::replayable)) {
     backend_.run_repeatable(decode_key(step_owner_, step, phase), forward);
   } else {
     forward();

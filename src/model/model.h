@@ -19,7 +19,7 @@ class Model {
       : backend_(backend),
         plan_(plan),
         weights_(std::move(weights)),
-        workspace_(backend, plan, chunk_rows),
+        workspace_(backend, plan, weights_, chunk_rows),
         builder_(backend, plan),
         chunk_rows_(chunk_rows),
         token_count_(token_count) {}
@@ -27,6 +27,9 @@ class Model {
   // Lets segments be in other phases than the exact one.
   void follow(const Policy& policy, const std::string& trace_path);
   const Skipping* skipping() const { return skipping_ ? &*skipping_ : nullptr; }
+
+  // They see every later step, after the policy, and must stay for as long as there are any.
+  void attach(Hooks& hooks) { hooks_.push_back(&hooks); }
 
   const ModelWeights& weights() const { return weights_; }
   const Workspace& workspace() const { return workspace_; }
@@ -48,6 +51,7 @@ class Model {
   int chunk_rows_;
   int token_count_;
   std::optional<Skipping> skipping_;
+  std::vector<Hooks*> hooks_;
   // A recorded step serves one model under one policy. Addresses cannot tell them apart, since a model and
   // its drafter can be given each other's.
   uint64_t step_owner_ = new_step_owner();

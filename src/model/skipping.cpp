@@ -43,7 +43,9 @@ void Skipping::lay_out_memory(const Workspace& workspace) {
   constexpr int64_t kAlignedWords = 64;
   constexpr int64_t kLeastSelectingRows = 64;
   const int64_t rows = round_up<int64_t>(chunk_rows_, kAlignedWords);
-  const int64_t heads = std::ranges::max(plan_.layers, {}, &LayerPlan::heads).heads;
+  int64_t heads = 0;
+  for (const LayerPlan& layer : plan_.layers)
+    heads = std::max<int64_t>(heads, layer.reads().empty() ? 0 : layer.attention().heads);
   const int64_t lists =
       policy.selection ? plan_.cache_of(plan_.layers[policy.selection->anchors[0]]).heads : 0;
   const int64_t list_words =

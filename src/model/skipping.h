@@ -5,9 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "model/step.h"
-#include "model/weights.h"
-#include "model/workspace.h"
+#include "model/pass.h"
 #include "plan/policy.h"
 
 namespace hysparse {
@@ -63,37 +61,32 @@ class Skipping {
   int64_t steps_ = 0;
 };
 
-// The decisions within one step. The forward pass offers it each operation before running it.
-class SkippingStep {
+// The decisions within one step.
+class SkippingStep final : public Hooks {
  public:
-  SkippingStep(Skipping& skipping, const ModelWeights& weights, const Workspace& workspace,
-               std::span<const Segment> segments, Step& step);
+  SkippingStep(Skipping& skipping, std::span<const Segment> segments, Step& step);
 
   const Plan& plan() const { return shared_.selects(phase_) ? shared_.selecting_plan_ : shared_.plan_; }
-  // Whether it waits for no result, so that the step can be replayed.
-  bool repeatable() const;
-  // The most rows that one product should take.
-  int group_rows() const;
 
-  void adjust(int layer, Attend& op) const;
-  void adjust(AttendSelect& op) const;
-  void adjust(Route& op) const;
-  // For the rows from `first_row` on.
-  void adjust(int layer, int first_row, FeedForward& op) const;
+  using Hooks::after;
+  bool replayable() const override;
+  int most_ffn_rows(int rows) const override;
+  void before(Pass& pass, Attend& op) override { adjust(pass.layer, op); }
+  void before(Pass& pass, AttendSelect& op) override;
+  void before(Pass& pass, Route& op) override;
+  void before(Pass& pass, FeedForward& op, int first_row) override;
+  void after(Pass& pass, const FeedForward& op) override;
+  // Measures, and lets rows leave. Their later stages in the step shrink.
+  void after_layer(Pass& pass) override;
+  // Brings the output rows back to the front.
+  void after_layers(Pass& pass) override;
 
-  struct Outcome {
-    bool added_update = false;
-    bool moved_rows = false;
-  };
-  // After a layer's FFN: measures, and lets rows leave. Their later stages in the step shrink.
-  Outcome finish_layer(int layer, const SelectionView& selection);
-  // After the last layer: brings the output rows back to the front.
-  void restore_outputs();
   // Counts the depths, and writes the trace.
   void finish();
 
  private:
   const Policy& policy() const { return shared_.policy; }
+  void adjust(int layer, Attend& op) const;
   bool measures(int layer) const;
   bool watches_range(int layer) const;
   int skipped_groups(int layer) const;
@@ -109,14 +102,12 @@ class SkippingStep {
   // In skipping_depth.cpp.
   bool leaves(int layer, int row, std::span<const Progress> progress);
   // True if any row changed its place.
-  bool let_rows_leave(int layer, std::span<const Progress> progress, const SelectionView& selection);
-  bool permute(const std::vector<int32_t>& order);
+  bool let_rows_leave(const Pass& pass, std::span<const Progress> progress);
+  bool permute(const Pass& pass, const std::vector<int32_t>& order);
   bool outputs_moved() const;
 
   Skipping& shared_;
   Backend& backend_;
-  const ModelWeights& weights_;
-  const Workspace& work_;
   std::span<const Segment> segments_;
   Step& step_;
   Phase phase_;
@@ -130,7 +121,7 @@ class SkippingStep {
 template <typename T>
 std::vector<T> SkippingStep::download(const T* source, int64_t count) const {
   std::vector<T> values(count);
-  backend_.download(values.data(), source, count * static_cast<int64_t>(sizeof(T)));
+  if (count > 0) backend_.download(values.data(), source, count * static_cast<int64_t>(sizeof(T)));
   return values;
 }
 

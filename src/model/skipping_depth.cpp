@@ -19,8 +19,9 @@ bool SkippingStep::leaves(int layer, int row, std::span<const Progress> progress
   return true;
 }
 
-bool SkippingStep::let_rows_leave(int layer, std::span<const Progress> progress,
-                                  const SelectionView& selection) {
+bool SkippingStep::let_rows_leave(const Pass& pass, std::span<const Progress> progress) {
+  const int layer = pass.layer;
+  const SelectionView& selection = pass.selection;
   const int rows = step_.rows[layer].query;
   std::vector<int32_t> order;
   std::vector<int32_t> leavers;
@@ -31,7 +32,7 @@ bool SkippingStep::let_rows_leave(int layer, std::span<const Progress> progress,
   left_ += rows - survivors;
 
   order.insert(order.end(), leavers.begin(), leavers.end());
-  const bool moved = permute(order);
+  const bool moved = permute(pass, order);
   if (moved && selection.slots != nullptr) {
     const int lists = shared_.plan_.cache_of(shared_.plan_.layers[policy().selection->anchors[0]]).heads;
     backend_.permute_rows({{selection.slots, DType::f32, rows, lists * selection.capacity}, shared_.words_});
@@ -49,11 +50,11 @@ bool SkippingStep::let_rows_leave(int layer, std::span<const Progress> progress,
 }
 
 // Of the first rows of the streams. The order stays in `words_`.
-bool SkippingStep::permute(const std::vector<int32_t>& order) {
+bool SkippingStep::permute(const Pass& pass, const std::vector<int32_t>& order) {
   if (std::ranges::is_sorted(order)) return false;
   const auto rows = static_cast<int>(order.size());
   backend_.upload(shared_.words_, order.data(), static_cast<int64_t>(std::span(order).size_bytes()));
-  backend_.permute_rows({work_.streams(rows, shared_.plan_.hidden), shared_.words_});
+  backend_.permute_rows({pass.residual.streams(rows), shared_.words_});
   const std::vector<int32_t> before = order_;
   for (int row = 0; row < rows; ++row) order_[row] = before[order[row]];
   return true;
@@ -66,11 +67,11 @@ bool SkippingStep::outputs_moved() const {
   return false;
 }
 
-void SkippingStep::restore_outputs() {
+void SkippingStep::after_layers(Pass& pass) {
   if (!outputs_moved()) return;
   std::vector<int32_t> order(order_.size());
   for (size_t row = 0; row < order_.size(); ++row) order[order_[row]] = static_cast<int32_t>(row);
-  permute(order);
+  permute(pass, order);
 }
 
 }  // namespace hysparse

@@ -8,12 +8,9 @@
 
 namespace hysparse {
 
-SkippingStep::SkippingStep(Skipping& skipping, const ModelWeights& weights, const Workspace& workspace,
-                           std::span<const Segment> segments, Step& step)
+SkippingStep::SkippingStep(Skipping& skipping, std::span<const Segment> segments, Step& step)
     : shared_(skipping),
       backend_(skipping.backend_),
-      weights_(weights),
-      work_(workspace),
       segments_(segments),
       step_(step),
       phase_(segments.front().phase),
@@ -25,12 +22,12 @@ SkippingStep::SkippingStep(Skipping& skipping, const ModelWeights& weights, cons
     any_may_leave_ = may_leave(policy(), record_of(row).context, position_of(row));
 }
 
-bool SkippingStep::repeatable() const {
+bool SkippingStep::replayable() const {
   return phase_ == Phase::generated && !any_may_leave_ && !shared_.tracing();
 }
 
-int SkippingStep::group_rows() const {
-  return left_ > 0 && policy().bucket_size > 0 ? policy().bucket_size : step_.total_rows();
+int SkippingStep::most_ffn_rows(int rows) const {
+  return left_ > 0 && policy().bucket_size > 0 ? std::min(rows, policy().bucket_size) : rows;
 }
 
 bool SkippingStep::watches_range(int layer) const {
@@ -43,11 +40,12 @@ bool SkippingStep::measures(int layer) const {
 }
 
 Rows SkippingStep::entropies(int layer) const {
-  return {shared_.entropies_, DType::f32, step_.rows[layer].query, shared_.plan_.layers[layer].heads};
+  return {shared_.entropies_, DType::f32, step_.rows[layer].query,
+          shared_.plan_.layers[layer].attention().heads};
 }
 
 void SkippingStep::adjust(int layer, Attend& op) const {
-  const bool anchor = shared_.selects(phase_) && plan().layers[layer].selection;
+  const bool anchor = shared_.selects(phase_) && plan().layers[layer].attention().selection;
   if (phase_ == Phase::warmup || measures(layer) || (anchor && policy().selection->entropy_weight > 0))
     op.entropies = entropies(layer);
   if (op.selection.slots != nullptr) {
@@ -57,27 +55,38 @@ void SkippingStep::adjust(int layer, Attend& op) const {
   }
 }
 
-void SkippingStep::adjust(AttendSelect& op) const {
+void SkippingStep::before(Pass& /*pass*/, AttendSelect& op) {
   if (!shared_.selects(phase_)) return;
   op.output = {shared_.selection_.slots, shared_.selection_.counts, op.output.capacity};
   op.budget = {step_.tokens_wanted, policy().selection->min_tokens, policy().selection->entropy_weight,
                kSinkTokens};
 }
 
-void SkippingStep::adjust(Route& op) const {
+void SkippingStep::before(Pass& /*pass*/, Route& op) {
   if (shared_.thins_ffn(phase_)) op.kept_mass = policy().ffn->expert_mass;
 }
 
-void SkippingStep::adjust(int layer, int first_row, FeedForward& op) const {
+void SkippingStep::before(Pass& pass, FeedForward& op, int first_row) {
+  const int layer = pass.layer;
   const int most = skipped_groups(layer);
-  if (most == 0) return;
+  if (most == 0 || !op.dense) return;
   const FfnPolicy& ffn = *policy().ffn;
   op.skipping = {ffn.group_size,
                  value_for(ffn.thresholds, layer, kAnyScore),
                  most,
-                 weights_.layers[layer].predictor_first,
-                 weights_.layers[layer].predictor_second,
+                 pass.weights.predictors[layer].first,
+                 pass.weights.predictors[layer].second,
                  shared_.tracing() ? shared_.words_ + first_row : nullptr};
+}
+
+void SkippingStep::after(Pass& pass, const FeedForward& op) {
+  if (!shared_.tracing()) return;
+  LayerTrace& trace = trace_[pass.layer];
+  const NeuronSkipping& skipping = op.skipping;
+  for (const double groups : download(skipping.skipped, skipping.skipped != nullptr ? op.input.rows : 0))
+    trace.skipped_neurons.add(groups * skipping.group / op.dense.down->shape().cols);
+  for (const int32_t expert : download(op.chosen_experts, int64_t{op.input.rows} * op.chosen))
+    trace.skipped_experts.add(expert == kNoExpert ? 1 : 0);
 }
 
 int SkippingStep::skipped_groups(int layer) const {
@@ -100,6 +109,7 @@ void SkippingStep::note_warmup(int layer) {
 void SkippingStep::note_trace(int layer, std::span<const Progress> progress, const SelectionView& selection) {
   LayerTrace& trace = trace_[layer];
   const LayerPlan& plan = this->plan().layers[layer];
+  if (plan.reads().empty()) return;
   const int rows = step_.rows[layer].query;
   const int kv_heads = shared_.plan_.cache_of(plan).heads;
   for (const Progress& row : progress) {
@@ -108,7 +118,7 @@ void SkippingStep::note_trace(int layer, std::span<const Progress> progress, con
       trace.confidence.add(std::exp(-policy().depth->estimate_after(layer + 1)(row.entropy, row.change)));
   }
   Attend read{.window = shared_.plan_.cache_of(plan).window,
-              .selection = plan.reads.front().sparse ? selection : SelectionView()};
+              .selection = plan.reads().front().sparse ? selection : SelectionView()};
   adjust(layer, read);
   for (int row = 0; read.frozen.recent > 0 && row < rows; ++row)
     trace.frozen_heads.add(static_cast<double>(std::popcount(record_of(row).frozen_heads[layer])) / kv_heads);
@@ -117,38 +127,38 @@ void SkippingStep::note_trace(int layer, std::span<const Progress> progress, con
     for (int list = 0; list < std::ssize(counts); ++list)
       trace.skipped_keys.add(1 - counts[list] / (position_of(list / kv_heads) + 1.0));
   }
-  if (skipped_groups(layer) > 0) {
-    for (const double groups : download(shared_.words_, rows))
-      trace.skipped_neurons.add(groups * policy().ffn->group_size / plan.ffn.dense_width);
-  }
-  for (const int32_t expert : download(work_.chosen_experts, int64_t{rows} * plan.ffn.routing.chosen))
-    trace.skipped_experts.add(expert == kNoExpert ? 1 : 0);
 }
 
-SkippingStep::Outcome SkippingStep::finish_layer(int layer, const SelectionView& selection) {
+void SkippingStep::after_layer(Pass& pass) {
   const Plan& plan = shared_.plan_;
+  const int layer = pass.layer;
   const int rows = step_.rows[layer].query;
   if (phase_ == Phase::warmup) note_warmup(layer);
   const bool measured = measures(layer);
   const bool may_exit = any_may_leave_ && layer + 1 < plan.layer_count() &&
                         (policy().depth->checks_after(layer + 1) || layer + 1 == policy().depth->max_layers);
   const bool last = layer + 1 == plan.layer_count() && outputs_moved();
-  const bool adds = measured || may_exit || last;
-  if (adds) {
-    backend_.measure_update({work_.streams(rows, plan.hidden), work_.update(rows, plan.hidden),
-                             weights_.layers[layer].ffn.output_norm, plan.norm_epsilon,
-                             measured ? entropies(layer) : Rows(), measured ? shared_.progress_ : nullptr});
+  if (measured || may_exit || last) {
+    const Residual::Update update = pass.residual.take_update();
+    const MeasureUpdate op{pass.residual.streams(rows),
+                           update.rows,
+                           update.norm,
+                           plan.norm_epsilon,
+                           measured ? entropies(layer) : Rows(),
+                           measured ? shared_.progress_ : nullptr};
+    backend_.measure_update(op);
+    pass.after(op);
   }
   const std::vector<Progress> progress =
       measured ? download(shared_.progress_, rows) : std::vector<Progress>();
-  if (shared_.tracing()) note_trace(layer, progress, selection);
+  if (shared_.tracing()) note_trace(layer, progress, pass.selection);
   for (int row = 0; watches_range(layer) && row < rows; ++row) {
     // The first token's update can be hundreds of times any other's.
     if (position_of(row) == 0) continue;
     record_of(row).entropy.add(progress[row].entropy);
     record_of(row).change.add(progress[row].change);
   }
-  return {adds, may_exit && let_rows_leave(layer, progress, selection)};
+  if (may_exit && let_rows_leave(pass, progress)) pass.find_angles();
 }
 
 void SkippingStep::finish() {

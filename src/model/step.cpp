@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
@@ -112,14 +113,15 @@ void rearrange(Backend& backend, Step& step, std::span<const int32_t> order, int
 
 // Arrays with an element for each row go at the front. What they point to follows, and is staged first.
 void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
-  size_t fixed_bytes = span_count * sizeof(Span) + 8 * kAlignment;
+  size_t fixed_bytes = span_count * sizeof(Span) + segments.size() * sizeof(Scan) + 10 * kAlignment;
   size_t varying_bytes = 0;
   for (const Segment& segment : segments) {
     fixed_bytes +=
-        (5 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
+        (6 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
     varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
                      (segment.edits.size() + segment.earlier_edits.size()) * sizeof(LogitEdit) +
-                     plan_.layers.size() * sizeof(uint64_t) + 5 * kAlignment;
+                     plan_.layers.size() * sizeof(uint64_t) + segment.stops.size() * sizeof(Stop) +
+                     6 * kAlignment;
   }
   next_ = round_up(fixed_bytes, kAlignment);
   host_.resize(next_ + varying_bytes);
@@ -136,6 +138,23 @@ const T* StepBuilder::stage(const std::vector<T>& values) {
   std::memcpy(&host_[offset], values.data(), values.size() * sizeof(T));
   next_ += round_up(values.size() * sizeof(T), kAlignment);
   return reinterpret_cast<const T*>(device_.get() + offset);
+}
+
+std::vector<int32_t> StepBuilder::add_scans(std::span<const Segment> segments, Step& step) {
+  if (plan_.recurrent.empty()) return {};
+  std::vector<int32_t> order(segments.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](int32_t index) { return segments[index].tokens.size(); });
+  std::vector<int32_t> firsts(segments.size());
+  int32_t first = 0;
+  for (const int32_t index : order) {
+    const Segment& segment = segments[index];
+    step.host_scans.push_back({first, segment.end() - segment.first_position, segment.state,
+                               static_cast<int32_t>(segment.stops.size()), stage(segment.stops)});
+    firsts[index] = std::exchange(first, first + step.host_scans.back().rows);
+  }
+  return firsts;
 }
 
 Step StepBuilder::build(std::span<const Segment> segments) {
@@ -165,6 +184,8 @@ Step StepBuilder::build(std::span<const Segment> segments) {
     step.result_stride = std::max(step.result_stride, 1 + draws.back().top_count);
   }
 
+  const std::vector<int32_t> scan_firsts = add_scans(segments, step);
+  std::vector<int32_t> scanned_rows(scan_firsts.empty() ? 0 : step.total_rows());
   std::vector<Token> tokens;
   std::vector<int32_t> lookups;
   std::vector<int32_t> positions;
@@ -176,6 +197,10 @@ Step StepBuilder::build(std::span<const Segment> segments) {
     const int32_t count = run.end - run.begin;
     step.host_spans.push_back({static_cast<int32_t>(tokens.size()), count, run.begin, segment.window_start,
                                segment.growing_slots, window_tables[run.segment], frozen_heads[run.segment]});
+    if (!scanned_rows.empty()) {
+      const auto first = scanned_rows.begin() + scan_firsts[run.segment] + run.begin - segment.first_position;
+      std::iota(first, first + count, step.host_spans.back().first_row);
+    }
     if (segment.record != nullptr) add_origins(run, segment, step);
     if (!segment.tokens_wanted.empty())
       append(tokens_wanted, segment.tokens_wanted, run.begin - segment.first_position, count);
@@ -195,6 +220,8 @@ Step StepBuilder::build(std::span<const Segment> segments) {
   step.window_slots = stage(window_slots);
   step.tokens_wanted = stage(tokens_wanted);
   step.spans = stage(step.host_spans);
+  step.scans = stage(step.host_scans);
+  step.scanned_rows = stage(scanned_rows);
   step.draws = stage(draws);
   backend_.upload(device_.get(), host_.data(), std::ssize(host_));
   return step;

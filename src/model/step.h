@@ -14,6 +14,7 @@ namespace hysparse {
 
 // Of one sequence in a step: its last token, and a guess at the next.
 constexpr int kMostDecodeRows = 2;
+static_assert(kMostDecodeRows <= Scans::kReplayedRows);
 
 // Consecutive rows of one sequence's pass.
 struct Segment {
@@ -25,6 +26,8 @@ struct Segment {
   const int32_t* growing_slots = nullptr;  // the sequence's table, in the back end's memory
   int32_t window_start = 0;
   std::vector<int32_t> window_slots;  // from `window_start` to the last row; empty without windows
+  int32_t state = kNoSlot;            // the recurrent state before the first row, or zeros...
+  std::vector<Stop> stops;            // ...and where it goes; empty if the plan has none
   std::vector<Draw> draws;            // for each output row; the last one takes the edits and the mask
   std::vector<LogitEdit> edits;
   std::vector<uint32_t> mask;
@@ -62,6 +65,9 @@ struct Step {
   const Span* spans = nullptr;
   std::vector<Span> host_spans;
   int32_t context_bound = 0;
+  const Scan* scans = nullptr;
+  std::vector<Scan> host_scans;
+  const int32_t* scanned_rows = nullptr;
 
   // Only under a policy.
   const float* tokens_wanted = nullptr;
@@ -71,6 +77,7 @@ struct Step {
 
   int total_rows() const { return rows.front().input; }
   Spans spans_of(int row_count) const;
+  Scans all_scans() const { return {scans, host_scans, scanned_rows}; }
 };
 
 // Describes the rows again: row i is the one that stood at order[i], and only the first `survivors` attend.
@@ -88,6 +95,8 @@ class StepBuilder {
   template <typename T>
   const T* stage(const std::vector<T>& values);
   void begin(std::span<const Segment> segments, size_t span_count);
+  // Returns each segment's first place in the scans' order.
+  std::vector<int32_t> add_scans(std::span<const Segment> segments, Step& step);
 
   Backend& backend_;
   const Plan& plan_;

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
@@ -8,6 +10,8 @@
 #include "plan/policy.h"
 
 namespace hysparse {
+
+class Pass;
 
 // In all of these, what the plan does not have is null.
 struct Projection {
@@ -18,20 +22,8 @@ struct Projection {
   Product into(const Rows& output) const { return {weight, bias, output}; }
 };
 
-struct CacheWeights {
-  const float* bridge_norm = nullptr;
-  const float* bridge_query = nullptr;
-  Projection key;
-  Projection value;
-};
-
-struct ReadWeights {
-  const float* sinks = nullptr;
-  Projection gate;
-};
-
-// What surrounds attention or an FFN.
-struct SublayerWeights {
+// How a sublayer reads the residual, and adds to it.
+struct Junction {
   const float* mix = nullptr;
   const float* mix_bias = nullptr;
   const float* input_norm = nullptr;
@@ -39,46 +31,45 @@ struct SublayerWeights {
   const float* block_query = nullptr;
 };
 
-struct LayerInputWeights {
-  Projection embedding;
-  const float* norm = nullptr;
-  Projection gate;
-  Projection down;
-  const float* output_norm = nullptr;
-  const float* stream_scale = nullptr;
+struct CacheWeights {
+  Junction bridge;
+  Projection key;
+  Projection value;
 };
 
-struct LayerWeights {
-  SublayerWeights attention;
-  Projection query;
-  std::vector<ReadWeights> reads;
-  Projection output;
-  SublayerWeights ffn;
-  GatedWeights dense;
-  const Weight* predictor_first = nullptr;  // see NeuronSkipping
-  const Weight* predictor_second = nullptr;
-  GatedWeights experts;
-  const Weight* router = nullptr;
-  const float* router_bias = nullptr;
-  LayerInputWeights input;
-  const float* convolution = nullptr;
+// See NeuronSkipping.
+struct PredictorWeights {
+  const Weight* first = nullptr;
+  const Weight* second = nullptr;
+};
+
+// A sublayer's weights, and how it runs. sublayers/ has a file for each kind.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  // The most that it takes of Pass::scratch for each row, with activations of this type.
+  virtual int64_t scratch_bytes(DType type) const = 0;
+  virtual void run(Pass& pass) const = 0;
 };
 
 // A plan's tensors in a back end's memory.
 struct ModelWeights {
-  const Weight* embedding = nullptr;
-  const Weight* layer_inputs = nullptr;
-  const Weight* ngrams = nullptr;
-  std::vector<LayerWeights> layers;
+  std::shared_ptr<const Sublayer> input;  // fills the streams
+  std::vector<std::vector<std::shared_ptr<const Sublayer>>> layers;
   std::vector<CacheWeights> caches;
-  std::vector<const double*> frequencies;  // of each rotation
-  SublayerWeights head_input;
+  std::vector<PredictorWeights> predictors;  // of each layer
+  std::vector<const double*> frequencies;    // of each rotation
+  Junction head_input;
   const Weight* head = nullptr;
   std::shared_ptr<const ModelWeights> drafter;  // it owns nothing
-  const Weight* boundary = nullptr;             // in a drafter: projects the model's state
 
   int64_t bytes = 0;
   std::vector<std::shared_ptr<const void>> owned;
+  std::map<const Weight*, std::string> names;
+
+  // As in plan/tensors.h; of two stacked matrices, the upper one's.
+  const std::string& name_of(const Weight* weight) const { return names.at(weight); }
 };
 
 // `entries` is what the growing caches' entries take: see plan/entries.h. The other weights are null.

@@ -1,9 +1,8 @@
 #pragma once
 
-#include <array>
 #include <vector>
 
-#include "backend/backend.h"
+#include "model/weights.h"
 
 namespace hysparse {
 
@@ -15,23 +14,33 @@ struct Activations {
   Rows operator()(int rows, int cols) const { return {data, type, rows, cols}; }
 };
 
-// Everything that a forward pass writes besides the caches, allocated once.
+// Memory that each sublayer uses in turn. Equal requests get equal addresses.
+class Scratch {
+ public:
+  Scratch() = default;
+  Scratch(std::byte* memory, int64_t bytes, DType type) : next_(memory), left_(bytes), type_(type) {}
+
+  // Null if there are no columns.
+  Rows take(int rows, int cols) { return take(rows, cols, type_); }
+  Rows take(int rows, int cols, DType type);
+
+ private:
+  std::byte* next_ = nullptr;
+  int64_t left_ = 0;
+  DType type_ = DType::f32;
+};
+
+// Everything that a forward pass writes besides the sequences' state, allocated once.
 class Workspace {
  public:
-  Workspace(Backend& backend, const Plan& plan, int chunk_rows);
+  Workspace(Backend& backend, const Plan& plan, const ModelWeights& weights, int chunk_rows);
 
-  static constexpr int kMaxReads = 2;
-
-  Activations streams, shares, normed, unit, bridged, update;
-  std::array<Activations, kMaxReads> queries, gates;
-  Activations boundary;  // `unit` of the layer that a drafter reads, which must outlast the step
-  Activations keys, values, attended;
-  Activations embedded;  // the embeddings, or the n-grams' rows, as the input of a product
-  Activations looked_up, input_gates, input_parts;
+  Activations streams, shares, normed, update;
+  Activations embedded;             // the tokens' embeddings, if layers read them again
   std::vector<Activations> angles;  // of each rotation
   SelectionView selection;
-  int32_t* chosen_experts = nullptr;
-  float* chosen_weights = nullptr;
+  int32_t* pool = nullptr;  // of the latest Index that filled one
+  Scratch scratch;
   int logit_rows = 0;  // logits are made this many rows at a time
   Activations logits;
   Alternative* results = nullptr;

@@ -1,1 +1,1 @@
-hysparse_layer(plan USES hysparse_base)
+hysparse_layer(plan FOLDERS sublayers USES hysparse_base)

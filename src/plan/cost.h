@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <vector>
 
 #include "hysparse/cost.h"
@@ -9,6 +10,20 @@
 #include "plan/tensors.h"
 
 namespace hysparse {
+
+constexpr int64_t kAllKeys = std::numeric_limits<int32_t>::max();
+
+// Of one row.
+struct LayerCost {
+  struct Read {
+    double multiplies = 0;  // for each key
+    int64_t elements = 0;   // likewise
+    int64_t most_keys = 0;
+  };
+
+  Stages<double> multiplies;
+  std::vector<Read> reads;
+};
 
 class FlopCounter {
  public:
@@ -18,21 +33,15 @@ class FlopCounter {
   double count(const Demand& demand, int32_t begin, int32_t end) const;
 
  private:
-  struct Read {
-    double per_key = 0;
-    double key_limit = 0;
-  };
-  struct Layer {
-    Stages<double> per_row;
-    std::vector<Read> reads;
-  };
-  std::vector<Layer> layers_;
+  std::vector<LayerCost> layers_;
   double per_output_ = 0;
 };
 
 // Of one position in all the growing caches, or in all the window caches.
 int64_t growing_entry_bytes(const Plan& plan, DType type);
 int64_t window_entry_bytes(const Plan& plan, DType type);
+// Of one sequence's recurrent state, in all layers.
+int64_t recurrent_bytes(const Plan& plan);
 
 int64_t cache_bytes(const Plan& plan, DType type, int64_t context);
 

@@ -12,7 +12,7 @@ namespace hysparse {
 
 // What one pass over a sequence must produce. Each range runs to `end`, and is empty if it starts there.
 struct Goal {
-  int32_t resume = 0;        // the windows are already complete here; not after either range's start
+  int32_t resume = 0;        // windows and recurrent state are at hand here; not after either range's start
   int32_t entries_from = 0;  // of the growing caches
   int32_t outputs_from = 0;  // logits
   int32_t end = 0;
@@ -22,8 +22,8 @@ struct Goal {
 template <typename T>
 struct Stages {
   T input{};   // mix and normalise the input, and project the growing caches' entries from it
-  T window{};  // project window entries
-  T query{};   // attend, and run the FFN
+  T window{};  // project window entries, or advance a recurrent state
+  T query{};   // finish the mixer, and run the other sublayers
 };
 
 // The first position of every stage. They never decrease from one stage to the next.
@@ -32,6 +32,8 @@ struct Demand {
   std::vector<Stages<int32_t>> layers;
 
   int32_t start() const { return layers.front().input; }
+  // The rows from `reader` on read so many entries each, of a window that this layer's input feeds.
+  void need_window(int source, int32_t reader, int window);
 };
 
 Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal);

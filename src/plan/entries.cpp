@@ -23,8 +23,9 @@ Demand entry_demand(const Plan& plan, int32_t first, int32_t end) {
 }
 
 std::optional<int32_t> entry_overlap(const Plan& plan) {
+  if (!plan.recurrent.empty()) return std::nullopt;
   for (int layer = 0; layer < last_source(plan); ++layer) {
-    for (const ReadPlan& read : plan.layers[layer].reads) {
+    for (const ReadPlan& read : plan.layers[layer].reads()) {
       if (plan.caches[read.cache].grows()) return std::nullopt;
     }
   }

@@ -34,18 +34,21 @@ std::vector<uint64_t> page_strides(int page_rows) {
 }  // namespace
 
 int lookups_per_token(const Plan& plan) {
-  return plan.layer_inputs.width > 0 ? plan.layer_count() : plan.ngrams.lookups();
+  if (const auto* ngrams = plan.find<NgramPlan>()) return ngrams->lookups();
+  return plan.find<LayerInputPlan>() != nullptr ? plan.layer_count() : 0;
 }
 
 void add_layer_input_rows(const Plan& plan, std::span<const Token> tokens, std::vector<int32_t>& rows) {
-  for (int layer = 0; plan.layer_inputs.width > 0 && layer < plan.layer_count(); ++layer) {
+  if (plan.layers.front().find<LayerInputPlan>() == nullptr) return;
+  for (int layer = 0; layer < plan.layer_count(); ++layer) {
     for (const Token token : tokens) rows.push_back(token * plan.layer_count() + layer);
   }
 }
 
 void add_ngram_rows(const Plan& plan, std::span<const Token> sequence, int32_t begin, int32_t end,
                     std::vector<int32_t>& rows) {
-  const NgramPlan& ngrams = plan.ngrams;
+  if (plan.find<NgramPlan>() == nullptr) return;
+  const NgramPlan& ngrams = *plan.find<NgramPlan>();
   const std::vector<uint64_t> strides = page_strides(ngrams.page_rows);
   for (int32_t position = begin; position < end; ++position) {
     for (size_t index = 0; index < ngrams.orders.size(); ++index) {

@@ -32,7 +32,7 @@ GainEstimate DepthPolicy::estimate_after(int layers) const {
 int HeadPolicy::most_frozen_of(int kv_heads) const { return share_of(kv_heads, most_frozen); }
 
 int FfnPolicy::most_groups_skipped(const Plan& plan, int layer) const {
-  const FfnPlan& ffn = plan.layers[layer].ffn;
+  const FfnPlan ffn = plan.layers[layer].ffn();
   if (!skips_neurons() || !ffn.gated() || value_for(thresholds, layer, 1) == 0) return 0;
   return share_of(ffn.dense_width / group_size,
                   std::min(value_for(most_skipped, layer, 1), 1 - value_for(kept_shares, layer, 0)));
@@ -84,22 +84,23 @@ int32_t opening_tokens(const Policy& policy) {
 
 Plan selecting_plan(Plan plan, const SelectionPolicy& selection) {
   for (int index = selection.anchors.front(); index < plan.layer_count(); ++index) {
-    LayerPlan& layer = plan.layers[index];
+    AttentionPlan& layer = plan.layers[index].attention();
     if (std::ranges::binary_search(selection.anchors, index)) {
       layer.selection = {selection.max_tokens, 1, selection.recent_tokens};
     } else {
-      layer.reads.front().sparse = plan.cache_of(layer).grows();
+      layer.reads.front().sparse = layer.cache(plan).grows();
     }
   }
   return plan;
 }
 
 bool is_ordinary(const Plan& plan) {
-  if (plan.streams > 1 || plan.residual_blocks || plan.layer_inputs.width > 0) return false;
+  if (plan.streams > 1 || plan.residual_blocks) return false;
   for (int index = 0; index < plan.layer_count(); ++index) {
     const LayerPlan& layer = plan.layers[index];
-    if (layer.reads.size() != 1 || layer.selection || layer.reads.front().sparse ||
-        layer.reads.front().squared || plan.cache_of(layer).source != index) {
+    const std::span<const ReadPlan> reads = layer.reads();
+    if (layer.sublayers.size() != 2 || reads.size() != 1 || layer.attention().selection ||
+        reads.front().sparse || reads.front().squared || plan.cache_of(layer).source != index) {
       return false;
     }
   }

@@ -24,7 +24,33 @@ struct TensorSpec {
   TensorRole role = TensorRole::dense;
   MatrixShape shape;      // a vector is one row
   bool optional = false;  // zeros if the checkpoint lacks it
+  int chosen = 1;         // of its matrices, those that one token uses
 };
+
+// The names of the tensors with which a sublayer reads the residual and adds to it.
+struct JunctionNames {
+  const char* prefix;
+  const char* input_norm;
+};
+constexpr JunctionNames kMixerJunction{"attn", "input_layernorm"};
+constexpr JunctionNames kFfnJunction{"mlp", "post_attention_layernorm"};
+
+// Collects the tensors under one prefix.
+struct TensorTable {
+  std::vector<TensorSpec>& tensors;
+  std::string prefix;
+
+  TensorTable root() const { return {tensors, ""}; }
+  TensorTable under(const std::string& name) const { return {tensors, prefix + name}; }
+  TensorSpec& add(const std::string& name, TensorRole role, MatrixShape shape) const;
+  void norm(const std::string& name, int size) const;
+  void projection(const std::string& name, MatrixShape shape, bool bias = false) const;
+  // A reader of the residual has a norm, or a query that mixes blocks.
+  void input(const Plan& plan, const std::string& norm_name, const std::string& query_name) const;
+  void junction(Site site, JunctionNames names) const;
+};
+
+constexpr const char* kDrafterPrefix = "mtp.";
 
 std::vector<TensorSpec> tensors_of(const Plan& plan);
 

@@ -9,7 +9,7 @@ std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::ve
   const auto demand_for = [&](Goal goal) {
     const int32_t first = std::min(goal.entries_from, goal.outputs_from);
     // Exact windows reach back by the sum of all layers' windows, which can be most of a context.
-    if (spliced) goal.resume = std::max(0, first - longest_window(plan));
+    if (spliced && plan.recurrent.empty()) goal.resume = std::max(0, first - longest_window(plan));
     for (const int32_t position : snapshots) {
       if (position <= first) goal.resume = std::max(goal.resume, position);
     }

@@ -40,7 +40,8 @@ TEST_P(LookupOperations, AddUpdate) {
                            .update_norm = rig.put(rig.normal(cols, 0.2F, 1)),
                            .epsilon = 0.5F,
                            .scale = variant == 2 ? rig.put(Floats{0.3F}) : nullptr,
-                           .copy = variant < 2 ? rig.output(6, cols) : Rows()};
+                           .copy = variant < 2 ? rig.output(6, cols) : Rows(),
+                           .opens = variant == 1 && cols < 100};
         rig->add_update(op);
         return join({rig.get(op.sums), op.copy ? rig.get(op.copy) : Floats()});
       });

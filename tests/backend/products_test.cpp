@@ -43,7 +43,9 @@ TEST_P(Products, Route) {
                                  {4, 4},
                                  {512, 10},
                                  {128, 8, RouterScore::softmax},
-                                 {33, 1, RouterScore::softmax, false, 2.5F}}) {
+                                 {33, 1, RouterScore::softmax, false, 2.5F},
+                                 {384, 6, RouterScore::sigmoid, false, 1, RouterBias::ranked_logits},
+                                 {32, 4, RouterScore::softmax, true, 1, RouterBias::logits}}) {
     for (const int rows : {1, 37}) {
       SCOPED_TRACE(concat(plan.experts, " experts, ", rows, " rows"));
       const auto [actual, expected] = both([&](Rig& rig) {
@@ -52,10 +54,10 @@ TEST_P(Products, Route) {
         // Exact in bf16, so that no back end has a reason to choose differently.
         const Rows input =
             rig.rows(rig.get(rig.input(rows, 128, 1, DType::bf16)), 128, rig.activation_type());
-        const float* bias =
-            plan.score == RouterScore::sigmoid ? rig.put(rig.normal(plan.experts, 0.1F)) : nullptr;
+        const bool biased = plan.score == RouterScore::sigmoid || plan.bias == RouterBias::logits;
+        const float* bias = biased ? rig.put(rig.normal(plan.experts, 0.1F)) : nullptr;
         rig->route({input, rig.weight({plan.experts, 128}, {DType::bf16}), bias, plan, experts,
-                    weights.as<float>()});
+                    weights.as<float>(), 1, rows > 1 ? rig.put(rig.normal(plan.experts, 0.2F, 1)) : nullptr});
         return std::pair{rig.get(experts, int64_t{rows} * plan.chosen), rig.get(weights)};
       });
       EXPECT_EQ(actual.first, expected.first);
@@ -93,9 +95,14 @@ Floats run_ffn(Rig& rig, const FfnCase& shape, MatrixFormat format) {
       chosen.insert(chosen.end(), order.begin(), order.begin() + shape.chosen);
     }
     op.experts = weights(shape.expert_width, shape.experts);
+    if (shape.activation == Activation::clamped_swiglu) {
+      op.experts.gate_up_bias = rig.put(rig.normal(int64_t{2} * shape.experts * shape.expert_width, 5));
+      op.experts.down_bias = rig.put(rig.normal(int64_t{shape.experts} * shape.hidden, 10));
+    }
     op.chosen = shape.chosen;
     op.chosen_experts = rig.put(chosen);
     op.chosen_weights = rig.put(rig.normal(std::ssize(chosen), 0.1F, 0.5F));
+    if (op.dense && shape.rows % 3 != 1) op.dense_gates = rig.put(rig.normal(shape.rows));
   }
   rig->feed_forward(op);
   return rig.get(op.output);
@@ -112,6 +119,17 @@ TEST_P(Products, FeedForward) {
     for (const MatrixFormat format : formats_for(shape.hidden)) {
       SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", name_of(format.type), "/", format.group));
       // Rows differ in size, since the gate's product is not normal, so a large row's errors count double.
+      expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });
+    }
+  }
+}
+
+TEST_P(Products, ExpertsWithBiasesAndLimits) {
+  for (const auto& [rows, hidden, width] :
+       {std::tuple{1, 96, 160}, {3, 64, 20}, {30, 576, 32}, {200, 32, 32}}) {
+    for (const MatrixFormat format : {MatrixFormat{DType::bf16}, {DType::fp4, kMxfp4Group}}) {
+      SCOPED_TRACE(concat(rows, "x", hidden, " ", name_of(format.type)));
+      const FfnCase shape{rows, hidden, 0, 3, 2, width, Activation::clamped_swiglu};
       expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });
     }
   }
@@ -220,7 +238,8 @@ TEST_P(GpuProducts, FeedForward) {
                               {300, 96, 0, 170, 3, 32},
                               {20, 1056, 24, 3, 1, 12},
                               {20, 1056, 25, 3, 1, 32, Activation::relu_squared},
-                              {500, 288, 96, 4, 2, 160, Activation::relu_squared}}) {
+                              {500, 288, 96, 4, 2, 160, Activation::relu_squared},
+                              {300, 96, 0, 170, 3, 32, Activation::clamped_swiglu}}) {
     for (const MatrixFormat format : packed_formats(shape.hidden)) {
       SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", name_of(format.type)));
       expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });

@@ -73,7 +73,11 @@ TEST_P(RowOperations, AnglesAreExactFarOut) {
     for (size_t d = 0; d < frequencies.size(); ++d)
       frequencies[d] = std::pow(1e4, static_cast<double>(d) / -19);
     const Rows output = rig.output(6, 38, DType::f32);
-    rig->angles({rig.put<int32_t>({0, 1, 2, 1048575, 1048576, 2000003}), rig.put(frequencies), 1.25, output});
+    rig->angles({rig.put<int32_t>({0, 1, 2, 1048575, 1048576, 2000003}),
+                 rig.put(frequencies),
+                 1.25,
+                 output,
+                 {0.1, 16384}});
     return rig.get(output);
   });
   expect_close(actual, expected, 1e-6);

@@ -63,9 +63,12 @@ TEST(Config, UnsupportedFeatureIsRefusedByName) {
   expect_refusals("families/gemma3",
                   {{R"("attn_logit_softcapping": 50)", "attn_logit_softcapping 50"},
                    {R"("use_bidirectional_attention": true)", "use_bidirectional_attention"}});
-  expect_refusals("families/gemma4", {{R"("enable_moe_block": true)", "enable_moe_block"},
-                                      {R"("attention_k_eq_v": true)", "attention_k_eq_v"},
-                                      {R"("num_kv_shared_layers": 5)", "no cache of its kind"}});
+  expect_refusals("families/gemma4", {{R"("num_kv_shared_layers": 5)", "no cache of its kind"}});
+  expect_refusals("families/qwen3-next",
+                  {{R"("linear_num_key_heads": 3)", "must divide"},
+                   {R"("linear_key_head_dim": 256)", "linear_key_head_dim"},
+                   {R"("attn_output_gate": false)", "attn_output_gate"},
+                   {R"("full_attention_interval": 9)", "needs a full_attention layer"}});
   expect_refusals("families/embla", {{R"("embla_q4": {"group_size": 64})", "embla_q4"},
                                      {R"("engram_layer": 2)", "engram_layer"},
                                      {R"("kv_sources": {"1": 3})", "kv_sources.1"}});
@@ -88,8 +91,9 @@ TEST(Config, UnsupportedCompressionIsRefusedByName) {
 }
 
 TEST(Config, AnyValueOfAnyKeyGivesAPlanOrAnError) {
-  for (const char* name : {"cases/odd-gated", "families/llama", "families/qwen2", "families/qwen3-moe",
-                           "families/gemma3", "families/gemma4", "families/embla", "families/mimo"}) {
+  for (const char* name :
+       {"cases/odd-gated", "families/llama", "families/qwen2", "families/qwen3-moe", "families/gemma3",
+        "families/gemma4", "families/embla", "families/mimo", "families/qwen3-next"}) {
     const Folder folder(name);
     const Json config = Json::load(folder.path("config.json"));
     for (const std::string& key : config.keys()) {
@@ -173,8 +177,8 @@ TEST(Config, OverrideIsNeverIgnored) {
 TEST(Config, OnlyUsedSelectionsAreMade) {
   const Folder folder("cases/hysparse2");
   const Plan plan = folder.plan();
-  EXPECT_FALSE(plan.layers[2].selection);
-  EXPECT_EQ(plan.layers[5].selection.value_or(SelectionPlan{}).capacity(), 32 + 16);
+  EXPECT_FALSE(plan.layers[2].attention().selection);
+  EXPECT_EQ(plan.layers[5].attention().selection.value_or(SelectionPlan{}).capacity(), 32 + 16);
   EXPECT_EQ(plan.cache_of(plan.layers[8]).layer, 7);
   EXPECT_EQ(plan.cache_of(plan.layers[8]).source, 2);
 }
@@ -190,9 +194,20 @@ TEST(Presets, HaveTheirPublishedSizes) {
   const std::map<std::string, double> published{{"hysparse2-80b", 80},
                                                 {"hysparse-80b", 80},
                                                 {"hybrid-swa-80b", 80},
+                                                {"smollm3-3b", 3.075},
                                                 {"qwen3-8b", 8.2},
                                                 {"qwen3-30b-a3b", 30.5},
+                                                {"qwen3-next-80b-a3b", 80},
+                                                {"gpt-oss-20b", 20.91},
+                                                {"gpt-oss-120b", 116.83},
+                                                {"kolibri-1.1", 75.11},
                                                 // Without the encoders of images and sound.
+                                                {"qwen3.5-0.8b", 0.752},
+                                                {"qwen3.8-27b", 26.9},
+                                                {"qwen3.5-35b-a3b", 34.66},
+                                                {"ministral-3-8b", 8.49},
+                                                {"gemma-4-31b", 30.7},
+                                                {"gemma-4-26b-a4b", 25.2},
                                                 {"gemma-4-e2b", 4.63},
                                                 {"gemma-4-e4b", 7.46}};
   for (const std::string& name : preset_names()) {

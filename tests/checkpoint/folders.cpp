@@ -69,10 +69,9 @@ std::string load_error(const Folder& folder) {
 }
 
 std::vector<Matrix> read_all(const std::string& folder) {
-  const Plan plan = describe_model(folder).plan;
-  const Checkpoint checkpoint(folder, plan);
+  const Checkpoint checkpoint(folder, describe_model(folder).plan);
   std::vector<Matrix> matrices;
-  for (const TensorSpec& tensor : tensors_of(plan)) {
+  for (const TensorSpec& tensor : tensors_of(checkpoint.plan())) {
     matrices.push_back(checkpoint.read(tensor));
     EXPECT_EQ(matrices.back().shape, tensor.shape) << tensor.name;
   }

@@ -66,7 +66,7 @@ TEST(Pruning, ChannelsLeaveNarrowerFfns) {
     const Folder output;
     prune_into("tests/data/" + model, output, {PrunePattern::channel, 0.5, model == "families/mimo-resaved"});
     EXPECT_EQ(load_error(output), "");
-    EXPECT_EQ(output.plan().layers[0].ffn.dense_width, 32);  // from 64, or a shared expert's 80
+    EXPECT_EQ(output.plan().layers[0].ffn().dense_width, 32);  // from 64, or a shared expert's 80
   }
 }
 

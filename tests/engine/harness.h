@@ -27,13 +27,16 @@ inline std::vector<Token> ids_of(const std::vector<ScoredToken>& tokens) {
   return ids;
 }
 
+// Small random models magnify it.
+constexpr double kF32Rounding = 2e-4;
+
 inline void expect_same(const std::vector<ScoredToken>& actual, const std::vector<ScoredToken>& expected) {
   ASSERT_EQ(ids_of(actual), ids_of(expected));
   for (size_t i = 0; i < expected.size(); ++i) {
-    EXPECT_NEAR(actual[i].logprob, expected[i].logprob, 1e-4) << "token " << i;
+    EXPECT_NEAR(actual[i].logprob, expected[i].logprob, kF32Rounding) << "token " << i;
     ASSERT_EQ(actual[i].top.size(), expected[i].top.size());
     for (size_t k = 0; k < expected[i].top.size(); ++k) {
-      EXPECT_NEAR(actual[i].top[k].logprob, expected[i].top[k].logprob, 1e-4)
+      EXPECT_NEAR(actual[i].top[k].logprob, expected[i].top[k].logprob, kF32Rounding)
           << "token " << i << ", rank " << k;
     }
   }

@@ -67,8 +67,12 @@ TEST_P(PagesOfFamilies, ChangeNothing) {
     for (const std::string& folder : folders_in(parent)) {
       SCOPED_TRACE(folder);
       std::vector<Token> prompt = random_tokens(random, 90);
-      const int vocab_size = describe_model(folder).plan.vocab_size;
-      for (Token& token : prompt) token %= vocab_size;
+      const Plan plan = describe_model(folder).plan;
+      if (!plan.recurrent.empty()) {
+        expect_error(ErrorKind::invalid_argument, "recurrent", [&] { Prefiller({.model = folder}); });
+        continue;
+      }
+      for (Token& token : prompt) token %= plan.vocab_size;
       expect_pieces_change_nothing(options_for(GetParam(), folder), greedy(prompt), 70);
     }
   }

@@ -177,7 +177,8 @@ TEST_P(SpliceProperties, EveryFamilySplicesAndIsRepaired) {
     EngineOptions options = splicing(options_for(GetParam(), family));
     if (splicing_families % 2 == 1) options.kv_dtype = CachePrecision::fp8;
     Engine engine(options);
-    if (engine.info().reuse != Reuse::splice) continue;
+    // Those need snapshots to go on from, and have tests of their own.
+    if (engine.info().reuse != Reuse::splice || !describe_model(family).plan.recurrent.empty()) continue;
     ++splicing_families;
     const std::vector<Token> history = random_tokens(random, 100);
     engine.submit(greedy(history, 1)).wait();

@@ -42,7 +42,7 @@ class Tracer {
   void need_query(int layer, int position) {
     if (!trace.queries[layer].insert(position).second) return;
     need_input(layer, position);
-    for (const ReadPlan& read : plan_.layers[layer].reads) {
+    for (const ReadPlan& read : plan_.layers[layer].reads()) {
       const CachePlan& cache = plan_.caches[read.cache];
       for (int key = position; key >= 0 && (cache.grows() || position - key < cache.window); --key)
         need_entry(read.cache, key);

@@ -15,6 +15,7 @@ from hysparse.server.fitting import Takes, fit
 from hysparse.server.json_text import Json
 from hysparse.server.syntax.detection import call_syntax, reasoning_syntax
 from hysparse.server.syntax.json_calls import Hermes
+from hysparse.text import harmony
 from hysparse.text.tokenizer import Tokenizer
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -26,6 +27,7 @@ _LABEL = re.compile(r"part(\d+)of")
 class Dialect:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.speaks_harmony = harmony.speaks_harmony(tokenizer)
         user, reply, system = Message("user", "ask"), Message("assistant", "the reply"), Message("system", "rule")
         call = ToolCall(_PROBE.name, {"key": "value"}, "id")
         calling, result = Message("assistant", calls=[call]), Message("tool", "the result", call_id=call.id)
@@ -50,7 +52,9 @@ class Dialect:
             tools=self.has_tools,
             calls=self.has_tools,
             parallel_calls=loop(user, replace(calling, calls=[call, call]), result, result),
-            text_with_calls=self._writes([user, replace(calling, content=reply.content), result], [_PROBE], {}),
+            text_with_calls=self._writes(
+                [user, replace(calling, content=reply.content), result, reply, user], [_PROBE], {}
+            ),
             text_before_calls=reopens and loop(user, reply, calling, result, reply, user),
             orphan_results=loop(user, reply, result, reply, user),
             system=self._writes([system, user, reply, user], (), {}),
@@ -80,6 +84,10 @@ class Dialect:
             begun = conversation.reply_start and syntax.closer not in conversation.reply_start
             if begun or variables.get("enable_thinking") is False:
                 text += syntax.ending
+        if self.speaks_harmony and conversation.reply_start:
+            text += harmony.FINAL
+        elif self.speaks_harmony and variables.get("enable_thinking") is False:
+            text += harmony.NO_REASONING
         return self._tokenizer.encode_rendered(text) + self._tokenizer.encode(conversation.reply_start, bos=False)
 
     def _invitation(self, variables: Json) -> str:
@@ -131,12 +139,15 @@ class Dialect:
         """A template that knows only some efforts gets the nearest."""
         if effort is None:
             return {}
+        if self.speaks_harmony and effort == "none":
+            return {"enable_thinking": False, "reasoning_effort": "low"}
         rank = _EFFORTS.index(effort) if effort in _EFFORTS else None
         choices = (
             [effort] if rank is None else sorted(_EFFORTS, key=lambda each: abs(_EFFORTS.index(each) - rank - 0.1))
         )
+        known = ("low", "medium", "high") if self.speaks_harmony else choices  # its template takes any word
         thinking: Json = {"enable_thinking": effort != "none"}
-        options = (thinking | {"reasoning_effort": each} for each in choices)
+        options = (thinking | {"reasoning_effort": each} for each in choices if each in known)
         return next((each for each in options if self._try([Message("user", "ask")], (), each)), thinking)
 
     def _quoted(self, message: Message) -> Message:
@@ -151,7 +162,8 @@ class Dialect:
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Json) -> str:
         listed = [{"type": "function", "function": tool.definition()} for tool in tools]
-        return self._tokenizer.render(_template_messages(messages), variables | {"tools": listed or None})
+        entries = _template_messages(messages, "thinking" if self.speaks_harmony else "reasoning_content")
+        return self._tokenizer.render(entries, variables | {"tools": listed or None})
 
     def _try(self, messages: Sequence[Message], tools: Sequence[Tool], variables: Json | None = None) -> str:
         try:
@@ -165,13 +177,13 @@ def _short_id(call_id: str) -> str:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _template_messages(messages: Sequence[Message]) -> list[Json]:
+def _template_messages(messages: Sequence[Message], reasoning_key: str) -> list[Json]:
     names = {call.id: call.name for message in messages for call in message.calls}
     entries = []
     for message in messages:
         entry: Json = {"role": message.role, "content": message.content}
         if message.reasoning:
-            entry["reasoning_content"] = message.reasoning
+            entry[reasoning_key] = message.reasoning
         if message.calls:
             entry["tool_calls"] = [
                 {"id": _short_id(c.id), "type": "function", "function": {"name": c.name, "arguments": c.arguments}}

@@ -22,6 +22,8 @@ from hysparse.server.reply_parser import ReplyParser
 from hysparse.server.runner import Facts
 from hysparse.server.service import Order
 from hysparse.server.syntax.detection import ReasoningSyntax
+from hysparse.server.syntax.harmony import HarmonyParser
+from hysparse.server.syntax.json_calls import Hermes
 from hysparse.server.syntax.lark import Lark
 from hysparse.server.vocabulary import Vocabulary
 
@@ -107,11 +109,14 @@ class EngineRunner:
         self._drifting, self._suggested_splicing = stats.skipping.drifting, stats.missed_splice > 0
 
     def _start(self, order: Order) -> Job:
-        shape, syntax = order.settings.shape, self._dialect.calls
+        # A plain completion has no messages, so the grammar must not ask for their headers.
+        shape, syntax = order.settings.shape, self._dialect.calls if order.rules else Hermes()
         rules = order.rules or Conversation([])
         reasoning = self._dialect.reasoning if order.rules and not rules.reply_start else None
         in_reasoning = reasoning is not None and self._opens_reasoning(order.prompt, reasoning)
-        markers = (self._call_tokens if rules.callable_tools() else {}) | (self._reasoning_tokens if reasoning else {})
+        in_messages = self._dialect.speaks_harmony and order.rules is not None
+        markers = self._call_tokens if rules.callable_tools() or in_messages else {}
+        markers = markers | (self._reasoning_tokens if reasoning else {})
         constraint = None
         if needs_grammar(rules, shape):
             rules = replace(rules, tools=[enforced(tool, syntax) for tool in rules.callable_tools()])
@@ -120,7 +125,11 @@ class EngineRunner:
             constraint = Constraint(guidance, reply_grammar(lark, rules, shape, syntax, reasoning, in_reasoning))
         tools = rules.callable_tools()
         stop = () if shape else order.settings.stop  # what they cut would no longer have its shape
-        parser = ReplyParser(reasoning, syntax if tools else None, tools, in_reasoning, not rules.parallel_calls, stop)
+        parser = (
+            HarmonyParser(tools, bool(rules.reply_start), stop)
+            if in_messages
+            else ReplyParser(reasoning, syntax if tools else None, tools, in_reasoning, not rules.parallel_calls, stop)
+        )
         masks = Masks(constraint, order.settings, self._engine.eos_tokens, self._engine.info.vocab_size)
         return self._submit(order, parser, masks, set(markers.values()))
 
@@ -128,7 +137,7 @@ class EngineRunner:
         tail = self.tokenizer.decode(prompt[-_TAIL_TOKENS:], keep_special=True)
         return tail.rstrip().endswith(syntax.opener + syntax.label)
 
-    def _submit(self, order: Order, parser: ReplyParser, masks: Masks, markers: set[int]) -> Job:
+    def _submit(self, order: Order, parser: ReplyParser | HarmonyParser, masks: Masks, markers: set[int]) -> Job:
         settings = order.settings
         stream = self._engine.stream(
             order.prompt,

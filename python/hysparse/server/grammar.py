@@ -6,7 +6,9 @@ from hysparse.server.conversation import Conversation, Shape
 from hysparse.server.errors import ApiError
 from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.detection import ReasoningSyntax
+from hysparse.server.syntax.harmony import Harmony
 from hysparse.server.syntax.lark import ANY_TEXT, GAP, Lark, literal
+from hysparse.text import harmony
 
 
 def needs_grammar(conversation: Conversation, shape: Shape | None) -> bool:
@@ -24,6 +26,13 @@ def reply_grammar(
     in_reasoning: bool,
 ) -> str:
     """Reasoning stays free. The grammar holds from where it ends."""
+    required = conversation.tool_choice == "required"
+    if required and not conversation.callable_tools():
+        raise ApiError("tool_choice asks for a tool that is not in tools")
+    if conversation.reply_start and (required or shape is not None):
+        raise ApiError("a reply that is already begun cannot be held to a schema or a tool call")
+    if isinstance(calls, Harmony):
+        return lark.source(_harmony_reply(lark, conversation, shape, calls))
     answer = lark.rule(_answer(lark, conversation, shape, calls))
     if reasoning is None:
         return lark.source(answer)
@@ -35,12 +44,7 @@ def reply_grammar(
 
 def _answer(lark: Lark, conversation: Conversation, shape: Shape | None, calls: CallSyntax) -> str:
     tools = conversation.callable_tools()
-    required = conversation.tool_choice == "required"
-    if required and not tools:
-        raise ApiError("tool_choice asks for a tool that is not in tools")
-    if conversation.reply_start and (required or shape is not None):
-        raise ApiError("a reply that is already begun cannot be held to a schema or a tool call")
-    if required:
+    if conversation.tool_choice == "required":
         return f"{lark.markup(calls.opener)} {calls.grammar(lark, tools, conversation.parallel_calls)}"
     if shape is not None:
         text, opening = lark.shaped(shape), lark.markup(calls.opener)
@@ -50,6 +54,21 @@ def _answer(lark: Lark, conversation: Conversation, shape: Shape | None, calls: 
     else:
         text, opening = lark.text_without(calls.opener), lark.text_through(calls.opener)
     return f"{text} | {opening} {calls.grammar(lark, tools, conversation.parallel_calls)}" if tools else text
+
+
+def _harmony_reply(lark: Lark, conversation: Conversation, shape: Shape | None, calls: Harmony) -> str:
+    text, tools = lark.text_without(*harmony.ENDERS), conversation.callable_tools()
+    if conversation.reply_start:
+        return text
+    thought, preamble = (
+        f"({lark.markup(harmony.CHANNEL + channel + harmony.MESSAGE)} {text} {lark.markup(harmony.NEXT)})?"
+        for channel in ("analysis", "commentary")
+    )
+    if conversation.tool_choice == "required":
+        return f"{thought} {calls.grammar(lark, tools, parallel=False)}"
+    answer = f"{lark.markup(harmony.FINAL)} {lark.shaped(shape) if shape else text}"
+    call = f"| {'' if shape else preamble} {calls.grammar(lark, tools, parallel=False)}" if tools else ""
+    return f"{thought} ({answer} {call})"
 
 
 class Constraint:

@@ -8,6 +8,7 @@ from hysparse.server.conversation import Settings
 from hysparse.server.events import EndReason, Event, Finished, Logprob, Logprobs, Part, Reasoning, Started, Text
 from hysparse.server.masks import Masks
 from hysparse.server.reply_parser import ReplyParser
+from hysparse.server.syntax.harmony import HarmonyParser
 from hysparse.server.vocabulary import Vocabulary
 
 _LOGPROBS_AT_ONCE = 16  # tokens in an event, so that none takes the event loop long to write
@@ -19,7 +20,7 @@ class Job:
     prompt: Sequence[int]
     settings: Settings
     vocabulary: Vocabulary
-    parser: ReplyParser
+    parser: ReplyParser | HarmonyParser
     masks: Masks
     _parts: list[Part] = field(default_factory=list, init=False)  # not yet reported
     _reasoning: list[str] = field(default_factory=list, init=False)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/attention.h"
+#include "backend/cpu/indexer.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/neuron_ffn.h"
 #include "backend/cpu/packed_weight.h"
@@ -32,13 +33,16 @@ class CpuBackend final : public HostBackend {
   void gate_rows(const GateRows& op) override;
   void gate_by_match(const GateByMatch& op) override;
   void convolve(const Convolve& op) override;
+  void delta_rule(const DeltaRule& op) override;
   void scale_columns(const ScaleColumns& op) override;
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;
   void rotate_store(const RotateStore& op) override;
+  void round_entries(const RoundEntries& op) override;
   void move_entries(const MoveEntries& op) override;
   void attend(const Attend& op) override { attention_.run({.attend = op}); }
   void attend_select(const AttendSelect& op) override { attention_.run(op); }
+  void index(const Index& op) override { indexer_.run(op); }
   void route(const Route& op) override;
   void feed_forward(const FeedForward& op) override;
   void sample(const Sample& op) override;
@@ -59,6 +63,7 @@ class CpuBackend final : public HostBackend {
   NeuronFfn neuron_ffn_;
   SparseProducts sparse_{kernels_, pool_};
   Attention attention_;
+  Indexer indexer_{kernels_, pool_};
   std::vector<Worker> workers_;
   std::vector<ProductJob> jobs_;
 

@@ -21,15 +21,20 @@ void CpuBackend::route(const Route& op) {
   pool_.for_rows(op.input.rows, experts + kRankingCost, [&](int64_t row, int index) {
     Worker& worker = workers_[index];
     float* scores = logits + row * experts;
+    float* biased = worker.floats.reserve(experts);
+    const auto add_bias = [&] {
+      std::copy_n(scores, experts, biased);
+      if (op.bias != nullptr) kernels_.add_scaled(op.bias, 1, experts, biased);
+    };
+    if (op.plan.bias != RouterBias::ranked_scores) add_bias();
+    if (op.plan.bias == RouterBias::logits) std::copy_n(biased, experts, scores);
     if (op.plan.score == RouterScore::softmax) {
       const float mass = kernels_.exponentials(scores, kernels_.maximum(scores, experts), 1, experts, scores);
       kernels_.scale(scores, 1 / mass, nullptr, experts, scores);
     } else {
       kernels_.sigmoid(scores, experts, scores);
     }
-    float* biased = worker.floats.reserve(experts);
-    std::copy_n(scores, experts, biased);
-    if (op.bias != nullptr) kernels_.add_scaled(op.bias, 1, experts, biased);
+    if (op.plan.bias == RouterBias::ranked_scores) add_bias();
     rank_best(biased, experts, chosen, worker.order);
     float total = std::numeric_limits<float>::min();
     for (const int32_t expert : worker.order) total += scores[expert];
@@ -40,9 +45,10 @@ void CpuBackend::route(const Route& op) {
     } while (kept < chosen && (op.kept_mass >= 1 || mass < op.kept_mass * total));
     const float divisor = op.plan.normalize ? mass : mass / total;
     for (int rank = 0; rank < chosen; ++rank) {
-      op.experts[row * chosen + rank] = rank < kept ? worker.order[rank] : kNoExpert;
-      op.weights[row * chosen + rank] =
-          rank < kept ? scores[worker.order[rank]] / divisor * op.plan.scale : 0;
+      const int32_t expert = worker.order[rank];
+      const float scale = op.plan.scale * (op.scales != nullptr ? op.scales[expert] : 1);
+      op.experts[row * chosen + rank] = rank < kept ? expert : kNoExpert;
+      op.weights[row * chosen + rank] = rank < kept ? scores[expert] / divisor * scale : 0;
     }
   });
 }
@@ -81,12 +87,17 @@ void CpuBackend::feed_forward(const FeedForward& op) {
   jobs_.clear();
   const auto add = [&](const GatedWeights& weights, int matrix, const int32_t* input_rows, int count,
                        float* hidden, float* output) {
+    const auto own = [&](const float* biases, const Weight* weight) {
+      return biases != nullptr ? biases + int64_t{matrix} * weight->shape().rows : nullptr;
+    };
     if (!SparseProducts::owns(weights.gate_up)) {
       jobs_.push_back({&PackedWeight::of(weights.gate_up), matrix, op.input.as<float>(), input_rows, count,
-                       hidden, nullptr, op.activation});
+                       hidden, own(weights.gate_up_bias, weights.gate_up), op.activation});
     }
-    if (!SparseProducts::owns(weights.down))
-      second_half.push_back({&PackedWeight::of(weights.down), matrix, hidden, nullptr, count, output});
+    if (!SparseProducts::owns(weights.down)) {
+      second_half.push_back({&PackedWeight::of(weights.down), matrix, hidden, nullptr, count, output,
+                             own(weights.down_bias, weights.down)});
+    }
   };
   if (dense_width > 0) add(op.dense, 0, nullptr, rows, dense_hidden, op.output.as<float>());
   if (op.experts) {
@@ -116,6 +127,10 @@ void CpuBackend::feed_forward(const FeedForward& op) {
   pool_.for_rows(rows, int64_t{size} * op.chosen, [&](int64_t row, int) {
     float* output = op.output.as<float>() + row * size;
     if (!op.dense) std::fill_n(output, size, 0.0F);
+    if (float gate = 0; op.dense_gates != nullptr) {
+      kernels_.sigmoid(op.dense_gates + row, 1, &gate);
+      kernels_.scale(output, gate, nullptr, size, output);
+    }
     for (int64_t choice = row * op.chosen; choice < (row + 1) * op.chosen; ++choice) {
       if (op.chosen_experts[choice] == kNoExpert) continue;
       kernels_.add_scaled(expert_outputs + int64_t{place_of_choice_[choice]} * size,

@@ -33,6 +33,7 @@
 #include "backend/cpu/kernels/integer_neurons-inl.h"
 #include "backend/cpu/kernels/token_attention-inl.h"
 #include "backend/cpu/kernels/attention-inl.h"
+#include "backend/cpu/kernels/delta_rule-inl.h"
 // clang-format on
 
 namespace hysparse::cpu::HWY_NAMESPACE {
@@ -66,6 +67,9 @@ const Kernels* kernel_table() {
       .mask_not_below = mask_not_below,
       .attend = attend,
       .score_keys = score_keys,
+      .match_keys = match_keys,
+      .convolve_silu = convolve_silu,
+      .delta_rule = delta_rule,
   };
   return &table;
 }

@@ -8,7 +8,8 @@
 #include "backend/cpu/scratch.h"
 #include "backend/cpu/sparse_kernels.h"
 #include "backend/views.h"
-#include "plan/plan.h"
+#include "plan/sublayers/delta_rule.h"
+#include "plan/sublayers/ffn.h"
 
 namespace hysparse::cpu {
 
@@ -131,6 +132,21 @@ struct Softmax {
   float* moments = nullptr;  // [pair]: the sum of (score - peak) * exp(score - peak), if entropy is wanted
 };
 
+// One head of a DeltaRule, over consecutive rows that are `stride` apart in the first five arrays.
+struct DeltaTask {
+  const float* queries = nullptr;
+  const float* keys = nullptr;
+  float* values = nullptr;  // become the outputs
+  const float* betas = nullptr;
+  const float* decays = nullptr;
+  int64_t stride = 0;
+  int rows = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+  const float* source = nullptr;  // the matrix before, or null for zeros
+  float* target = nullptr;
+};
+
 struct Kernels {
   const char* name;
 
@@ -185,6 +201,13 @@ struct Kernels {
   // output[key] = the most, among heads, of scale * query · key - normalisers[head]
   void (*score_keys)(const float* queries, int heads, float scale, const float* normalisers,
                      const KeyList& keys, float* output, Scratch<float>& scratch);
+  // output[key] = the sum, over heads, of max(query · key, 0)
+  void (*match_keys)(const float* queries, int heads, const KeyList& keys, float* output,
+                     Scratch<float>& scratch);
+
+  // output = silu(Σ inputs[tap] ⊙ weights[tap, size])
+  void (*convolve_silu)(const float* const* inputs, const float* weights, int taps, int size, float* output);
+  void (*delta_rule)(const DeltaTask& task);
 };
 
 // The best that this CPU runs, or those that any does.

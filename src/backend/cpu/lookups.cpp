@@ -33,6 +33,7 @@ void CpuBackend::add_update(const AddUpdate& op) {
   const int cols = op.sums.cols;
   pool_.for_rows(op.sums.rows, cols, [&](int row, int worker) {
     float* sums = row_of(op.sums, row);
+    if (op.opens) std::fill_n(sums, cols, 0.0F);
     if (op.update) {
       const float* update = row_of(op.update, row);
       float* normed = workers_[worker].floats.reserve(cols);

@@ -86,6 +86,7 @@ void build_transposed_words(const NeuronRows& rows, int first_output, int depth,
     case DType::bf16: return interleave_neurons<uint16_t, 2>(first, rows.stride, depth, words);
     case DType::fp8:
     case DType::int8: return interleave_neurons<uint8_t, 4>(first, rows.stride, depth, words);
+    case DType::fp4:
     case DType::int4: return interleave_nibbles(first, rows.stride, depth, words);
   }
 }

@@ -95,7 +95,7 @@ void PackedWeight::pack_panel(const Matrix& source, int matrix, int index) {
              scales + bytes_of(scale_type_, group * kPanelWidth + column));
     }
   }
-  if (format().type != DType::int4) return;
+  if (bits_of(format().type) != 4) return;
   auto* nibbles = reinterpret_cast<uint32_t*>(words);
   std::transform(nibbles, nibbles + word_bytes_ / 4, nibbles, weave_nibbles);
 }
@@ -110,7 +110,7 @@ void PackedWeight::decode_row(int row, float* values) const {
     std::array<uint32_t, kInputGroup> stored{};
     copy(source.words + bytes_of(source.type, first) * kPanelWidth + column * cell, cell * kPanelWidth,
          reinterpret_cast<std::byte*>(stored.data()), cell, bytes_of(source.type, kInputGroup));
-    if (source.type == DType::int4)
+    if (bits_of(source.type) == 4)
       std::transform(stored.begin(), stored.end(), stored.begin(), unweave_nibbles);
     const int count = std::min(kInputGroup, source.depth - first);
     decode(source.type, stored.data(), count, values + first);

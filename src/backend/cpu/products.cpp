@@ -1,6 +1,7 @@
 #include "backend/cpu/products.h"
 
 #include <algorithm>
+#include <array>
 
 namespace hysparse::cpu {
 namespace {
@@ -9,6 +10,14 @@ constexpr int kRowMultiple = 12;  // whole tiles for both the float and the inte
 constexpr int kMostRows = 264;
 constexpr int64_t kLeastTaskWork = 32768;  // multiply-adds
 constexpr int kTasksPerThread = 8;
+constexpr int64_t kTileStride = int64_t{2} * kPanelWidth;
+
+void add_paired_bias(const Kernels& kernels, const float* pairs, int width, int rows, float* tile) {
+  std::array<float, kTileStride> bias{};
+  for (int at = 0; at < 2 * width; ++at) bias[at % 2 * kPanelWidth + at / 2] = pairs[at];
+  for (int row = 0; row < rows; ++row)
+    kernels.add_scaled(bias.data(), 1, kTileStride, tile + row * kTileStride);
+}
 
 }  // namespace
 
@@ -86,7 +95,6 @@ void Products::run_task(const Task& task, Worker& worker) const {
     kernels_.multiply(input, task.rows, panel, target, stride);
   };
 
-  constexpr int64_t kTileStride = int64_t{2} * kPanelWidth;
   float* tile = worker.tile.reserve(task.rows * kTileStride);
   const int step = weight.gated() ? 2 : 1;
   for (int index = task.first_panel; index < task.end_panel; index += step) {
@@ -100,10 +108,13 @@ void Products::run_task(const Task& task, Worker& worker) const {
     multiply(index, tile, kTileStride);
     if (weight.gated()) {
       multiply(index + 1, tile + kPanelWidth, kTileStride);
+      if (job.bias != nullptr)
+        add_paired_bias(kernels_, job.bias + int64_t{2} * column, width, task.rows, tile);
       kernels_.activate(job.activation, task.rows, tile);
     }
     kernels_.store_tile(tile, kTileStride, task.rows, width,
-                        job.bias != nullptr ? job.bias + column : nullptr, output, weight.outputs());
+                        job.bias != nullptr && !weight.gated() ? job.bias + column : nullptr, output,
+                        weight.outputs());
   }
 }
 

@@ -18,7 +18,7 @@ struct ProductJob {
   const int32_t* input_rows = nullptr;  // which rows of the input, if not the first ones
   int rows = 0;
   float* output = nullptr;
-  const float* bias = nullptr;
+  const float* bias = nullptr;               // of a gated weight: in pairs of gate and up
   Activation activation = Activation::silu;  // of a gated weight
   bool exact = false;                        // never quantise the input
 };
@@ -32,8 +32,7 @@ class Products {
   void run(std::span<const ProductJob> jobs);
 
   bool quantizes_inputs_of(const Weight& weight) const {
-    return quantize_activations_ &&
-           (weight.format().type == DType::int8 || weight.format().type == DType::int4);
+    return quantize_activations_ && weight.format().quantized() && weight.format().type != DType::fp8;
   }
 
  private:

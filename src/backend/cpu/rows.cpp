@@ -101,12 +101,13 @@ void CpuBackend::angles(const Angles& op) {
   const int pairs = op.output.cols / 2;
   pool_.for_rows(op.output.rows, pairs * kSineCost, [&](int row, int) {
     float* output = row_of(op.output, row);
+    const double amplitude = op.amplitude * op.growth.at(op.positions[row]);
     for (int pair = 0; pair < pairs; ++pair) {
       const double angle = op.positions[row] * op.frequencies[pair];
       const double cosine = std::cos(angle);
       const double sine = std::sin(angle);
-      output[pair] = static_cast<float>(op.amplitude * cosine);
-      output[pairs + pair] = static_cast<float>(op.amplitude * sine);
+      output[pair] = static_cast<float>(amplitude * cosine);
+      output[pairs + pair] = static_cast<float>(amplitude * sine);
     }
   });
 }
@@ -129,6 +130,24 @@ void CpuBackend::rotate_store(const RotateStore& op) {
     };
     store(op.keys, op.cache.keys);
     store(op.values, op.cache.values);
+  });
+}
+
+void CpuBackend::round_entries(const RoundEntries& op) {
+  const CacheView& cache = op.cache;
+  const Rows keys{cache.keys, cache.type, 0, cache.heads * cache.key_dim};
+  const Rows values{cache.values, cache.type, 0, cache.heads * cache.value_dim};
+  const Rows unrounded{op.unrounded.keys, cache.type, 0, cache.key_dim};
+  pool_.for_rows(op.count, keys.cols + values.cols, [&](int index, int worker) {
+    const int32_t slot = op.slots[index];
+    if (slot == kNoSlot) return;
+    if (unrounded) copy(unrounded.row(slot), keys.row(slot), bytes_of(cache.type, unrounded.cols));
+    for (const Rows& entries : {keys, values}) {
+      float* entry = workers_[worker].floats.reserve(entries.cols);
+      decode(entries.type, entries.row(slot), entries.cols, entry);
+      round_to_nvfp4(std::span(entry, entries.cols));
+      encode(entries.type, entry, entries.cols, entries.row(slot));
+    }
   });
 }
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
+#include "plan/sublayers/attention.h"
 
 namespace hysparse::cpu {
 

@@ -5,7 +5,9 @@
 #include <chrono>
 
 #include "backend/cuda/attention/attention.h"
+#include "backend/cuda/delta_rule/delta_rule.h"
 #include "backend/cuda/graphs.h"
+#include "backend/cuda/indexer/indexer.h"
 #include "backend/cuda/products/products.h"
 #include "backend/cuda/region.h"
 #include "backend/cuda/rows.h"
@@ -94,13 +96,16 @@ class CudaBackend final : public Backend, public Streamed {
   void gate_rows(const GateRows& op) override { cuda::gate_rows(context_, op); }
   void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(context_, op); }
   void convolve(const Convolve& op) override { cuda::convolve(context_, op); }
+  void delta_rule(const DeltaRule& op) override { cuda::delta_rule(context_, op); }
   void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(context_, op); }
   void linear(const Linear& op) override { products_.linear(op); }
   void angles(const Angles& op) override { cuda::angles(context_, op); }
   void rotate_store(const RotateStore& op) override { cuda::rotate_store(context_, op); }
+  void round_entries(const RoundEntries& op) override { cuda::round_entries(context_, op); }
   void move_entries(const MoveEntries& op) override { cuda::move_entries(context_, op); }
   void attend(const Attend& op) override { cuda::attend(context_, op); }
   void attend_select(const AttendSelect& op) override { cuda::attend_select(context_, op); }
+  void index(const Index& op) override { cuda::index(context_, op); }
   void route(const Route& op) override { products_.route(op); }
   void feed_forward(const FeedForward& op) override { products_.feed_forward(op); }
   void sample(const Sample& op) override { cuda::sample(context_, op); }

@@ -32,8 +32,11 @@ __global__ void choose_for_row(Route op, const float* all_logits) {
   await_inputs();
 
   float highest = -INFINITY;
-  for_each_expert(
-      [&](int i) { highest = fmaxf(highest, scores[i] = __ldcg(all_logits + row * plan.experts + i)); });
+  for_each_expert([&](int i) {
+    scores[i] = __ldcg(all_logits + row * plan.experts + i);
+    if (plan.bias == RouterBias::logits) scores[i] += __uint_as_float(keys[i]);
+    highest = fmaxf(highest, scores[i]);
+  });
   const bool softmax = plan.score == RouterScore::softmax;
   float normalizer = 0;
   if (softmax) {
@@ -45,7 +48,8 @@ __global__ void choose_for_row(Route op, const float* all_logits) {
   for_each_expert([&](int i) {
     const float score = softmax ? __fdividef(expf(scores[i] - highest), normalizer) : gate_of(scores[i]);
     // Without a bias the logits rank alike, and cannot tie by saturating.
-    keys[i] = sortable(op.bias != nullptr ? score + __uint_as_float(keys[i]) : scores[i]);
+    const float ranked = op.bias != nullptr && plan.bias == RouterBias::ranked_scores ? score : scores[i];
+    keys[i] = sortable(plan.bias == RouterBias::logits ? ranked : ranked + __uint_as_float(keys[i]));
     best = max(best, keys[i]);
     scores[i] = score;
   });
@@ -87,7 +91,8 @@ __global__ void choose_for_row(Route op, const float* all_logits) {
   }
   for (int i = lane_id(); i < plan.chosen; i += 32) {
     op.experts[row * plan.chosen + i] = i < kept ? static_cast<int32_t>(chosen[i]) : kNoExpert;
-    op.weights[row * plan.chosen + i] = i < kept ? scores[chosen[i]] * factor : 0;
+    op.weights[row * plan.chosen + i] =
+        i < kept ? scores[chosen[i]] * factor * (op.scales != nullptr ? op.scales[chosen[i]] : 1) : 0;
   }
 }
 
@@ -154,6 +159,7 @@ __global__ void add_results(FeedForward op, const int32_t* places, const void* r
   const DType type = kSize > 1 ? DType::bf16 : output.type;
   Floats<kSize> sums{};
   if (op.dense.down != nullptr) sums = load<kSize>(output.data, type, row * output.cols + col);
+  if (op.dense_gates != nullptr) sums = sums * gate_of(op.dense_gates[row]);
 #pragma unroll 5
   for (int i = 0; i < op.chosen; ++i) {
     const int64_t choice = row * op.chosen + i;

@@ -78,7 +78,7 @@ __global__ void add_update_kernel(const AddUpdate op) {
   const bool updates = op.update.data != nullptr;
   const float factor = updates ? inverse_rms(op.update, op.epsilon) : 0;
   for (int col = threadIdx.x; col < op.sums.cols; col += kLookupThreads) {
-    float sum = get(op.sums, col);
+    float sum = op.opens ? 0 : get(op.sums, col);
     if (updates) sum += get(op.update, col) * factor * op.update_norm[col];
     if (op.scale != nullptr) sum *= *op.scale;
     put(op.sums, col, sum);

@@ -16,8 +16,9 @@ __global__ void compute_angles(Angles op) {
   double cosine;
   sincospi(op.positions[row] * op.frequencies[pair] * std::numbers::inv_pi, &sine, &cosine);
   float* output = static_cast<float*>(op.output.data) + row * op.output.cols;
-  output[pair] = op.amplitude * cosine;
-  output[pairs + pair] = op.amplitude * sine;
+  const double amplitude = op.amplitude * (1 + op.growth.gain * log1pf(op.positions[row] / op.growth.period));
+  output[pair] = amplitude * cosine;
+  output[pairs + pair] = amplitude * sine;
 }
 
 // Turns the dimensions from d and from d + pairs on.

@@ -29,7 +29,7 @@ void ReferenceBackend::mix_blocks(const MixBlocks& op) {
 
 void ReferenceBackend::add_update(const AddUpdate& op) {
   for (int row = 0; row < op.sums.rows; ++row) {
-    Vector sums = load(op.sums, row);
+    Vector sums = op.opens ? Vector(op.sums.cols) : load(op.sums, row);
     if (op.update) add_scaled(sums, 1, times(rms(load(op.update, row), op.epsilon), op.update_norm));
     for (double& sum : sums) sum *= op.scale != nullptr ? *op.scale : 1;
     store(op.sums, row, sums);

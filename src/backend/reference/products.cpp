@@ -29,9 +29,18 @@ Vector multiply(const Weight* weight, const Vector& input, int64_t expert = 0) {
   return output;
 }
 
+Vector plus(Vector x, const float* bias) {
+  for (size_t i = 0; bias != nullptr && i < x.size(); ++i) x[i] += bias[i];
+  return x;
+}
+
 double activate(Activation activation, double x) {
   if (activation == Activation::relu_squared) return std::max(x, 0.0);
   if (activation == Activation::silu) return x * sigmoid(x);
+  if (activation == Activation::clamped_swiglu) {
+    const double clamped = std::min<double>(x, kSwigluLimit);
+    return clamped * sigmoid(kSwigluSlope * clamped);
+  }
   return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
 }
 
@@ -57,15 +66,25 @@ std::vector<bool> skipped_neurons(const FeedForward& op, const Vector& input) {
   return skipped;
 }
 
-Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vector& input, int expert,
+Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vector& input, int64_t expert,
                  const std::vector<bool>& skipped = {}) {
   const Vector gate_up = multiply(weights.gate_up, input, expert);
   // Without a gate, the one projection plays both parts: relu(x)² is relu(x) · x.
   Vector hidden(weights.down->shape().cols);
-  const size_t up = gate_up.size() - hidden.size();
-  for (size_t i = 0; i < hidden.size(); ++i) hidden[i] = activate(activation, gate_up[i]) * gate_up[up + i];
+  for (size_t i = 0; i < hidden.size(); ++i) {
+    double gate = gate_up[i];
+    double up = gate_up[gate_up.size() - hidden.size() + i];
+    if (weights.gate_up_bias != nullptr) {
+      gate += weights.gate_up_bias[expert * gate_up.size() + 2 * i];
+      up += weights.gate_up_bias[expert * gate_up.size() + 2 * i + 1];
+    }
+    if (activation == Activation::clamped_swiglu)
+      up = std::clamp<double>(up, -kSwigluLimit, kSwigluLimit) + 1;
+    hidden[i] = activate(activation, gate) * up;
+  }
   for (size_t i = 0; i < skipped.size(); ++i) hidden[i] = skipped[i] ? 0 : hidden[i];
-  return multiply(weights.down, hidden, expert);
+  Vector output = multiply(weights.down, hidden, expert);
+  return weights.down_bias != nullptr ? plus(output, weights.down_bias + expert * output.size()) : output;
 }
 
 }  // namespace
@@ -97,9 +116,7 @@ void ReferenceBackend::embed(const Embed& op) {
 void ReferenceBackend::linear(const Linear& op) {
   for (const Product& product : op.products) {
     for (int row = 0; row < product.output.rows; ++row) {
-      Vector output = multiply(product.weight, load(op.input, row));
-      for (size_t i = 0; product.bias != nullptr && i < output.size(); ++i) output[i] += product.bias[i];
-      store(product.output, row, output);
+      store(product.output, row, plus(multiply(product.weight, load(op.input, row)), product.bias));
     }
   }
 }
@@ -115,15 +132,15 @@ void ReferenceBackend::gate_rows(const GateRows& op) {
 
 void ReferenceBackend::route(const Route& op) {
   for (int64_t row = 0; row < op.input.rows; ++row) {
-    Vector scores = multiply(op.router, load(op.input, row));
+    const Vector logits = multiply(op.router, load(op.input, row));
+    Vector scores = op.plan.bias == RouterBias::logits ? plus(logits, op.bias) : logits;
     if (op.plan.score == RouterScore::softmax) {
       scores = softmax(scores);
     } else {
       for (double& score : scores) score = sigmoid(score);
     }
-    Vector biased = scores;
-    for (size_t i = 0; op.bias != nullptr && i < biased.size(); ++i) biased[i] += op.bias[i];
-    const std::vector<int> order = ranking(biased);
+    const std::vector<int> order =
+        ranking(plus(op.plan.bias == RouterBias::ranked_scores ? scores : logits, op.bias));
     double total = 0;
     for (int i = 0; i < op.plan.chosen; ++i) total += scores[order[i]];
     int kept = 0;
@@ -134,7 +151,9 @@ void ReferenceBackend::route(const Route& op) {
     const double factor = (op.plan.normalize ? 1 : total) / mass * op.plan.scale;
     for (int i = 0; i < op.plan.chosen; ++i) {
       op.experts[row * op.plan.chosen + i] = i < kept ? order[i] : kNoExpert;
-      op.weights[row * op.plan.chosen + i] = i < kept ? static_cast<float>(scores[order[i]] * factor) : 0;
+      const double scale = op.scales != nullptr ? op.scales[order[i]] : 1;
+      op.weights[row * op.plan.chosen + i] =
+          i < kept ? static_cast<float>(scores[order[i]] * factor * scale) : 0;
     }
   }
 }
@@ -149,6 +168,7 @@ void ReferenceBackend::feed_forward(const FeedForward& op) {
           static_cast<int32_t>(std::count(skipped.begin(), skipped.end(), true) / op.skipping.group);
     }
     Vector output = op.dense ? gated_ffn(op.dense, op.activation, input, 0, skipped) : Vector(op.output.cols);
+    for (double& value : output) value *= op.dense_gates != nullptr ? sigmoid(op.dense_gates[row]) : 1;
     for (int64_t i = row * op.chosen; i < (row + 1) * op.chosen; ++i) {
       if (op.chosen_experts[i] == kNoExpert) continue;
       add_scaled(output, op.chosen_weights[i],

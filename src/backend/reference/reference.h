@@ -22,13 +22,16 @@ class ReferenceBackend : public HostBackend {
   void gate_rows(const GateRows& op) override;
   void gate_by_match(const GateByMatch& op) override;
   void convolve(const Convolve& op) override;
+  void delta_rule(const DeltaRule& op) override;
   void scale_columns(const ScaleColumns& op) override;
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;
   void rotate_store(const RotateStore& op) override;
+  void round_entries(const RoundEntries& op) override;
   void move_entries(const MoveEntries& op) override;
   void attend(const Attend& op) override;
   void attend_select(const AttendSelect& op) override;
+  void index(const Index& op) override;
   void route(const Route& op) override;
   void feed_forward(const FeedForward& op) override;
   void sample(const Sample& op) override;

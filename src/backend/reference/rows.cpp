@@ -68,9 +68,10 @@ void ReferenceBackend::angles(const Angles& op) {
   const int pairs = op.output.cols / 2;
   Vector angles(op.output.cols);
   for (int row = 0; row < op.output.rows; ++row) {
+    const double amplitude = op.amplitude * op.growth.at(op.positions[row]);
     for (int d = 0; d < pairs; ++d) {
-      angles[d] = op.amplitude * std::cos(op.positions[row] * op.frequencies[d]);
-      angles[pairs + d] = op.amplitude * std::sin(op.positions[row] * op.frequencies[d]);
+      angles[d] = amplitude * std::cos(op.positions[row] * op.frequencies[d]);
+      angles[pairs + d] = amplitude * std::sin(op.positions[row] * op.frequencies[d]);
     }
     store(op.output, row, angles);
   }

@@ -65,19 +65,17 @@ int add_cache(Plan& plan, const Attention& attention) {
   return static_cast<int>(plan.caches.size()) - 1;
 }
 
-LayerPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn) {
+AttentionPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn) {
   return add_layer(plan, attention, ffn, add_cache(plan, attention));
 }
 
-LayerPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn, int cache) {
-  LayerPlan& layer = plan.layers.emplace_back();
-  layer.heads = attention.heads;
-  layer.query_bias = attention.bias;
-  layer.query_norm = attention.norm;
-  layer.score_scale = static_cast<float>(1 / std::sqrt(attention.key_dim));
-  layer.reads = {{.cache = cache, .rotation = attention.rotation}};
-  layer.ffn = ffn;
-  return layer;
+AttentionPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn, int cache) {
+  const AttentionPlan mixer{.heads = attention.heads,
+                            .query_bias = attention.bias,
+                            .query_norm = attention.norm,
+                            .score_scale = static_cast<float>(1 / std::sqrt(attention.key_dim)),
+                            .reads = {{.cache = cache, .rotation = attention.rotation}}};
+  return plan.layers.emplace_back(LayerPlan{{mixer, ffn}}).attention();
 }
 
 Activation read_activation(const Json& name, Activation fallback) {

@@ -15,6 +15,9 @@ constexpr int kMostHeads = 4096;
 constexpr int kWidestHead = 4096;
 constexpr int kWidestHidden = 1 << 20;
 
+// A drafter's windows take their whole size at once. A shorter one can only change guesses.
+constexpr int kLongestDraftWindow = 4096;
+
 // A plan with no layers yet.
 Plan start_plan(const Json& config, bool tied_by_default = false);
 
@@ -45,13 +48,15 @@ Attention read_attention(const Json& config, const std::string& prefix = "");
 // A cache that the next layer fills from its own input.
 int add_cache(Plan& plan, const Attention& attention);
 
-// A layer with one read, of a new cache or of an earlier layer's.
-LayerPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn);
-LayerPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn, int cache);
+// A layer of attention and an FFN, with one read: of a new cache, or of an earlier layer's.
+AttentionPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn);
+AttentionPlan& add_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn, int cache);
 
 Activation read_activation(const Json& name, Activation fallback = Activation::silu);
 FfnPlan dense_ffn(const Json& config);
 FfnPlan routed_ffn(const Json& config, const Json& experts);
+// In qwen.cpp: dense or routed, as this layer is.
+FfnPlan qwen_ffn(const Json& config, int layer, bool normalize_by_default);
 
 // The layer in a tensor's name; -1 if it has none.
 int layer_in(const std::string& name);

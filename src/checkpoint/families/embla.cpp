@@ -81,15 +81,15 @@ void add_embla_sparse_layer(const Json& config, Plan& plan, const FfnPlan& ffn) 
   const auto cache = std::find_if(plan.caches.rbegin(), plan.caches.rend(), std::mem_fn(&CachePlan::grows));
   if (cache == plan.caches.rend())
     config["layer_types"].refuse("needs a full_attention layer before a sparse one");
-  LayerPlan& full = plan.layers[cache->layer];
+  AttentionPlan& full = plan.layers[cache->layer].attention();
   full.selection = {config["sparse_topk"].size(), 1, config["sparse_recent"].count_or(0)};
   add_layer(plan, embla_global_attention(config), ffn, full.reads.front().cache).reads.front().sparse = true;
 }
 
-void add_memory_layer(Plan& plan) {
-  const int window = (plan.ngrams.taps - 1) * plan.ngrams.orders.back() + 1;
-  add_layer(plan, {1, 1, plan.hidden, plan.hidden, window}, {}).recalls_ngrams = true;
+void add_memory_layer(Plan& plan, NgramPlan ngrams) {
+  ngrams.cache = add_cache(plan, {1, 1, plan.hidden, plan.hidden, ngrams.window()});
   plan.caches.back().key.norm = true;
+  plan.layers.push_back({{std::move(ngrams)}});
 }
 
 TensorSource locate_memory(const std::string& name) {
@@ -134,7 +134,6 @@ Plan translate_embla(const Json& config) {
   Plan plan = start_plan(config);
   plan.head_epsilon = std::numeric_limits<float>::epsilon();
   plan.logit_cap = static_cast<float>(config["final_logit_softcapping"].positive_or(0));
-  plan.ngrams = read_ngrams(config);
   plan.residual_blocks = true;
   // The blocks are the embedding, the first layers, the memory, and then each further group of layers.
   const int block_layers = config["attn_res_block"].size();
@@ -148,7 +147,7 @@ Plan translate_embla(const Json& config) {
     }
     plan.layers.back().block = layer < block_layers ? 1 : 2 + layer / block_layers;
     if (layer != layer_before_memory(config)) continue;
-    add_memory_layer(plan);
+    add_memory_layer(plan, read_ngrams(config));
     plan.layers.back().block = 2;
   }
   return plan;

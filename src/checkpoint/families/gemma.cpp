@@ -1,5 +1,5 @@
-// Gemma 3: window and full layers, with a norm before and after each sublayer. Gemma 4 adds an input for each
-// layer, and its last layers read earlier layers' caches.
+// Gemma 3: window and full layers, with a norm before and after each sublayer. The small Gemma 4s add an
+// input for each layer, and their last layers read earlier layers' caches.
 #include <cmath>
 #include <cstdlib>
 #include <numbers>
@@ -41,13 +41,29 @@ Attention gemma_attention(const Json& config, Plan& plan, bool sliding) {
   return attention;
 }
 
-LayerPlan& add_gemma_layer(const Json& config, Plan& plan, const Attention& attention, int cache) {
-  const FfnPlan ffn{.activation = read_activation(config["hidden_activation"], Activation::gelu_tanh),
-                    .dense_width = config["intermediate_size"].size()};
-  LayerPlan& layer = add_layer(plan, attention, ffn, cache);
-  layer.output_bias = attention.bias;
-  layer.output_norms = true;
-  return layer;
+FfnPlan gemma_ffn(const Json& config) {
+  return {.activation = read_activation(config["hidden_activation"], Activation::gelu_tanh),
+          .dense_width = config["intermediate_size"].size()};
+}
+
+AttentionPlan& add_gemma_layer(Plan& plan, const Attention& attention, const FfnPlan& ffn, int cache) {
+  AttentionPlan& mixer = add_layer(plan, attention, ffn, cache);
+  mixer.output_bias = attention.bias;
+  plan.layers.back().output_norms = true;
+  return mixer;
+}
+
+FfnPlan gemma4_ffn(const Json& config, bool shares_cache) {
+  FfnPlan ffn = gemma_ffn(config);
+  if (shares_cache && config["use_double_wide_mlp"].flag_or(false)) ffn.dense_width *= 2;
+  if (!config["enable_moe_block"].flag_or(false)) return ffn;
+  const FfnPlan routed =
+      routed_ffn(config.with("num_experts_per_tok", config["top_k_experts"]), config["num_experts"]);
+  ffn.expert_width = routed.expert_width;
+  ffn.routing = routed.routing;
+  ffn.routing.score = RouterScore::softmax;
+  ffn.joining = Joining::normalised;
+  return ffn;
 }
 
 std::string gemma_name(std::string name) {
@@ -59,8 +75,13 @@ std::string gemma_name(std::string name) {
 // The configuration with this layer's own size of head.
 Json gemma4_layer_config(const Json& config, int layer, bool sliding) {
   const Json overrides = config["per_layer_config"];
-  if (!overrides) return sliding ? config : config.with("head_dim", config["global_head_dim"]);
   Json own = config;
+  if (!overrides && !sliding) {
+    own = own.with("head_dim", config["global_head_dim"]);
+    const Json heads = config["num_global_key_value_heads"];
+    if (heads && config["attention_k_eq_v"].flag_or(false)) own = own.with("num_key_value_heads", heads);
+  }
+  if (!overrides) return own;
   for (const std::string& index : overrides.keys()) {
     if (std::strtol(index.c_str(), nullptr, 10) != layer) continue;  // it may have leading zeros
     for (const std::string& key : overrides[index].keys()) own = own.with(key, overrides[index][key]);
@@ -85,7 +106,7 @@ Plan translate_gemma3(const Json& config) {
   Plan plan = start_gemma(config);
   for (const bool sliding : gemma_sliding_layers(config)) {
     const Attention attention = gemma_attention(config, plan, sliding);
-    add_gemma_layer(config, plan, attention, add_cache(plan, attention)).score_scale =
+    add_gemma_layer(plan, attention, gemma_ffn(config), add_cache(plan, attention)).score_scale =
         static_cast<float>(1 / std::sqrt(config["query_pre_attn_scalar"].positive()));
   }
   return plan;
@@ -96,13 +117,10 @@ TensorSource locate_gemma3(const Json& /*config*/, const TensorSpec& tensor) {
 }
 
 Plan translate_gemma4(const Json& config) {
-  config["enable_moe_block"].require_unset();
-  config["attention_k_eq_v"].require_unset();
   if (config["use_bidirectional_attention"]) config["use_bidirectional_attention"].choice({"vision"});
   Plan plan = start_gemma(config);
-  const int width = config["hidden_size_per_layer_input"].size(kWidestHead);
-  plan.layer_inputs = {width, static_cast<float>(std::sqrt(width)) * kInputShare};
-  if (config["vocab_size_per_layer_input"].size_or(plan.vocab_size) != plan.vocab_size) {
+  const auto width = static_cast<int>(config["hidden_size_per_layer_input"].integer(0, kWidestHead));
+  if (width > 0 && config["vocab_size_per_layer_input"].size_or(plan.vocab_size) != plan.vocab_size) {
     config["vocab_size_per_layer_input"].refuse("must equal vocab_size");
   }
   plan.vocab_size =
@@ -117,9 +135,13 @@ Plan translate_gemma4(const Json& config) {
     const bool shared = index >= first_shared;
     const int cache = shared ? shared_cache(config, plan, attention) : add_cache(plan, attention);
     plan.caches[cache].value.norm = true;
-    LayerPlan& layer = add_gemma_layer(own, plan, attention, cache);
-    layer.score_scale = 1;
-    if (shared && config["use_double_wide_mlp"].flag_or(false)) layer.ffn.dense_width *= 2;
+    plan.caches[cache].one_projection = !sliding[index] && config["attention_k_eq_v"].flag_or(false);
+    const FfnPlan ffn = gemma4_ffn(own, shared);
+    add_gemma_layer(plan, attention, ffn, cache).score_scale = 1;
+    std::vector<SublayerPlan>& sublayers = plan.layers.back().sublayers;
+    const float table_scale = static_cast<float>(std::sqrt(width)) * kInputShare;
+    if (width > 0) sublayers.emplace_back(LayerInputPlan{width, table_scale, ffn.activation});
+    sublayers.emplace_back(StreamScalePlan());
   }
   return plan;
 }
@@ -147,10 +169,23 @@ TensorSource locate_gemma4(const Json& config, const TensorSpec& tensor) {
               return table;
             }};
   }
-  std::string name = replaced(gemma_name(tensor.name), "layer_input.gate_proj", "per_layer_input_gate");
-  name = replaced(name, "layer_input.down_proj", "per_layer_projection");
-  name = replaced(name, "layer_input.output_norm", "post_per_layer_input_norm");
-  return {replaced(name, "layer_input.stream_scale", "layer_scalar")};
+  static constexpr std::pair<const char*, const char*> kNames[]{
+      {"layer_input.gate_proj", "per_layer_input_gate"},
+      {"layer_input.down_proj", "per_layer_projection"},
+      {"layer_input.output_norm", "post_per_layer_input_norm"},
+      {"stream_scale", "layer_scalar"},
+      {"mlp.shared_expert.", "mlp."},
+      {"mlp.experts.", "experts."},
+      {"mlp.gate.weight", "router.proj.weight"},
+      {"mlp.router_norm.weight", "router.scale"},
+      {"mlp.expert_scales", "router.per_expert_scale"},
+      {"mlp.experts_norm", "pre_feedforward_layernorm_2"},
+      {"mlp.dense_output_norm", "post_feedforward_layernorm_1"},
+      {"mlp.experts_output_norm", "post_feedforward_layernorm_2"},
+  };
+  std::string name = gemma_name(tensor.name);
+  for (const auto& [ours, theirs] : kNames) name = replaced(name, ours, theirs);
+  return {name, name.ends_with("router.scale") ? 1 / std::sqrt(static_cast<float>(shape.cols)) : 1};
 }
 
 }  // namespace hysparse

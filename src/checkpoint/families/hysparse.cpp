@@ -46,7 +46,7 @@ FfnPlan ffn_of(const Json& config, int layer) {
   return ffn;
 }
 
-void add_sinks_and_gates(const Json& config, LayerPlan& layer) {
+void add_sinks_and_gates(const Json& config, AttentionPlan& layer) {
   for (ReadPlan& read : layer.reads) {
     read.sink = true;
     read.gate = config["attention_gate"].choice({"head", "element"}) == 0 ? Gate::head : Gate::element;
@@ -61,15 +61,15 @@ void add_sparse_layer(const Json& config, Plan& plan, int full_layer, const FfnP
   if (selection.tokens % selection.block != 0) {
     config["sparse_top_k"].refuse("must be a multiple of sparse_block_size, ", selection.block);
   }
-  plan.layers[full_layer].selection = selection;
+  plan.layers[full_layer].attention().selection = selection;
 
-  std::vector<ReadPlan> reads = plan.layers[full_layer].reads;
+  std::vector<ReadPlan> reads = plan.layers[full_layer].attention().reads;
   reads.front().sparse = true;
   if (local == Local::gated) {
     const Attention window = window_attention(config, plan);
     reads.push_back({.cache = add_cache(plan, window), .rotation = window.rotation});
   }
-  LayerPlan& layer = add_layer(plan, read_attention(config), ffn, reads.front().cache);
+  AttentionPlan& layer = add_layer(plan, read_attention(config), ffn, reads.front().cache);
   layer.reads = reads;
   add_sinks_and_gates(config, layer);
 }
@@ -86,15 +86,13 @@ void add_bridges(const Json& bridges, Plan& plan) {
 }
 
 void add_drafter(const Json& config, Plan& plan) {
-  // Its windows take their whole size at once. A shorter one can only change guesses.
-  constexpr int kLongestWindow = 4096;
-  plan.drafter_source = static_cast<int>(config["mtp_boundary"].integer(0, plan.layer_count() - 1));
+  const auto source = static_cast<int>(config["mtp_boundary"].integer(0, plan.layer_count() - 1));
   Plan drafter = start_plan(config);
   Attention attention = window_attention(config, drafter);
-  attention.window = std::min(attention.window, kLongestWindow);
+  attention.window = std::min(attention.window, kLongestDraftWindow);
   const FfnPlan ffn{.dense_width = config["mtp_intermediate_size"].size()};
   add_sinks_and_gates(config, add_layer(drafter, attention, ffn));
-  plan.drafter = std::make_shared<Plan>(std::move(drafter));
+  plan.drafter = {std::make_shared<Plan>(std::move(drafter)), source};
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Llama, with SmolLM2, which is one, and Mistral, which adds a window.
+// Llama, with SmolLM2, which is one. Mistral adds a window, and Ministral 3 queries that grow with the
+// position.
 #include "checkpoint/families/common.h"
 #include "checkpoint/families/families.h"
 #include "checkpoint/rope.h"
@@ -28,6 +29,26 @@ Plan translate_mistral(const Json& config) {
   config["layer_types"].require_unset();
   return uniform_decoder(config, config.has("sliding_window") ? config["sliding_window"].size_or(0) : 4096,
                          false);
+}
+
+Plan translate_ministral3(const Json& config) {
+  config["layer_types"].require_unset();
+  Plan plan = uniform_decoder(config, config["sliding_window"].size_or(0), false);
+  const Json parameters = config["rope_parameters"];
+  Rotation rotation = plan.rotations.front();
+  if (2 * std::ssize(rotation.frequencies) != plan.caches.front().key.dim)
+    parameters["partial_rotary_factor"].refuse("is not supported in this family");
+  rotation.growth = {parameters["llama_4_scaling_beta"].number(),
+                     parameters["original_max_position_embeddings"].size()};
+  const int growing = add_rotation(plan, rotation);
+  for (LayerPlan& layer : plan.layers) layer.attention().reads.front().rotation = growing;
+  return plan;
+}
+
+Plan translate_mistral3(const Json& config) {
+  const Json type = config["model_type"];
+  return type && type.choice({"mistral", "ministral3"}) == 1 ? translate_ministral3(config)
+                                                             : translate_mistral(config);
 }
 
 }  // namespace hysparse

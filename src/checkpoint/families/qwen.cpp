@@ -34,7 +34,11 @@ int first_sliding_layer(const Json& config) { return config["max_window_layers"]
 
 FfnPlan always_dense(const Json& config, int /*layer*/) { return dense_ffn(config); }
 
-FfnPlan dense_or_routed(const Json& config, int layer) {
+FfnPlan dense_or_routed(const Json& config, int layer) { return qwen_ffn(config, layer, false); }
+
+}  // namespace
+
+FfnPlan qwen_ffn(const Json& config, int layer, bool normalize_by_default) {
   bool dense = (layer + 1) % config["decoder_sparse_step"].size_or(1) != 0;
   if (const Json listed = config["mlp_only_layers"]) {
     for (const Json& index : listed.items()) dense = dense || index.count_or(-1) == layer;
@@ -42,11 +46,9 @@ FfnPlan dense_or_routed(const Json& config, int layer) {
   if (dense) return dense_ffn(config);
   FfnPlan ffn = routed_ffn(config, config["num_experts"].or_else(config["num_local_experts"]));
   ffn.routing.score = RouterScore::softmax;
-  ffn.routing.normalize = config["norm_topk_prob"].flag_or(false);
+  ffn.routing.normalize = config["norm_topk_prob"].flag_or(normalize_by_default);
   return ffn;
 }
-
-}  // namespace
 
 Plan translate_qwen2(const Json& config) {
   Attention attention = read_attention(config);

@@ -187,9 +187,10 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   settings.speculation = Speculation::off;
   settings.max_batch = 1;
   // Enough to keep one set's prompts for the next policy, and no more.
-  const int64_t enough = growing_entry_bytes(plan, DType::f32) * (tokens + tokens / 4) +
-                         window_entry_bytes(plan, DType::f32) * 4 *
-                             (std::max(engine.chunk_size, kLargestDefaultChunk) + longest_window(plan));
+  int64_t enough = growing_entry_bytes(plan, DType::f32) * (tokens + tokens / 4) +
+                   window_entry_bytes(plan, DType::f32) * 4 *
+                       (std::max(engine.chunk_size, kLargestDefaultChunk) + longest_window(plan));
+  if (!plan.recurrent.empty()) enough += enough / 2 + 6 * recurrent_bytes(plan);  // states get a third
   settings.memory_bytes = engine.memory_bytes > 0 ? std::min(engine.memory_bytes, enough) : enough;
 
   std::vector<Ladder> ladders;

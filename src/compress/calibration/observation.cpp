@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "compress/calibration/runner.h"
-#include "compress/forwarding_backend.h"
 
 namespace hysparse::calibration {
 namespace {
@@ -27,10 +26,10 @@ std::vector<float> log_probabilities(std::span<const float> logits, float cap) {
 }
 
 // Watches a run with a trace, which measures after every layer.
-class Observer final : public ForwardingBackend {
+class Observer final : public Hooks {
  public:
-  Observer(std::unique_ptr<Backend> inner, const Plan& plan, const HeadPolicy& ends, int ffn_rows)
-      : ForwardingBackend(std::move(inner)), plan_(plan), ends_(ends), ffn_rows_(ffn_rows) {
+  Observer(Backend& backend, const Plan& plan, const HeadPolicy& ends, int ffn_rows)
+      : backend_(backend), plan_(plan), ends_(ends), ffn_rows_(ffn_rows) {
     seen.layers.resize(plan.layers.size());
     seen.exit_interval = ceil_div(plan.layer_count(), kExitsPerModel);
     seen.range_layer = std::max(0, plan.layer_count() / 4 - 1);
@@ -63,48 +62,38 @@ class Observer final : public ForwardingBackend {
     seen.hard.insert(seen.hard.end(), final.rows(), hard);
   }
 
-  void attend(const Attend& op) override {
-    ForwardingBackend::attend(op);
-    first_position_ = op.spans.host.front().first_position;
-    spans_ = op.spans.host;
-    if (scoring() && op.window == 0 && is_ordinary(plan_)) probe_attention(op);
+  using Hooks::after;
+
+  void after(Pass& pass, const Attend& op) override {
+    if (scoring(pass) && op.window == 0 && is_ordinary(plan_)) probe_attention(op, seen.layers[pass.layer]);
   }
 
-  void feed_forward(const FeedForward& op) override {
-    const int rows = std::min(op.input.rows, ffn_rows_left_[layer_]);
-    ffn_rows_left_[layer_] -= rows;
-    if (rows > 0)
-      seen.layers[layer_].ffn_inputs.append(
-          download_floats(*this, op.input.slice(op.input.rows - rows, rows)));
-    ForwardingBackend::feed_forward(op);
-    ++layer_;
+  void after(Pass& pass, const FeedForward& op) override {
+    const int rows = std::min(op.input.rows, ffn_rows_left_[pass.layer]);
+    if (rows == 0 || !op.dense) return;
+    ffn_rows_left_[pass.layer] -= rows;
+    seen.layers[pass.layer].ffn_inputs.append(
+        download_floats(backend_, op.input.slice(op.input.rows - rows, rows)));
   }
 
-  void embed(const Embed& op) override {
-    // Other tables are looked up in the midst of a step.
-    if (embedding_ == nullptr) embedding_ = op.table;
-    if (op.table == embedding_) layer_ = 0;
-    ForwardingBackend::embed(op);
-  }
-
-  void measure_update(const MeasureUpdate& op) override {
-    ForwardingBackend::measure_update(op);
+  void after(Pass& pass, const MeasureUpdate& op) override {
+    const int done = pass.layer + 1;
     std::vector<Progress> progress(op.sums.rows);
-    download(progress.data(), op.output, static_cast<int64_t>(std::span(progress).size_bytes()));
-    if (!scoring()) {
-      if (layer_ == seen.range_layer + 1) note_prompt(progress);
-    } else if (layer_ % seen.exit_interval == 0 || layer_ == plan_.layer_count()) {
-      states_[layer_].append(download_floats(*this, op.sums));
-      if (layer_ == plan_.layer_count()) return;
-      for (const Progress& row : progress) seen.depths[layer_].push_back({row});
+    backend_.download(progress.data(), op.output, static_cast<int64_t>(std::span(progress).size_bytes()));
+    if (!scoring(pass)) {
+      if (pass.layer == seen.range_layer) note_prompt(pass.step.spans_of(op.sums.rows).host, progress);
+    } else if (done % seen.exit_interval == 0 || done == plan_.layer_count()) {
+      states_[done].append(download_floats(backend_, op.sums));
+      if (done == plan_.layer_count()) return;
+      for (const Progress& row : progress) seen.depths[done].push_back({row});
     }
   }
 
  private:
-  bool scoring() const { return first_position_ >= context_; }
+  bool scoring(const Pass& pass) const { return pass.step.host_spans.front().first_position >= context_; }
 
-  void note_prompt(std::span<const Progress> progress) {
-    for (const Span& span : spans_) {
+  void note_prompt(std::span<const Span> spans, std::span<const Progress> progress) {
+    for (const Span& span : spans) {
       for (int row = span.first_position == 0 ? 1 : 0; row < span.rows; ++row) {
         entropy_.add(progress[span.first_row + row].entropy);
         change_.add(progress[span.first_row + row].change);
@@ -114,40 +103,39 @@ class Observer final : public ForwardingBackend {
   }
 
   // Attends twice more: to select, and with every head frozen.
-  void probe_attention(Attend op) {
-    LayerObservation& layer = seen.layers[layer_];
+  void probe_attention(Attend op, LayerObservation& layer) {
     const int heads = op.cache.heads;
     const int rows = op.queries.rows;
-    const Floats full = download_floats(*this, op.output);
-    const HeldRows output(*this, op.output.type, rows, op.output.cols);
+    const Floats full = download_floats(backend_, op.output);
+    const HeldRows output(backend_, op.output.type, rows, op.output.cols);
     op.output = output;
     op.entropies = {};
 
-    const HeldRows slots(*this, DType::f32, rows * heads, kProbe.capacity());
-    const HeldRows counts(*this, DType::f32, rows, heads);
-    attend_select({op, kProbe, rows, {slots.as<int32_t>(), counts.as<int32_t>(), slots.cols}});
+    const HeldRows slots(backend_, DType::f32, rows * heads, kProbe.capacity());
+    const HeldRows counts(backend_, DType::f32, rows, heads);
+    backend_.attend_select({op, kProbe, rows, {slots.as<int32_t>(), counts.as<int32_t>(), slots.cols}});
     layer.best_slots.resize(heads);
     for (int list = 0; list < rows * heads; ++list) {
       if (list / heads % ceil_div(rows, kSelectingRows) != 0) continue;
       int32_t count = 0;
-      download(&count, counts.as<int32_t>() + list, sizeof count);
+      backend_.download(&count, counts.as<int32_t>() + list, sizeof count);
       std::vector<int32_t>& best = layer.best_slots[list % heads].emplace_back(count);
-      download(best.data(), slots.row(list), static_cast<int64_t>(std::span(best).size_bytes()));
+      backend_.download(best.data(), slots.row(list), static_cast<int64_t>(std::span(best).size_bytes()));
       std::ranges::sort(best);
     }
 
     const uint64_t every_head = ~uint64_t{0};
-    const Buffer mask = allocate(sizeof every_head);
-    upload(mask.get(), &every_head, sizeof every_head);
+    const Buffer mask = backend_.allocate(sizeof every_head);
+    backend_.upload(mask.get(), &every_head, sizeof every_head);
     std::vector<Span> spans(op.spans.host.begin(), op.spans.host.end());
     for (Span& span : spans) span.frozen_heads = reinterpret_cast<const uint64_t*>(mask.get());
     const auto span_bytes = static_cast<int64_t>(std::span(spans).size_bytes());
-    const Buffer held_spans = allocate(span_bytes);
-    upload(held_spans.get(), spans.data(), span_bytes);
+    const Buffer held_spans = backend_.allocate(span_bytes);
+    backend_.upload(held_spans.get(), spans.data(), span_bytes);
     op.spans = {reinterpret_cast<const Span*>(held_spans.get()), spans, op.spans.context_bound};
     op.frozen = {0, ends_.first_tokens, ends_.recent_tokens};
-    ForwardingBackend::attend(op);
-    const Floats frozen = download_floats(*this, output);
+    backend_.attend(op);
+    const Floats frozen = download_floats(backend_, output);
     layer.freezing_errors.resize(heads);
     for (size_t i = 0; i < full.values.size(); ++i) {
       layer.freezing_errors[i % full.cols * heads / full.cols] +=
@@ -157,24 +145,21 @@ class Observer final : public ForwardingBackend {
   }
 
   Floats logits_of(const ModelWeights& weights, const Floats& state) {
-    const HeldRows streams(*this, DType::f32, state);
-    const HeldRows normed(*this, traits().activation_type, streams.rows, streams.cols);
-    mix_norm({.streams = streams,
-              .norm_weight = weights.head_input.input_norm,
-              .epsilon = plan_.norm_epsilon,
-              .output = normed});
-    return product(*this, normed, *weights.head);
+    const HeldRows streams(backend_, DType::f32, state);
+    const HeldRows normed(backend_, backend_.traits().activation_type, streams.rows, streams.cols);
+    backend_.mix_norm({.streams = streams,
+                       .norm_weight = weights.head_input.input_norm,
+                       .epsilon = plan_.norm_epsilon,
+                       .output = normed});
+    return product(backend_, normed, *weights.head);
   }
 
+  Backend& backend_;
   const Plan& plan_;
   const HeadPolicy& ends_;
   int ffn_rows_;  // to keep from each passage
   std::vector<int> ffn_rows_left_;
   int32_t context_ = 0;
-  int32_t first_position_ = 0;
-  std::span<const Span> spans_;
-  const Weight* embedding_ = nullptr;
-  int layer_ = 0;  // the FFNs that the step has run
   Mean entropy_;
   Mean change_;
   std::map<int, Floats> states_;
@@ -186,10 +171,10 @@ Observation observe(EngineOptions options, const Plan& plan, const HeadPolicy& e
                     std::span<const Passage> passages) {
   options.trace = "/dev/null";
   options.reuse = Reuse::off;
-  auto backend = std::make_unique<Observer>(open_backend(options.device, backend_options(options)), plan,
-                                            ends, ceil_div(kFfnInputRows, static_cast<int>(passages.size())));
-  Observer& observer = *backend;
-  Runner runner(options, {}, std::move(backend));
+  Runner runner(options, {});
+  Observer observer(*runner.model().backend, plan, ends,
+                    ceil_div(kFfnInputRows, static_cast<int>(passages.size())));
+  runner.attach(observer);
   for (const Passage& passage : passages) {
     const int32_t context =
         std::max(context_of(passage), static_cast<int32_t>(passage.tokens.size()) - kObservedTokens);

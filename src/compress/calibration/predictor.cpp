@@ -56,7 +56,7 @@ void write_predictors(const Observation& seen, const Plan& plan, const Checkpoin
   std::vector<SafetensorsWriter::Entry> entries{{"version", "F32", {1}, sizeof(float)}};
   std::map<int, TensorSpec> gates;
   for (int layer = 0; layer < plan.layer_count(); ++layer) {
-    const FfnPlan& ffn = plan.layers[layer].ffn;
+    const FfnPlan ffn = plan.layers[layer].ffn();
     const std::string name =
         concat(layer_prefix(layer), "mlp.", ffn.routed() ? "shared_expert." : "", "gate_proj.weight");
     const auto gate = std::ranges::find(tensors, name, &TensorSpec::name);

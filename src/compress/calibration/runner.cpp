@@ -60,8 +60,8 @@ const Passage& longest_of(std::span<const Passage> passages) {
   return *std::ranges::max_element(passages, {}, context_of);
 }
 
-Runner::Runner(const EngineOptions& options, const Policy& layout, std::unique_ptr<Backend> backend)
-    : loaded_(options, ModelPart::whole, std::move(backend), &layout),
+Runner::Runner(const EngineOptions& options, const Policy& layout)
+    : loaded_(options, ModelPart::whole, nullptr, &layout),
       batch_(*loaded_.backend, loaded_.description.plan, loaded_.weights, within_free_memory(loaded_), 0,
              layout) {
   loaded_.info.cache_capacity = batch_.capacity();

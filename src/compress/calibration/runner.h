@@ -21,9 +21,10 @@ class Runner {
  public:
   // It serves the policies whose FFN weights and caches lie as those of `layout` do. The options must limit
   // the memory.
-  Runner(const EngineOptions& options, const Policy& layout, std::unique_ptr<Backend> backend = nullptr);
+  Runner(const EngineOptions& options, const Policy& layout);
 
   const LoadedModel& model() const { return loaded_; }
+  void attach(Hooks& hooks) { batch_.attach(hooks); }
   bool serves(const Policy& policy) const;
 
   // Returns the seconds to the first token, and then between each token and the next.

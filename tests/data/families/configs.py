@@ -1,7 +1,8 @@
 """Each family's published config.json, shrunk, with every feature on."""
 
 VOCABULARY = 96
-SLIDING, FULL, SPARSE = "sliding_attention", "full_attention", "sparse_attention"
+SLIDING, FULL, SPARSE, LINEAR = "sliding_attention", "full_attention", "sparse_attention", "linear_attention"
+INDEXED = "indexed_attention"
 
 
 def tiny(model_type, **keys):
@@ -78,6 +79,16 @@ MIMO = tiny(
     attention_value_scale=0.707,
 )
 
+GPT_OSS = tiny(
+    "gpt_oss",
+    num_local_experts=4,
+    num_experts_per_tok=2,
+    sliding_window=16,
+    swiglu_limit=7.0,
+    rope_theta=150000,
+    rope_scaling=YARN | {"truncate": False},
+)
+
 GEMMA4 = tiny(
     "gemma4_text",
     **GEMMA,
@@ -97,6 +108,30 @@ GEMMA4 = tiny(
         SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     },
 )
+
+LARGE_GEMMA4 = GEMMA4 | {
+    "num_hidden_layers": 2,
+    "layer_types": [SLIDING, FULL],
+    "num_kv_shared_layers": 0,
+    "num_key_value_heads": 2,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+}
+
+HYBRID = {
+    "hidden_size": 32,
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+    "linear_conv_kernel_dim": 4,
+}
+HYBRID_EXPERTS = HYBRID | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32}
+MROPE = {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2], "mrope_interleaved": True}
+QWEN3_5 = {"rope_parameters": {"rope_type": "default", **MROPE}, "attn_output_gate": True, "mtp_num_hidden_layers": 1}
+TINY_ENCODER = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
 
 EMBLA = tiny(
     "embla",
@@ -216,6 +251,60 @@ CONFIGS = {
         "model_type": "gemma4",
         "text_config": GEMMA4 | {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2},
     },
+    "gemma4-large": LARGE_GEMMA4,
+    "gemma4-moe": LARGE_GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    "mistral3": {
+        "model_type": "mistral3",
+        "tie_word_embeddings": True,
+        "text_config": tiny(
+            "ministral3",
+            hidden_size=32,
+            sliding_window=None,
+            rms_norm_eps=1e-5,
+            rope_parameters=YARN
+            | {"rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.3}
+            | {"mscale": 1.0, "mscale_all_dim": 1.0},
+        ),
+        "vision_config": TINY_ENCODER
+        | {"model_type": "pixtral", "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8, "image_size": 4},
+    },
+    "qwen3.5": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": tiny("qwen3_5_text", **HYBRID, **QWEN3_5, layer_types=[LINEAR, FULL, LINEAR, FULL]),
+        "vision_config": TINY_ENCODER
+        | {"depth": 1, "num_heads": 1, "out_hidden_size": 32, "num_position_embeddings": 4},
+    },
+    # Saved without its drafter, as fine-tunes are. Its last layer is recurrent.
+    "qwen3.5-moe": tiny("qwen3_5_moe_text", **HYBRID_EXPERTS | {"num_hidden_layers": 3}, **QWEN3_5)
+    | {"full_attention_interval": 2},
+    "qwen3-next": tiny("qwen3_next", **HYBRID_EXPERTS, rope_theta=1e4, partial_rotary_factor=0.25, mlp_only_layers=[1]),
+    "gpt-oss": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
+    "gpt-oss-floats": GPT_OSS | {"intermediate_size": 24, "rope_scaling": None},
+    "kolibri": tiny(
+        "kolibri1_1",
+        **EXPERTS,
+        hidden_size=32,
+        head_dim=32,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        num_hidden_layers=7,
+        layer_types=[SLIDING, INDEXED, INDEXED, SLIDING, INDEXED, INDEXED, INDEXED],
+        kv_source_layers=[0, 1, 1, 3, 4, 4, 1],
+        index_layers=[1, 5],
+        index_topk=8,
+        index_pool_size=24,
+        index_compression=4,
+        index_num_heads=2,
+        index_num_local_tokens=3,
+        index_num_sink_tokens=2,
+        sliding_window=9,
+        num_experts=4,
+        shared_expert_intermediate_size=16,
+        mlp_only_layers=[0, 2, 3, 4, 5],
+        mlp_only_intermediate_size=32,
+    ),
     "embla": EMBLA,
     "mimo": MIMO | {"quantization_config": BLOCK_FP8},
     "mimo-resaved": tiny(

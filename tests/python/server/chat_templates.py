@@ -68,6 +68,27 @@ TEMPLATES = {
     ),
 }
 
+HARMONY = """<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>
+{%- if messages[0].role == 'system' or tools %}<|start|>developer<|message|>
+  {{- messages[0].content if messages[0].role == 'system' }}{{ tools | tojson }}<|end|>{% endif %}
+{%- set last = namespace(call=none) %}
+{%- for m in messages %}
+  {%- if m.tool_calls %}
+    {{- raise_exception('one or the other') if m.content and m.thinking }}
+    {%- set later = messages[loop.index:] | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') | list %}
+    {%- if (m.content or m.thinking) and not later -%}
+      <|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}<|end|>{% endif %}
+    {%- set last.call = m.tool_calls[0].function -%}
+    <|start|>assistant to=functions.{{ last.call.name }}<|channel|>commentary json<|message|>
+    {{- last.call.arguments | tojson }}<|call|>
+  {%- elif m.role == 'assistant' %}{% set last.call = none -%}
+    <|start|>assistant<|channel|>final<|message|>{{ m.content }}
+    {{- '<|return|>' if loop.last and not add_generation_prompt else '<|end|>' }}
+  {%- elif m.role == 'tool' %}{{ raise_exception('no call') if not last.call -}}
+    <|start|>functions.{{ last.call.name }} to=assistant<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>
+  {%- elif m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>{% endif %}
+{%- endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"""
+
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>"),
     *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"),

@@ -11,6 +11,7 @@ from chat_templates import MARKERS
 from safetensors.numpy import save_file
 
 from hysparse.options import BUNDLED_MODEL
+from hysparse.text import harmony
 
 SCRIPTS = {
     "hello": ["Hel", "lo, ", "wor", "ld!"],
@@ -30,6 +31,11 @@ SCRIPTS = {
     "spaces": [" " * 8, " " * 8],
     "stray": ["one", "<|user|>", " two"],
     "misnamed": ['<tool_call>{"name": "read file", "arguments": {}}</tool_call>'],
+    "harmony": [
+        *("<|channel|>", "analysis<|message|>Hm.<|end|>", "<|start|>", "assistant<|channel|>commentary<|message|>"),
+        *("I will look.<|end|><|start|>assistant to=functions.weather", "<|constrain|>", "json", "<|message|>"),
+        *('{"city": "Oslo"}', "<|call|>", "and more"),
+    ],
 }
 
 _END = 258
@@ -44,7 +50,7 @@ def _spelling(piece):
     return "".join(chr(byte if byte in _PRINTABLE else 256 + _UNPRINTABLE.index(byte)) for byte in data)
 
 
-_NAMED = ["<|user|>", "<|assistant|>", "<|end|>", *MARKERS]
+_NAMED = ["<|user|>", "<|assistant|>", "<|end|>", *MARKERS, *harmony.MARKERS]
 _PIECES = [piece for script in SCRIPTS.values() for piece in script if len(piece) > 1] + ["\n</parameter>"]
 IDS = {piece: 256 + index for index, piece in enumerate(dict.fromkeys(_NAMED + _PIECES))} | {b"\x82": 0x82}
 
@@ -58,7 +64,7 @@ def write_tokenizer(folder, template, special_markers=True):
     tokenizer = json.loads((BUNDLED_MODEL / "tokenizer.json").read_text(encoding="utf-8"))
     model = tokenizer["added_tokens"][0]
     named = _NAMED if special_markers else _NAMED[:3]
-    tokenizer["added_tokens"] = [{**model, "id": IDS[content], "content": content} for content in named]
+    tokenizer["added_tokens"] = [{**model, "id": IDS[content], "content": content} for content in dict.fromkeys(named)]
     tokenizer["model"]["vocab"] |= {_spelling(piece): token for piece, token in IDS.items()}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|end|>"}), encoding="utf-8")

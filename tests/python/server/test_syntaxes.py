@@ -57,13 +57,16 @@ def dialect_of(folder, family, special_markers=True):
 
 
 def parsed(dialect, pieces, in_reasoning=False, tools=TOOLS, **options):
-    parser = ReplyParser(dialect.reasoning, dialect.calls, tools, in_reasoning, **options)
+    return joined(ReplyParser(dialect.reasoning, dialect.calls, tools, in_reasoning, **options), pieces)
+
+
+def joined(parser, pieces):
     parts = [part for piece in pieces for part in parser.feed(piece)] + parser.feed("", last=True)
-    joined = []
+    whole = []
     for kind, group in itertools.groupby(parts, type):
         alike = list(group)
-        joined += alike if kind is ToolCall else [kind("".join(part.text for part in alike))]
-    return joined
+        whole += alike if kind is ToolCall else [kind("".join(part.text for part in alike))]
+    return whole
 
 
 def cut(text, generator):
@@ -107,16 +110,16 @@ def test_an_answer_in_json_is_no_call_for_llama(tmp_path):
     assert parsed(dialect, '{"name": "clock", "hands": 2}') == [Text('{"name": "clock", "hands": 2}')]
 
 
-def random_reply(vocabulary, grammar, generator):
+def random_reply(vocabulary, grammar, generator, end="<|end|>"):
     """Any allowed token may come, but those that close something are favoured."""
-    closing = {*b'"}],\n<', *(IDS[piece] for piece in [*MARKERS, "\n</parameter>", "<|end|>"])}
+    closing = {*b'"}],\n<', *(IDS[piece] for piece in [*MARKERS, "\n</parameter>", "<|end|>", end])}
     constraint, tokens = Constraint(vocabulary, grammar), []
     while not constraint.complete:
         mask = int.from_bytes(constraint.mask(), "little")
         allowed = [token for token in range(vocabulary.vocab_size) if mask >> token & 1]
         tokens += generator.choices(allowed, [100 if token in closing else 1 for token in allowed])
         constraint.advance(tokens[-1:])
-    return [token for token in tokens if token != IDS["<|end|>"]]
+    return [token for token in tokens if token != IDS[end]]
 
 
 @pytest.mark.parametrize("special_markers", [True, False])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.gemma_calls import Gemma
+from hysparse.server.syntax.harmony import Harmony
 from hysparse.server.syntax.json_calls import Hermes, Llama, Mistral, MistralList
 from hysparse.server.syntax.xml_calls import Xml
 
@@ -27,6 +28,7 @@ _CALLS: tuple[tuple[str, CallSyntax], ...] = (
     ("<parameter=key>\nvalue", Xml(padding="\n")),
     ("<parameter=key>value", Xml(padding="")),
     ("<|tool_call>call:probe", Gemma()),
+    ("to=functions.probe", Harmony()),
     ("[TOOL_CALLS]probe", Mistral()),
     ("[TOOL_CALLS]", MistralList()),
     ('<tool_call>\n{"name": "probe"', Hermes()),

@@ -50,8 +50,8 @@ class Lark:
         tokens = self._special_tokens
         return " ".join(f"<[{tokens[piece]}]>" if piece in tokens else literal(piece) for piece in pieces)
 
-    def text_without(self, marker: str) -> str:
-        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {literal(marker)} {ANY_TEXT})")
+    def text_without(self, *markers: str) -> str:
+        return self.terminal(f"{ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT})")
 
     def text_through(self, marker: str) -> str:
         """Any text, up to and including the first marker."""

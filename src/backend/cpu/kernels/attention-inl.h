@@ -218,8 +218,10 @@ inline void attend(const AttentionTask& task, const Softmax& softmax, Scratch<fl
   TokenAttention<DType::fp8>(task, softmax).run();
 }
 
-inline void score_keys(const float* queries, int heads, float factor, const float* normalisers,
-                       const KeyList& keys, float* output, Scratch<float>& scratch) {
+// output[key] = combine(each head's query · key)
+template <typename Combine>
+HWY_INLINE void combine_scores(const float* queries, int heads, const KeyList& keys, float* output,
+                               Scratch<float>& scratch, Combine combine) {
   const int dim = keys.cache->key_dim;
   float* tile = scratch.reserve(int64_t{kKeyTile} * (tile_stride(dim) + heads));
   float* scores = tile + ptrdiff_t{kKeyTile} * tile_stride(dim);
@@ -227,14 +229,26 @@ inline void score_keys(const float* queries, int heads, float factor, const floa
     const int count = std::min(kKeyTile, keys.count - first);
     gather(keys.cache->keys, dim, keys, first, count, tile);
     dots({tile, tile_stride(dim), count}, {queries, dim, heads}, dim, scores);
-    for (int key = 0; key < count; ++key) {
-      float best = kMinusInfinity;
-      for (int head = 0; head < heads; ++head) {
-        best = std::max(best, scores[key * heads + head] * factor - normalisers[head]);
-      }
-      output[first + key] = best;
-    }
+    for (int64_t key = 0; key < count; ++key) output[first + key] = combine(scores + key * heads);
   }
+}
+
+inline void score_keys(const float* queries, int heads, float factor, const float* normalisers,
+                       const KeyList& keys, float* output, Scratch<float>& scratch) {
+  combine_scores(queries, heads, keys, output, scratch, [&](const float* scores) {
+    float best = kMinusInfinity;
+    for (int head = 0; head < heads; ++head) best = std::max(best, scores[head] * factor - normalisers[head]);
+    return best;
+  });
+}
+
+inline void match_keys(const float* queries, int heads, const KeyList& keys, float* output,
+                       Scratch<float>& scratch) {
+  combine_scores(queries, heads, keys, output, scratch, [&](const float* scores) {
+    float sum = 0;
+    for (int head = 0; head < heads; ++head) sum += std::max(scores[head], 0.0F);
+    return sum;
+  });
 }
 
 }  // namespace hysparse::cpu::HWY_NAMESPACE

@@ -16,6 +16,17 @@ HWY_INLINE Floats fp8_to_floats(Ints top) {
   return hn::CopySignToAbs(magnitude, hn::BitCast(kFloats, top));
 }
 
+// Of a nibble, likewise.
+HWY_INLINE Floats fp4_to_floats(Ints top) {
+  const Ints fields = hn::And(hn::ShiftRight<6>(top), hn::Set(kInts, 7 << 22));
+  const Floats as_normal = hn::BitCast(kFloats, hn::Add(fields, hn::Set(kInts, 126 << 23)));
+  const Floats magnitude = hn::Min(as_normal, hn::MulAdd(as_normal, splat(2), splat(-1)));
+  return hn::CopySignToAbs(magnitude, hn::BitCast(kFloats, top));
+}
+
+// The first bit of an input in a panel's word.
+constexpr int nibble_at(int input) { return input % 4 * 8 + input / 4 * 4; }
+
 template <typename Stored>
 HWY_INLINE Ints load_widened(const std::byte* source) {
   const auto stored = hn::LoadU(hn::Rebind<Stored, FloatTag>(), reinterpret_cast<const Stored*>(source));
@@ -52,10 +63,12 @@ HWY_INLINE Floats load_weights(const std::byte* row, int input, int output) {
       return fp8_to_floats(hn::ShiftLeftSame(words, 24 - 8 * input));
     } else if constexpr (Type == DType::int8) {
       return hn::ConvertTo(kFloats, hn::ShiftRight<24>(hn::ShiftLeftSame(words, 24 - 8 * input)));
+    } else if constexpr (Type == DType::fp4) {
+      return fp4_to_floats(hn::ShiftLeftSame(words, 28 - nibble_at(input)));
     } else {
       const Ints signed_nibbles = hn::Xor(words, hn::Set(kInts, static_cast<int32_t>(0x88888888)));
-      const int bit = input % 4 * 8 + input / 4 * 4;
-      return hn::ConvertTo(kFloats, hn::ShiftRight<28>(hn::ShiftLeftSame(signed_nibbles, 28 - bit)));
+      return hn::ConvertTo(kFloats,
+                           hn::ShiftRight<28>(hn::ShiftLeftSame(signed_nibbles, 28 - nibble_at(input))));
     }
   }
 }

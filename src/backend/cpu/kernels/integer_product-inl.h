@@ -1,4 +1,4 @@
-// Products of INT8 activations with INT8 or INT4 weights. Highway 1.0 has no 8-bit multiply, so x86 gets
+// Products of INT8 activations with INT8, INT4 or FP4 weights. Highway 1.0 has no 8-bit multiply, so x86 gets
 // AVX2 intrinsics and other targets plain loops.
 
 HWY_BEFORE_NAMESPACE();
@@ -28,6 +28,11 @@ inline void quantize(const float* input, int size, int8_t* values, InputScale* s
   quantize_group(padded, values + at, *scales);
 }
 
+// Twice an FP4 value is an integer.
+constexpr int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+template <DType Type>
+constexpr float kIntegerUnit = Type == DType::fp4 ? 0.5F : 1;
+
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 constexpr int kWordLanes = 8;
@@ -55,17 +60,26 @@ HWY_INLINE __m256i pinned(__m256i value) {
   return value;
 }
 
+HWY_INLINE __m256i load_nibbles(const std::byte* words, int step, int vector) {
+  const __m256i both = load_words(words, step / 2, vector);
+  return _mm256_and_si256(step % 2 == 0 ? both : _mm256_srli_epi16(both, 4), _mm256_set1_epi8(15));
+}
+
 // The multiply takes one unsigned side, so the weights' signs move to the activations.
-template <int Rows, int Vectors>
-HWY_INLINE void sum_int8_group(const std::byte* words, const int8_t* values, int64_t stride,
-                               __m256i (&sums)[Rows][Vectors]) {
+template <DType Type, int Rows, int Vectors>
+HWY_INLINE void sum_signed_group(const std::byte* words, const int8_t* values, int64_t stride,
+                                 __m256i (&sums)[Rows][Vectors]) {
 #pragma GCC unroll 8
   for (int index = 0; index < Rows * Vectors; ++index) sums[index / Vectors][index % Vectors] = __m256i{};
 #pragma GCC unroll 8
   for (int step = 0; step < kInputGroup / 4; ++step) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
-      const __m256i weights = load_words(words, step, vector);
+      const __m256i table =
+          _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(kDoubledFp4)));
+      const __m256i weights = Type == DType::fp4
+                                  ? _mm256_shuffle_epi8(table, load_nibbles(words, step, vector))
+                                  : load_words(words, step, vector);
       const __m256i magnitudes = _mm256_abs_epi8(weights);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
@@ -91,9 +105,7 @@ HWY_INLINE void sum_int4_group(const std::byte* words, const int8_t* values, int
   for (int step = 0; step < kInputGroup / 4; ++step) {
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
-      const __m256i both = load_words(words, step / 2, vector);
-      const __m256i weights =
-          _mm256_and_si256(step % 2 == 0 ? both : _mm256_srli_epi16(both, 4), _mm256_set1_epi8(15));
+      const __m256i weights = load_nibbles(words, step, vector);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
         const __m256i twos = _mm256_maddubs_epi16(weights, splat_word(values + row * stride + 4 * step));
@@ -129,17 +141,18 @@ HWY_NOINLINE void multiply_quantized_tile(const QuantizedRows input, int first_r
         prefetch_word_row(words + byte, kPrefetchBytes);
     }
     __m256i sums[Rows][Vectors];
-    if constexpr (Type == DType::int8) {
-      sum_int8_group(words, values + at, input_stride, sums);
-    } else {
+    if constexpr (Type == DType::int4) {
       sum_int4_group(words, values + at, input_stride, scales, sums);
+    } else {
+      sum_signed_group<Type>(words, values + at, input_stride, sums);
     }
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
       const __m256 weight_scales = load_word_scales(panel, scale_at + vector * kWordLanes);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const __m256 both = _mm256_mul_ps(weight_scales, _mm256_set1_ps(scales[row * input.groups].scale));
+        const __m256 both = _mm256_mul_ps(
+            weight_scales, _mm256_set1_ps(scales[row * input.groups].scale * kIntegerUnit<Type>));
         totals[row][vector] =
             _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[row][vector]), both, totals[row][vector]);
       }
@@ -176,7 +189,10 @@ void multiply_quantized_as(const QuantizedRows& input, int rows, const Panel& pa
       for (int at = 0; at < kInputGroup; ++at) {
         const int64_t word = (int64_t{group} * kInputGroup + at) / kPerWord<Type> * kPanelWidth + column;
         const int8_t byte = bytes[word * 4 + at % 4];
-        weights[column][at] = static_cast<int16_t>(Type == DType::int8 ? byte : (byte >> (at & 4) & 15) - 8);
+        const int nibble = byte >> (at & 4) & 15;
+        weights[column][at] = static_cast<int16_t>(Type == DType::int8   ? byte
+                                                   : Type == DType::int4 ? nibble - 8
+                                                                         : kDoubledFp4[nibble]);
       }
     }
     for (int column = 0; column < kPanelWidth; column += kLanes) {
@@ -189,7 +205,8 @@ void multiply_quantized_as(const QuantizedRows& input, int rows, const Panel& pa
         for (int at = 0; at < kInputGroup; ++at)
           sum += weights[column][at] * input.values[index * kInputGroup + at];
         output[row * stride + column] +=
-            static_cast<float>(sum) * (weight_scales[column] * input.scales[index].scale);
+            static_cast<float>(sum) *
+            (weight_scales[column] * input.scales[index].scale * kIntegerUnit<Type>);
       }
     }
   }
@@ -201,6 +218,7 @@ inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel
                                int64_t stride) {
   if (panel.type == DType::int8)
     return multiply_quantized_as<DType::int8>(input, rows, panel, output, stride);
+  if (panel.type == DType::fp4) return multiply_quantized_as<DType::fp4>(input, rows, panel, output, stride);
   multiply_quantized_as<DType::int4>(input, rows, panel, output, stride);
 }
 

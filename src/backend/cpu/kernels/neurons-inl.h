@@ -15,6 +15,7 @@ HWY_INLINE void with_type(DType type, Visit visit) {
     case DType::fp8: return visit.template operator()<DType::fp8>();
     case DType::int8: return visit.template operator()<DType::int8>();
     case DType::int4: return visit.template operator()<DType::int4>();
+    case DType::fp4: return;  // only experts have it
   }
 }
 

@@ -173,6 +173,7 @@ inline void multiply(const float* input, int rows, const Panel& panel, float* ou
     case DType::fp8: return multiply_as<DType::fp8>(input, rows, panel, output, stride);
     case DType::int8: return multiply_as<DType::int8>(input, rows, panel, output, stride);
     case DType::int4: return multiply_as<DType::int4>(input, rows, panel, output, stride);
+    case DType::fp4: return multiply_as<DType::fp4>(input, rows, panel, output, stride);
   }
 }
 

@@ -169,15 +169,21 @@ HWY_INLINE Floats activated(Activation activation, Floats x) {
   if (activation == Activation::relu_squared) return hn::Max(x, splat(0));
   // SiLU and GELU are x * sigmoid(x * (linear + cubic * x²)), since 1 + tanh(y) = 2 * sigmoid(2y).
   const bool gelu = activation == Activation::gelu_tanh;
-  const Floats linear = splat(gelu ? 1.59576912F : 1);
+  const bool clamped = activation == Activation::clamped_swiglu;
+  if (clamped) x = hn::Min(x, splat(kSwigluLimit));
+  const Floats linear = splat(gelu ? 1.59576912F : clamped ? kSwigluSlope : 1);
   const Floats cubic = splat(gelu ? 1.59576912F * 0.044715F : 0);
   return hn::Mul(x, sigmoid_of(hn::Mul(x, hn::MulAdd(hn::Mul(cubic, x), x, linear))));
 }
 
 inline void activate(Activation activation, int rows, float* tile) {
   for (int row = 0; row < rows; ++row, tile += ptrdiff_t{2} * kPanelWidth) {
-    for (int at = 0; at < kPanelWidth; at += kLanes)
-      store(hn::Mul(activated(activation, load(tile + at)), load(tile + kPanelWidth + at)), tile + at);
+    for (int at = 0; at < kPanelWidth; at += kLanes) {
+      Floats up = load(tile + kPanelWidth + at);
+      if (activation == Activation::clamped_swiglu)
+        up = hn::Add(hn::Clamp(up, splat(-kSwigluLimit), splat(kSwigluLimit)), splat(1));
+      store(hn::Mul(activated(activation, load(tile + at)), up), tile + at);
+    }
   }
 }
 

@@ -37,6 +37,7 @@ __device__ inline float value_of(DType type, uint32_t code) {
     case DType::bf16: return __uint_as_float(code << 16);
     case DType::fp8: return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F;
     case DType::int8: return static_cast<int8_t>(code);
+    case DType::fp4: return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126F;
     default: return static_cast<int>(code) - 8;
   }
 }
@@ -97,15 +98,21 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int index) {
     constexpr uint32_t k2To120 = 0x7b807b80;
     const uint32_t sign = (index == 0 ? word << 8 : word) & 0x80008000;
     return multiply_pairs(mask_into(index == 0 ? word << 4 : word >> 4, 0x07f007f0, sign), k2To120);
+  } else if constexpr (kType == DType::fp4) {
+    // Likewise, by 2^126.
+    constexpr uint32_t k2To126 = 0x7e807e80;
+    const uint32_t sign = word << (12 - 4 * index) & 0x80008000;
+    return multiply_pairs(
+        mask_into(index < 2 ? word << (6 - 4 * index) : word >> (4 * index - 6), 0x01c001c0, sign), k2To126);
   } else {
     return word;
   }
 }
 
-// Known at compile time for two of the types.
+// Known at compile time for three of the types.
 template <DType kType>
 __device__ bool has_group_scales(const WeightView& weight) {
-  return kType == DType::int4 || (kType != DType::bf16 && weight.group_scales != nullptr);
+  return bits_of(kType) == 4 || (kType != DType::bf16 && weight.group_scales != nullptr);
 }
 
 // One lane's share of a block.
@@ -157,10 +164,13 @@ struct Fragment {
 template <DType kType>
 using TypeTag = std::integral_constant<DType, kType>;
 
-// Calls `use` with the tag of a packed matrix's type.
+// Calls `use` with the tag of a packed matrix's type. Only experts come in FP4.
 #pragma nv_exec_check_disable
-template <typename Use>
+template <bool kOfExperts = true, typename Use>
 __host__ __device__ __forceinline__ void with_packed_type(DType type, Use use) {
+  if constexpr (kOfExperts) {
+    if (type == DType::fp4) return use(TypeTag<DType::fp4>());
+  }
   switch (type) {
     case DType::int4: return use(TypeTag<DType::int4>());
     case DType::int8: return use(TypeTag<DType::int8>());

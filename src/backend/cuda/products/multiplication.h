@@ -28,7 +28,7 @@ struct Multiplication {
   WeightView weight;
   Rows input;
   Rows output;  // its rows are the ones computed; a gated weight gives half as many columns as it has rows
-  const float* bias = nullptr;
+  const float* bias = nullptr;               // for each row of each matrix, as products see them
   Activation activation = Activation::silu;  // of a gated weight; relu_squared applies to any
   Grouping grouping;
 };

@@ -8,6 +8,10 @@ namespace hysparse::cuda {
 
 // Every activation is x times a sigmoid. ReLU's is so steep that it is a step.
 __device__ inline float gated(Activation activation, float gate, float up) {
+  if (activation == Activation::clamped_swiglu) {
+    gate = fminf(gate, kSwigluLimit);
+    return (fminf(fmaxf(up, -kSwigluLimit), kSwigluLimit) + 1) * gate * gate_of(kSwigluSlope * gate);
+  }
   const bool gelu = activation == Activation::gelu_tanh;
   const float slope = gelu ? 1.5957691216F : activation == Activation::relu_squared ? 1e30F : 1;
   return up * gate * gate_of(gate * (slope + (gelu ? 0.0713548163F : 0) * gate * gate));
@@ -16,13 +20,17 @@ __device__ inline float gated(Activation activation, float gate, float up) {
 __device__ inline float relu_squared(float value) { return value * fmaxf(value, 0); }
 
 // Finishes the sums of the weight's rows `first`, which is even, and `first + 1`.
-__device__ inline void store_pair(const Multiplication& product, int64_t row, int first, float2 sums) {
+__device__ inline void store_pair(const Multiplication& product, int64_t row, int first, float2 sums,
+                                  int expert = 0) {
   const Rows& output = product.output;
   const auto put = [&](int col, float value) {
-    if (col >= output.cols) return;
-    if (product.bias != nullptr) value += product.bias[col];
-    store(output.data, output.type, row * output.cols + col, value);
+    if (col < output.cols) store(output.data, output.type, row * output.cols + col, value);
   };
+  if (product.bias != nullptr) {
+    const int rows = product.weight.gated ? 2 * output.cols : output.cols;
+    if (first < rows) sums.x += product.bias[expert * rows + first];
+    if (first + 1 < rows) sums.y += product.bias[expert * rows + first + 1];
+  }
   if (product.weight.gated) {
     put(first / 2, gated(product.activation, sums.x, sums.y));
   } else {

@@ -58,7 +58,8 @@ __device__ __forceinline__ void store_strip(const Multiplication& product, const
   Floats<4> bias{};
   if (weight.scales != nullptr)
     scales = load<4>(weight.scales, int64_t{item.batch.expert} * weight.padded_rows() + first);
-  if (product.bias != nullptr) bias = load<4>(product.bias, first);
+  if (product.bias != nullptr && item.split == 0 && first < weight.rows)
+    bias = load<4>(product.bias, int64_t{item.batch.expert} * weight.rows + first);
   const int lane_row = lane_id() % 4 * 2;
   const int rows = item.batch.rows - lane_row;
   const int64_t origin =

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads) multiply_square(Multiplication produ
     const int row = first_row + 4 * down + i / 2;
     const float* pair = sums[i / 2].at + i % 2 * 2;
     if (row < batch.rows)
-      store_pair(product, batch.first + row, first_out + 4 * across + i % 2 * 2, {pair[0], pair[1]});
+      store_pair(product, batch.first + row, first_out + 4 * across + i % 2 * 2, {pair[0], pair[1]},
+                 batch.expert);
   }
 }
 

@@ -131,11 +131,12 @@ void Products::feed_forward(const FeedForward& op) {
     if (sparse_view_of(weights.gate_up) != nullptr) {
       sparse_.linear({op.input, std::array{Product{weights.gate_up, nullptr, hidden}}}, op.activation);
     } else {
-      multiply({view_of(weights.gate_up), op.input, hidden, nullptr, op.activation, groupings.gate_up});
+      multiply({view_of(weights.gate_up), op.input, hidden, weights.gate_up_bias, op.activation,
+                groupings.gate_up});
     }
     if (sparse_view_of(weights.down) != nullptr)
       return sparse_.linear({hidden, std::array{Product{weights.down, nullptr, output}}});
-    multiply({view_of(weights.down), hidden, output, nullptr, {}, groupings.down});
+    multiply({view_of(weights.down), hidden, output, weights.down_bias, {}, groupings.down});
   };
   if (op.dense && !by_neuron) run(op.dense, dense_hidden.in(memory), op.output, {});
   if (op.experts) {

@@ -52,9 +52,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
   Strand strand = share_of(weight, tile, warp_id(), warp_count());
   strand.input = job.product.input.data;
   strand.rows = job.strand_rows();
+  int expert = 0;
   if (job.experts != nullptr) {
     await_inputs();
-    const int expert = job.experts[first_row];
+    expert = job.experts[first_row];
     if (expert == kNoExpert) return;
     strand.tile += expert * weight.tiles;
     strand.input = row_of(job.product.input, first_row / job.chosen);
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
   __syncthreads();
   for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x) {
     store_pair(job.product, first_row + i / 8, first_row_of(tile, i % 8 * 4),
-               sum_strands(rings, jobs.ring_bytes, i));
+               sum_strands(rings, jobs.ring_bytes, i), expert);
   }
 }
 
@@ -73,6 +74,8 @@ struct Downs {
   Multiplication dense;
   const int32_t* chosen_experts = nullptr;
   const float* chosen_weights = nullptr;
+  const float* dense_gates = nullptr;
+  const float* biases = nullptr;  // of the experts
   int chosen = 0;
   int ring_bytes = 0;
 };
@@ -96,13 +99,23 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) add_downs(const __grid_cons
     if (expert == kNoExpert) strand.end_block = 0;
     strand.tile += max(expert, 0) * weight.tiles;
     factor = __ldcg(downs.chosen_weights + input_row);
+  } else if (downs.dense_gates != nullptr) {
+    factor = gate_of(__ldcg(downs.dense_gates + row));
   }
   run_strand<1>(weight, strand, rings + warp_id() * downs.ring_bytes, factor);
   __syncthreads();
-  if (threadIdx.x < 8) {
-    store_pair(downs.experts, row, first_row_of(tile, threadIdx.x * 4),
-               sum_strands(rings, downs.ring_bytes, threadIdx.x));
+  if (threadIdx.x >= 8) return;
+  const int first = first_row_of(tile, threadIdx.x * 4);
+  const int cols = downs.experts.output.cols;
+  float2 sums = sum_strands(rings, downs.ring_bytes, threadIdx.x);
+  for (int i = 0; downs.biases != nullptr && first < cols && i < downs.chosen; ++i) {
+    const int expert = downs.chosen_experts[row * downs.chosen + i];
+    if (expert == kNoExpert) continue;
+    const float share = downs.chosen_weights[row * downs.chosen + i];
+    sums.x += share * downs.biases[expert * cols + first];
+    sums.y += share * downs.biases[expert * cols + first + 1];
   }
+  store_pair(downs.experts, row, first, sums);
 }
 
 void launch_jobs(Context& context, std::span<const Job> list) {
@@ -159,6 +172,8 @@ void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidde
   Downs downs{.experts = {view_of(op.experts.down), expert_hidden, op.output},
               .chosen_experts = op.chosen_experts,
               .chosen_weights = op.chosen_weights,
+              .dense_gates = op.dense_gates,
+              .biases = op.experts.down_bias,
               .chosen = op.chosen,
               .ring_bytes = ring_bytes(view_of(op.experts.down).type, 1)};
   int warps = op.chosen;
@@ -169,9 +184,10 @@ void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidde
     warps = std::min(
         {warps + ceil_div(downs.dense.weight.blocks, 4), kMaxWarps, context.shared_bytes / downs.ring_bytes});
   }
-  jobs.push_back({{view_of(op.experts.gate_up), op.input, expert_hidden, nullptr, op.activation},
-                  op.chosen_experts,
-                  op.chosen});
+  jobs.push_back(
+      {{view_of(op.experts.gate_up), op.input, expert_hidden, op.experts.gate_up_bias, op.activation},
+       op.chosen_experts,
+       op.chosen});
   launch_jobs(context, jobs);
   launch(context, add_downs,
          {dim3(downs.experts.weight.tiles, op.input.rows), 32 * warps, warps * downs.ring_bytes}, downs);

@@ -122,16 +122,18 @@ void multiply_tiled(Context& context, const Multiplication& product,
   tiled.splits = std::max(1, std::min(context.sm_count / items, weight.blocks / 4));
   const bool direct = tiled.splits == 1 && weight.rows % 4 == 0;
   Rows& sums = tiled.product.output;
+  Multiplication finish = product;
   if (!direct) {
     sums = {nullptr, DType::f32, product.output.rows, weight.padded_rows()};
     sums.data = context.workspace(bytes_of(DType::f32, int64_t{tiled.splits} * sums.rows * sums.cols));
-    tiled.product.bias = nullptr;
+    // Only an item knows its expert.
+    (product.grouping.batches != nullptr ? finish : tiled.product).bias = nullptr;
     tiled.product.weight.gated = false;
     tiled.product.activation = {};
   }
   launch_items(context, tiled, items * tiled.splits);
   if (!direct) {
-    launch(context, add_splits, grid_for(int64_t{sums.rows} * sums.cols / 2), product, sums.as<float2>(),
+    launch(context, add_splits, grid_for(int64_t{sums.rows} * sums.cols / 2), finish, sums.as<float2>(),
            tiled.splits);
   }
 }

@@ -21,7 +21,7 @@ class DeviceWeight final : public Weight {
       view.group_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 32, format.group));
     }
     const int64_t tiles = int64_t{shape.count} * view.tiles;
-    const bool paired = packed && (view.groups > 1 || view.type == DType::int4);
+    const bool paired = packed && (view.groups > 1 || bits_of(view.type) == 4);
     data_bytes = packed ? tiles * view.blocks * block_bytes(view.type)
                         : shape.total_rows() * bytes_of(view.type, shape.cols);
     scale_words = (packed ? tiles * kTileRows : shape.total_rows()) * view.groups / (paired ? 2 : 1);
@@ -106,11 +106,15 @@ __global__ void fill_scales(WeightView weight, int64_t count, float scale) {
   }
 }
 
-// Uniform within ±limit, or for INT4 within ±7.
+// Uniform within ±limit, for INT4 within ±7, and for FP4 over its codes.
 __global__ void fill_words(uint64_t* target, DType type, int64_t count, uint64_t seed, float limit) {
   await_inputs();
   if (thread_id() >= count) return;
   const uint64_t random = random_bits(seed, thread_id());
+  if (type == DType::fp4) {
+    target[thread_id()] = random;
+    return;
+  }
   if (type == DType::int4) {
     const uint64_t nonzero = random | random >> 1 | random >> 2 | random >> 3;
     target[thread_id()] = random | (~nonzero & 0x1111111111111111) << 3;  // -8 becomes 0
@@ -182,7 +186,9 @@ float fill_random(Context& context, void* target, DType type, int64_t bytes, uin
   const int64_t words = ceil_div(bytes, 8);
   launch(context, fill_words, grid_for(words), static_cast<uint64_t*>(target), type, words,
          random_bits(seed, 0), limit);
-  return type == DType::int4 ? std::sqrt(17.5F) : limit / std::sqrt(3.0F);
+  return type == DType::int4  ? std::sqrt(17.5F)
+         : type == DType::fp4 ? std::sqrt(8.5625F)
+                              : limit / std::sqrt(3.0F);
 }
 
 }  // namespace hysparse::cuda

@@ -16,13 +16,13 @@ constexpr int kBlockCols = 64;
 constexpr int block_bytes(DType type) { return kTileRows * kBlockCols * bits_of(type) / 8; }
 
 // The blocks that the thin kernel takes at once. A tile has a multiple of them.
-constexpr int blocks_in_turn(DType type) { return type == DType::int4 ? 2 : 1; }
+constexpr int blocks_in_turn(DType type) { return bits_of(type) == 4 ? 2 : 1; }
 
 struct WeightView {
   std::byte* data = nullptr;
   // [row, group], unless there are `group_scales`.
   float* scales = nullptr;
-  // If packed, and in INT4 or several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
+  // If packed, and in four bits or several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
   uint32_t* group_scales = nullptr;
   DType type = DType::f32;
   int rows = 0;  // of each matrix
