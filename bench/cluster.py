@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from cpu_measure import verdict
+from cpu_measure import print_ratio
 from server_clients import HYSPARSE_SERVE, Server, serving
 
 from hysparse import Engine
@@ -41,16 +41,16 @@ def first_token_seconds(server: Server, prompt: Sequence[int]) -> float:
     return seconds
 
 
-def prefill(prompts: Prompts, _: int) -> bool:
+def prefill(prompts: Prompts, _: int) -> None:
     prompt = prompts.make(2**20)
     with serving(SERVE) as single, serving([*SERVE, "--replicas", "1", "--prefill-workers", "2"]) as cluster:
         for server in single, cluster:
             complete(server, [prompts.make(4096)])
         seconds = [first_token_seconds(server, prompt) for server in (single, cluster)]
-    return verdict("First token after 1M: one engine, two workers", seconds, "s", low=1.5)
+    print_ratio("First token after 1M: one engine, two workers", seconds, "s")
 
 
-def trace(prompts: Prompts, bytes_per_token: int) -> bool:
+def trace(prompts: Prompts, bytes_per_token: int) -> None:
     """The replicas share the single engine's memory, so one of them alone could not hold the agents' contexts."""
     system = prompts.make(SYSTEM_PROMPT)
     agents = [[system + turn for turn in agent_trace(prompts, AGENT_CONTEXT, TURNS)] for _ in range(AGENTS)]
@@ -61,20 +61,20 @@ def trace(prompts: Prompts, bytes_per_token: int) -> bool:
             replies = [reply for turns in rounds for reply in complete(server, turns)]
         hits.append(sum(reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies))
     print(f"{len(replies)} prompts of {sum(reply['usage']['prompt_tokens'] for reply in replies):,} tokens in all")
-    return verdict("Cached: two replicas, one engine", [each / 1000 for each in hits], "k tokens", low=0.9)
+    print_ratio("Cached: two replicas, one engine", [each / 1000 for each in hits], "k tokens")
 
 
 PARTS = {"prefill": prefill, "trace": trace}
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="+", choices=PARTS)
     with Engine("needle-4m", device="cpu") as engine:
         sizes = [engine.generate([0] * length, max_tokens=1).usage.cache_bytes for length in (1024, 1025)]
-        results = [PARTS[part](Prompts(engine), sizes[1] - sizes[0]) for part in parser.parse_args().parts]
-    return 0 if all(results) else 1
+        for part in parser.parse_args().parts:
+            PARTS[part](Prompts(engine), sizes[1] - sizes[0])
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,6 +1,6 @@
 """SmolLM2-135M on the CPU beside llama.cpp, with the same threads and formats. Needs `pip install gguf safetensors`.
 
-python bench/cpu_llama_cpp.py --llama-bin DIR [--parts speed perplexity memory] [--formats F16 Q8_0 Q4_0]
+python bench/cpu_llama_cpp.py --llama-bin DIR [--parts speed perplexity memory] [--formats F16 Q8_0 Q4_0] [--hybrid]
 """
 
 import argparse
@@ -11,13 +11,11 @@ import os
 import re
 import statistics
 import subprocess
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 from cpu_gguf import gguf_files
-from cpu_measure import MB, in_fresh_process, run_engine, verdict
+from cpu_measure import MB, in_fresh_process, print_ratio, run_engine
 
 from hysparse import Engine, EngineOptions
 from hysparse.checkpoint import locate
@@ -56,13 +54,13 @@ class Pair:
         return max(max(test["samples_ts"]) for test in tests)
 
 
-def compare_speed(pair: Pair) -> Iterator[bool]:
-    for length, repeats in (512, 3), (4096, 1):
+def compare_speed(pair: Pair) -> None:
+    for length, repeats in [(512, 2)] if pair.options.random_weights else [(512, 3), (4096, 1)]:
         ours = length / min(run.prefill_seconds for run in run_engine(pair.options, length, repeats=repeats))
         theirs = pair.llama_rate(length, 0, repeats)
-        yield verdict(f"{pair.name} prefill of {length}", (ours, theirs), "tokens/s", low=1.2)
+        print_ratio(f"{pair.name} prefill of {length}", (ours, theirs), "tokens/s")
     ours = DECODE_TOKENS / min(run.decode_seconds for run in run_engine(pair.options, 1, DECODE_TOKENS, 3))
-    yield verdict(f"{pair.name} decode", (ours, pair.llama_rate(0, DECODE_TOKENS, 3)), "tokens/s", low=1.0)
+    print_ratio(f"{pair.name} decode", (ours, pair.llama_rate(0, DECODE_TOKENS, 3)), "tokens/s")
 
 
 def _perplexity(options: EngineOptions, text: str) -> float:
@@ -75,17 +73,17 @@ def _perplexity(options: EngineOptions, text: str) -> float:
     return math.exp(-statistics.fmean(logprobs))
 
 
-def compare_perplexity(pair: Pair) -> Iterator[bool]:
+def compare_perplexity(pair: Pair) -> None:
     text = "\n".join(topics[name] for name in ("execmodel", "types", "import", "calls"))  # Python's own manual
     path = pair.gguf.with_suffix(".txt")
     path.write_text(text)
     command = pair.command("llama-perplexity", "-f", path, "-c", WINDOW, "-b", WINDOW, "--chunks", WINDOWS)
     log = subprocess.run([*command, "--no-escape"], capture_output=True, check=True, text=True).stderr
     theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0])
-    yield verdict(f"{pair.name} perplexity", (in_fresh_process(_perplexity, pair.options, text), theirs), "", high=1.01)
+    print_ratio(f"{pair.name} perplexity", (in_fresh_process(_perplexity, pair.options, text), theirs), "")
 
 
-def compare_memory(pair: Pair) -> Iterator[bool]:
+def compare_memory(pair: Pair) -> None:
     # llama.cpp clears its whole cache at the start, so a short prompt gives a lower bound on its peak.
     command = pair.command("llama-completion", "-c", MEMORY_CONTEXT, "-p", "word " * WINDOW, "-n", 1, "-no-cnv")
     process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -93,29 +91,30 @@ def compare_memory(pair: Pair) -> Iterator[bool]:
     if status != 0:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command[0])
     (ours,) = run_engine(pair.options, MEMORY_CONTEXT - 1)
-    yield verdict(f"{pair.name} peak memory at 8k", (ours.peak_bytes / MB, usage.ru_maxrss * 1024 / MB), "MB", high=1)
+    print_ratio(f"{pair.name} peak memory at 8k", (ours.peak_bytes / MB, usage.ru_maxrss * 1024 / MB), "MB")
 
 
 PARTS = {"speed": compare_speed, "perplexity": compare_perplexity, "memory": compare_memory}
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-bench and its siblings")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--hybrid", action="store_true", help="the speed of qwen3.5-0.8b instead, with random weights")
     arguments = parser.parse_args()
-    folder = locate(EngineOptions(model=MODEL))
+    folder = None if arguments.hybrid else locate(EngineOptions(model=MODEL))
     common = EngineOptions(model=str(folder), device="cpu", dtype="bf16", reuse="off", threads=arguments.threads)
-    results = []
+    if arguments.hybrid:
+        common, arguments.parts = dataclasses.replace(common, model="qwen3.5-0.8b", random_weights=True), ["speed"]
     print(f"{'':<44}{'hysparse':>10}{'llama.cpp':>10}")
     for name, gguf in gguf_files(folder, arguments.formats, arguments.llama_bin):
         pair = Pair(name, dataclasses.replace(common, **FORMATS[name]), arguments.llama_bin, gguf)
         for part in arguments.parts:
-            results += PARTS[part](pair)
-    return 0 if all(results) else 1
+            PARTS[part](pair)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

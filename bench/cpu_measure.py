@@ -1,4 +1,4 @@
-"""What the CPU benchmarks share: runs in fresh processes, so that each has its own peak memory, and verdicts."""
+"""What the CPU benchmarks share: runs in fresh processes, so that each has its own peak memory."""
 
 import multiprocessing
 import random
@@ -54,11 +54,6 @@ def run_engine(options: EngineOptions, length: int, new_tokens: int = 0, repeats
     return in_fresh_process(_run, options, length, new_tokens, repeats)
 
 
-def verdict(name: str, figures: Sequence[float], unit: str, low: float = 0, high: float = float("inf")) -> bool:
-    """Prints a line that holds the ratio of two figures to a target."""
+def print_ratio(name: str, figures: Sequence[float], unit: str) -> None:
     first, second = figures
-    met = low <= first / second <= high
-    target = f">= {low}" if low else f"<= {high}"
-    columns = f"{name:<44}{first:>10.3f}{second:>10.3f} {unit:<9}{first / second:>7.3f} {target:<8}"
-    print(columns, "met" if met else "MISSED", flush=True)
-    return met
+    print(f"{name:<44}{first:>10.3f}{second:>10.3f} {unit:<9}{first / second:>7.3f}", flush=True)

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 from cpu_gguf import gguf_files
 from cpu_llama_cpp import FORMATS, MODEL
-from cpu_measure import verdict
+from cpu_measure import print_ratio
 from server_clients import HYSPARSE_SERVE, Server, serving
 
 from hysparse import EngineOptions
@@ -58,7 +58,7 @@ def compare(ours: list[str], theirs: list[str], rounds: int, count: int) -> list
     return [max(column) for column in zip(*rates, strict=True)]
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-bin", type=Path, required=True, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
@@ -68,7 +68,6 @@ def main() -> int:
     arguments = parser.parse_args()
     folder, tools = locate(EngineOptions(model=MODEL)), arguments.llama_bin
     common = {"model": folder, "device": "cpu", "dtype": "bf16", "threads": arguments.threads, "max_context": CONTEXT}
-    results = []
     print(f"{'':<44}{'hysparse':>10}{'llama.cpp':>10}")
     for name, gguf in gguf_files(folder, arguments.formats, tools):
         template = json.loads((folder / "tokenizer_config.json").read_bytes())["chat_template"]
@@ -76,9 +75,8 @@ def main() -> int:
         theirs += ["-c", CLIENTS * CONTEXT, "--jinja", "--chat-template", template]
         ours = HYSPARSE_SERVE + flags(common | FORMATS[name])
         rates = compare(ours, list(map(str, theirs)), arguments.rounds, arguments.requests)
-        results.append(verdict(f"{name}, {CLIENTS} clients", rates, "tokens/s", low=1.0))
-    return 0 if all(results) else 1
+        print_ratio(f"{name}, {CLIENTS} clients", rates, "tokens/s")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

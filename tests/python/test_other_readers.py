@@ -20,6 +20,9 @@ PROMPT = list(range(40))
         ("llama", "int8", None),
         ("qwen3", "int4", None),
         ("gemma3-multimodal", "int8", None),
+        ("qwen3.5", "int8", None),
+        ("qwen3-next", "int8", "fp8"),
+        ("gemma4-large", "fp8", None),
         ("mimo-resaved", "int4", "int4"),
         ("mimo-resaved", "fp8", "int4"),
         ("mimo-resaved", "none", "fp8"),
@@ -31,7 +34,8 @@ def test_transformers_computes_the_same(checkout, tmp_path, family, dense, exper
     _native.quantize_checkpoint(str(source), str(tmp_path), formats, lambda *_: None)
     assert "quantization_config" in json.loads((tmp_path / "config.json").read_text())
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    reader = transformers.AutoModelForImageTextToText if family == "qwen3.5" else transformers.AutoModelForCausalLM
+    model = reader.from_pretrained(tmp_path, dtype=torch.float32)
     with torch.no_grad():
         rows = model(input_ids=torch.tensor([PROMPT])).logits[0].log_softmax(-1)
     with hysparse.Engine(tmp_path, device="reference") as engine:

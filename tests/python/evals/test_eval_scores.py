@@ -7,7 +7,7 @@ import pytest
 from hysparse.evals import questions, ruler_v2
 from hysparse.evals.cases import Outcome
 from hysparse.evals.models import without_reasoning
-from hysparse.evals.results import summarize
+from hysparse.evals.results import Sample, summarize
 
 
 def test_ruler_counts_answers_in_any_case():
@@ -61,7 +61,10 @@ def test_reasoning_is_not_scored():
 
 
 def test_score_has_wilsons_interval_and_depths():
-    samples = [(0.1, Outcome(1, 1, 90, ""))] * 8 + [(0.1, Outcome(0, 1, 90, "")), (0.99, Outcome(0, 1, 190, ""))]
+    samples = [Sample(0.1, Outcome(1, 1, 90, ""))] * 8 + [
+        Sample(0.1, Outcome(0, 1, 90, "")),
+        Sample(0.99, Outcome(0, 1, 190, "")),
+    ]
     row = summarize("task", 256, samples)
     assert (row.value, row.samples, row.mean_prompt_tokens) == (80, 10, 100)
     assert row.interval == pytest.approx((49.02, 94.33), abs=0.01)
@@ -69,9 +72,11 @@ def test_score_has_wilsons_interval_and_depths():
 
 
 def test_perplexity_weighs_tokens_and_has_students_interval():
-    assert summarize("", 8, [(None, Outcome(2, 1, 2)), (None, Outcome(3, 3, 4))]).value == pytest.approx(math.exp(1.25))
+    assert summarize("", 8, [Sample(None, Outcome(2, 1, 2)), Sample(None, Outcome(3, 3, 4))]).value == pytest.approx(
+        math.exp(1.25)
+    )
     # Losses of 1 to 6 have a standard error of 0.76376, and Student's quantile for them is 2.5706.
-    row = summarize("", 8, [(None, Outcome(7 * loss, 7, 8)) for loss in range(1, 7)])
+    row = summarize("", 8, [Sample(None, Outcome(7 * loss, 7, 8)) for loss in range(1, 7)])
     assert [math.log(end) for end in row.interval] == pytest.approx([3.5 - 1.9633, 3.5 + 1.9633], abs=0.002)
-    assert summarize("", 8, [(None, Outcome(1, 1, 2)), (None, Outcome(9, 1, 2))]).interval[0] == 1
-    assert summarize("", 8, [(None, Outcome(0, 0, 8))]).value is None
+    assert summarize("", 8, [Sample(None, Outcome(1, 1, 2)), Sample(None, Outcome(9, 1, 2))]).interval[0] == 1
+    assert summarize("", 8, [Sample(None, Outcome(0, 0, 8))]).value is None

@@ -1,6 +1,7 @@
 """Real Ray processes. One server starts a Ray, and a second joins it."""
 
 import ipaddress
+import json
 import re
 import shutil
 import signal
@@ -18,7 +19,7 @@ import test_messages
 import test_responses
 from chat_templates import TEMPLATES
 from scripted_model import write_model
-from server_process import Server, ask, wait_until
+from server_process import Server, ask, reshaped, wait_until
 from test_chat import chat  # noqa: F401
 from test_lifecycle import ENDLESS, document, pending
 from test_messages import count, create  # noqa: F401
@@ -141,6 +142,17 @@ def test_a_closed_port_is_refused(tmp_path):
 def test_a_worker_that_cannot_start_says_why(joining, tmp_path):
     line = refusal(tmp_path, *joining, "--memory", 1)
     assert line.startswith("hysparse: a worker did not start: out of memory")
+
+
+def test_replicas_serve_a_recurrent_model_and_find_its_snapshots(joining, checkout, tmp_path):
+    config = json.loads((checkout / "tests/data/families/qwen3.5-moe/config.json").read_bytes()) | {"vocab_size": 264}
+    options = ["--replicas", 2, "--memory", "64MB", *joining]
+    with Server(tmp_path, *reshaped(tmp_path, **config, layer_types=None), *options) as server:
+        for prompt in [*range(200)], [*range(200, 0, -1)]:
+            complete(server, prompt)
+            assert complete(server, [*prompt, 1, 2]).usage.prompt_tokens_details.cached_tokens >= 199
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
 
 
 def test_a_replica_follows_a_policy(joining, tmp_path):

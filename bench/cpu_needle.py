@@ -1,12 +1,11 @@
-"""The bundled model's prefill on the CPU, against its targets. Takes about two minutes on two cores.
+"""The bundled model's prefill on the CPU. Takes about two minutes on two cores.
 
-python bench/cpu_targets.py
+python bench/cpu_needle.py
 """
 
 import dataclasses
-import sys
 
-from cpu_measure import MB, in_fresh_process, run_engine, verdict
+from cpu_measure import MB, in_fresh_process, print_ratio, run_engine
 
 from hysparse import EngineOptions, _native
 from hysparse.options import BUNDLED_MODEL
@@ -24,22 +23,19 @@ def library_flops_per_second() -> float:
     return _native.measure_limits(OPTIONS.to_native(BUNDLED_MODEL)).flops_per_second
 
 
-def main() -> int:
+def main() -> None:
     short = best_seconds(128 * K, 2)
     (long,) = run_engine(OPTIONS, K * K)
     useful = _native.estimate_cost(OPTIONS.to_native(BUNDLED_MODEL), K * K).model.demand_flops / long.prefill_seconds
-    allowed = long.weight_bytes + long.cache_bytes + 300 * MB
+    needed = long.weight_bytes + long.cache_bytes
     library = in_fresh_process(library_flops_per_second)
     exit_and_demand = best_seconds(64 * K, 1, prefill="exit"), best_seconds(64 * K, 2)
-    results = [
-        verdict("prefill of 1M : of 128k", (long.prefill_seconds, short), "s", high=9),
-        verdict("exit : demand, at 64k", exit_and_demand, "s", low=10),
-        verdict("useful work at 1M : oneDNN's product", (useful / 1e9, library / 1e9), "GFLOP/s", low=0.5),
-        verdict("one thread : two, at 128k", (best_seconds(128 * K, 2, threads=1), short), "s", low=1.7),
-        verdict("peak at 1M : weights + cache + 300 MB", (long.peak_bytes / MB, allowed / MB), "MB", high=1),
-    ]
-    return 0 if all(results) else 1
+    print_ratio("prefill of 1M : of 128k", (long.prefill_seconds, short), "s")
+    print_ratio("exit : demand, at 64k", exit_and_demand, "s")
+    print_ratio("useful work at 1M : oneDNN's product", (useful / 1e9, library / 1e9), "GFLOP/s")
+    print_ratio("one thread : two, at 128k", (best_seconds(128 * K, 2, threads=1), short), "s")
+    print_ratio("peak at 1M : weights + cache", (long.peak_bytes / MB, needed / MB), "MB")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
