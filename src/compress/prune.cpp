@@ -94,6 +94,9 @@ class Pruner {
       const TensorSpec& tensor = tensors_[index];
       const MatrixShape shape = narrow[index].shape;
       if (shape == tensor.shape) continue;
+      if (tensor.role != TensorRole::dense)
+        fail(ErrorKind::invalid_argument, engine_.model,
+             " has only experts, whose channels cannot be pruned");
       const bool by_columns = shape.cols != tensor.shape.cols;
       const TensorSpec& down = down_projection_beside(tensor);
       const MatrixFormat format = format_for(narrow[index], formats, checkpoint_.read(tensor).format);

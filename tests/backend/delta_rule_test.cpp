@@ -62,8 +62,9 @@ TEST_P(DeltaRules, InChunksThatStopsCut) {
 
 HYSPARSE_GPU_SUITE(GpuDeltaRules);
 
+// Among so many, some head's output nearly cancels, and its norm magnifies the errors.
 TEST_P(GpuDeltaRules, OverManyChunksAndHeads) {
-  expect_agreement(24, [&](Rig& rig) {
+  expect_agreement(64, [&](Rig& rig) {
     return run_delta_rule(rig, {3, 9, 128, 128, 4}, {{640, 1000}, {128}});
   });
 }

@@ -69,6 +69,12 @@ TEST(Config, UnsupportedFeatureIsRefusedByName) {
                    {R"("linear_key_head_dim": 256)", "linear_key_head_dim"},
                    {R"("attn_output_gate": false)", "attn_output_gate"},
                    {R"("full_attention_interval": 9)", "needs a full_attention layer"}});
+  expect_refusals("families/gpt-oss", {{R"("swiglu_limit": 10)", "swiglu_limit must be 7"}});
+  expect_refusals("families/kolibri",
+                  {{R"("index_layers": [2])", "must have the first"},
+                   {R"("kv_source_layers": [0, 1, 1, 3, 2, 4, 1])", "no keys of its own"},
+                   {R"("kv_source_layers": [0, 1, 4, 3, 4, 4, 1])", "must name an earlier"},
+                   {R"("index_pool_size": 25)", "multiple of index_compression"}});
   expect_refusals("families/embla", {{R"("embla_q4": {"group_size": 64})", "embla_q4"},
                                      {R"("engram_layer": 2)", "engram_layer"},
                                      {R"("kv_sources": {"1": 3})", "kv_sources.1"}});
@@ -91,9 +97,9 @@ TEST(Config, UnsupportedCompressionIsRefusedByName) {
 }
 
 TEST(Config, AnyValueOfAnyKeyGivesAPlanOrAnError) {
-  for (const char* name :
-       {"cases/odd-gated", "families/llama", "families/qwen2", "families/qwen3-moe", "families/gemma3",
-        "families/gemma4", "families/embla", "families/mimo", "families/qwen3-next"}) {
+  for (const char* name : {"cases/odd-gated", "families/llama", "families/qwen2", "families/qwen3-moe",
+                           "families/gemma3", "families/gemma4", "families/embla", "families/mimo",
+                           "families/qwen3-next", "families/kolibri", "families/gpt-oss"}) {
     const Folder folder(name);
     const Json config = Json::load(folder.path("config.json"));
     for (const std::string& key : config.keys()) {

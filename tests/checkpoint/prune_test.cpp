@@ -38,7 +38,8 @@ TEST(Pruning, KeepsTheWeightsThatWeighMostWithTheirInputs) {
 
 TEST(Pruning, CompactAndDenseFormsHoldTheSameWeights) {
   for (const std::string model :
-       {"families/qwen2", "families/gemma4", "families/mimo-resaved", "cases/odd-gated", "cases/hysparse2"}) {
+       {"families/qwen2", "families/gemma4", "families/mimo-resaved", "cases/odd-gated", "cases/hysparse2",
+        "families/qwen3.5", "families/kolibri"}) {
     for (PruneOptions options : {PruneOptions{PrunePattern::two_of_four},
                                  {PrunePattern::four_of_eight, 0.5, true},
                                  {PrunePattern::block, 0.7, model == "families/qwen2"}}) {
@@ -60,8 +61,8 @@ TEST(Pruning, CompactAndDenseFormsHoldTheSameWeights) {
 }
 
 TEST(Pruning, ChannelsLeaveNarrowerFfns) {
-  for (const std::string model :
-       {"families/gemma3-multimodal", "families/gemma4", "families/mimo-resaved", "cases/odd-gated"}) {
+  for (const std::string model : {"families/gemma3-multimodal", "families/gemma4", "families/mimo-resaved",
+                                  "cases/odd-gated", "families/qwen3.5", "families/gemma4-moe"}) {
     SCOPED_TRACE(model);
     const Folder output;
     prune_into("tests/data/" + model, output, {PrunePattern::channel, 0.5, model == "families/mimo-resaved"});
@@ -81,6 +82,8 @@ TEST(Pruning, RefusesWhatItCannotDo) {
   EXPECT_THAT(refusal(llama, {PrunePattern::two_of_four, 0.7}), HasSubstr("have a sparsity of 0.5"));
   EXPECT_THAT(refusal(llama, {PrunePattern::block, 1}), HasSubstr("between 0 and 1"));
   EXPECT_THAT(refusal(llama, {PrunePattern::channel, 0.1}), HasSubstr("steps of 32"));
+  EXPECT_THAT(refusal("tests/data/families/gpt-oss-floats", {PrunePattern::channel, 0.5}),
+              HasSubstr("only experts"));
   EXPECT_THAT(refusal(llama + "-compressed", {}), HasSubstr("already quantised"));
   EXPECT_THAT(refusal("tests/data/sparse-weights/version-1/2-4", {}), HasSubstr("already pruned"));
 }

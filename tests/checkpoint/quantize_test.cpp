@@ -111,6 +111,8 @@ TEST(Quantize, RefusesBeforeWriting) {
               HasSubstr("none of the weights"));
   EXPECT_THAT(error(source.path(), output.path(), {.group_size = 48}), HasSubstr("multiple of 32"));
   EXPECT_THAT(error("tests/data/families/mimo", output.path(), kInt8), HasSubstr("already quantised"));
+  EXPECT_THAT(error("tests/data/families/gpt-oss-floats", output.path(), {.experts = Quantization::int8}),
+              HasSubstr("on loading instead"));
   EXPECT_THAT(error("tests/data/families/embla", output.path(), kInt8), HasSubstr("on loading instead"));
   EXPECT_TRUE(std::filesystem::is_empty(output.path()));
 }

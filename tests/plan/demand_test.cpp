@@ -52,6 +52,14 @@ TEST(Demand, GivesThePapersShapeItsTail) {
   }
 }
 
+TEST(Demand, OfKolibriIsATailFromItsLastCacheOn) {
+  constexpr int32_t kLength = 100000;
+  const Demand demand =
+      demand_of(describe_model("kolibri-1.1").plan, Prefill::demand, {0, 0, kLength - 1, kLength});
+  EXPECT_EQ(demand.layers[28].query, 0);
+  EXPECT_EQ(kLength - demand.layers[29].query, 1 + 16 * 512) << "sixteen window layers lie above";
+}
+
 TEST(Reach, ExistsOnlyWhereEntriesAreLocal) {
   const auto reach = [](const std::string& model) { return entry_reach(describe_model(model).plan); };
   EXPECT_EQ(reach("hysparse2-80b"), 1524);

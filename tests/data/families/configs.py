@@ -281,7 +281,7 @@ CONFIGS = {
     | {"full_attention_interval": 2},
     "qwen3-next": tiny("qwen3_next", **HYBRID_EXPERTS, rope_theta=1e4, partial_rotary_factor=0.25, mlp_only_layers=[1]),
     "gpt-oss": GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}},
-    "gpt-oss-floats": GPT_OSS | {"intermediate_size": 24, "rope_scaling": None},
+    "gpt-oss-floats": GPT_OSS | {"hidden_size": 24, "rope_scaling": None},
     "kolibri": tiny(
         "kolibri1_1",
         **EXPERTS,
