@@ -282,7 +282,8 @@ bool Batch::run() {
     owners.push_back(&sequence_of(ids.emplace_back(claimants[i])));
   }
   if (speculator_) speculator_->extend(owners, segments);
-  for (size_t i = 0; reuse() != Reuse::off && i < owners.size(); ++i) owners[i]->add_snapshots(segments[i]);
+  for (size_t i = 0; reuse() != Reuse::off && i < owners.size(); ++i)
+    owners[i]->add_snapshots(segments[i], placer_.tail());
   placer_.reserve_storage();
   const auto started = std::chrono::steady_clock::now();
   auto results = model_.run(segments, storage_);

@@ -21,6 +21,8 @@ class Placer {
 
   // What requests get.
   Reuse reuse() const { return reuse_; }
+  // The last tokens of a prompt, which a splice computes again; 0 if there are no splices.
+  int32_t tail() const { return reuse_ == Reuse::splice ? margins_.tail : 0; }
   int64_t missed_splice() const { return missed_splice_; }
 
   // Nothing if memory is full. A job that is `alone` always fits.

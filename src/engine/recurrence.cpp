@@ -56,13 +56,15 @@ bool Recurrence::add_stop(Segment& segment) {
   return true;
 }
 
-void Recurrence::add_snapshots(Segment& segment, const Job& job) {
+void Recurrence::add_snapshots(Segment& segment, const Job& job, int32_t tail) {
   const int32_t branch = branch_of(job);
   std::multimap<int64_t, Snapshot, std::greater<>> wanted;
   int32_t previous = chain_ ? chain_->position : 0;
   for (int32_t position = position_ + 1; position <= segment.end(); ++position) {
     const bool boundary = position < job.prompt_length() && job.ends_message(position);
-    if (!boundary && position != branch && position % Snapshot::kInterval != 0) continue;
+    const bool before_tail =
+        tail > 0 && position == job.prompt_length() - 1 - tail && position - previous > tail;
+    if (!boundary && !before_tail && position != branch && position % Snapshot::kInterval != 0) continue;
     Snapshot snapshot{.position = position, .branch = position == branch};
     wanted.emplace(worth_of(snapshot) - std::exchange(previous, position), snapshot);
   }

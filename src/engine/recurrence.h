@@ -22,8 +22,8 @@ class Recurrence {
   // memory is full.
   bool add_stop(Segment& segment);
   // Adds stops where later requests may go on from, as far as memory allows. Call it after every `add_stop`
-  // of the step.
-  void add_snapshots(Segment& segment, const Job& job);
+  // of the step. A splice will compute the last `tail` tokens again.
+  void add_snapshots(Segment& segment, const Job& job, int32_t tail);
   // The step has run, and counts up to here.
   void advance(int32_t position);
   void drop_guess() { pending_.clear(); }

@@ -122,8 +122,8 @@ bool Sequence::add_guess(Token guess, Segment& segment) {
   return true;
 }
 
-void Sequence::add_snapshots(Segment& segment) {
-  if (recurrence_) recurrence_->add_snapshots(segment, *job_);
+void Sequence::add_snapshots(Segment& segment, int32_t tail) {
+  if (recurrence_) recurrence_->add_snapshots(segment, *job_, tail);
 }
 
 void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {

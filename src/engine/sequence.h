@@ -54,7 +54,7 @@ class Sequence {
   // Adds a row to its segment of one. False if memory is full.
   bool add_guess(Token guess, Segment& segment);
   // Once all segments of the step are made: has it leave snapshots of recurrent state.
-  void add_snapshots(Segment& segment);
+  void add_snapshots(Segment& segment, int32_t tail);
   void advance(int32_t rows, std::vector<ScoredToken> results);
   Guessing& guessing() { return guessing_; }
 

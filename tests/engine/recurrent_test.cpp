@@ -174,6 +174,16 @@ TEST_F(Snapshots, AreThinnedToThoseThatSaveTheMost) {
   EXPECT_GE(cached(engine, edited(history, 4200)), 4096);
 }
 
+TEST_F(Snapshots, LetASpliceGoOnFromJustBeforeTheTailOfALongMessage) {
+  options.reuse = Reuse::splice;
+  options.splice_seam = options.splice_tail = 4;
+  Engine engine(options);
+  history = messages_of(random, {40, 200});
+  cached(engine, history);
+  history.erase(history.begin() + 10, history.begin() + 20);
+  EXPECT_GE(cached(engine, history), 230 - 10 - 4 - 4 - 2);
+}
+
 TEST_F(Snapshots, LetAnEditedHistoryBeSplicedAndRepaired) {
   options.reuse = Reuse::splice;
   options.splice_seam = options.splice_tail = 4;

@@ -5,6 +5,13 @@
 #include "backend/cuda/products/panels.cuh"
 #include "backend/cuda/sparse/sparse_weight.h"
 
+// The promise that indices ascend can be made from CUDA 12.5 on.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1205
+#define HYSPARSE_ORDERED "::ordered_metadata"
+#else
+#define HYSPARSE_ORDERED ""
+#endif
+
 namespace hysparse::cuda {
 
 static_assert(kUnitCols == kBlockCols, "the dense kernels' items count units as blocks");
@@ -15,7 +22,8 @@ void launch_hopper_units(Context& context, const SparseView& weight, const Tiled
 template <int kStep>
 __device__ void multiply_add_sparse(float* sums, const uint32_t (&left)[4], const uint32_t (&right)[4],
                                     uint32_t places) {
-  asm("mma.sp::ordered_metadata.sync.aligned.m16n8k32.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+  asm("mma.sp" HYSPARSE_ORDERED
+      ".sync.aligned.m16n8k32.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
       "{%4, %5, %6, %7}, {%8, %9, %10, %11}, {%0, %1, %2, %3}, %12, %13;"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), "r"(right[1]), "r"(right[2]),
