@@ -21,9 +21,8 @@ DEFINES := HYSPARSE_TESTS=ON HYSPARSE_UNITY=$(UNITY) $(CCACHE)
 SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
                $(addprefix --config-settings=cmake.define.,HYSPARSE_CUDA=$(CUDA) $(DEFINES))
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
-# Sanitizers slow the engine's sweeps tenfold, so they see them on one back end. The release tests run them on all.
-SWEEPS := *Properties Checkpoints PagesOfFamilies Speculating
-NOT_SANITIZED := $(foreach suite,$(SWEEPS),On/$(suite).*/reference:On/$(suite).*/cpu_portable:)
+# Sanitizers slow tests tenfold, so they see those of every back end only on the tuned one. Release tests run on all.
+NOT_SANITIZED := On/*/reference:On/*/cpu_portable
 
 .PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install wheel format tools clean
 .NOTPARALLEL:
@@ -75,14 +74,14 @@ test-sanitized:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-sanitized -G Ninja $(addprefix -D,HYSPARSE_SANITIZE=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-sanitized
-	GTEST_FILTER='-$(subst : ,:,$(NOT_SANITIZED))' ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
+	GTEST_FILTER='-$(NOT_SANITIZED)' ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
 # ThreadSanitizer cannot place its memory among randomised addresses.
 test-threads:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-threads -G Ninja $(addprefix -D,HYSPARSE_SANITIZE_THREADS=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-threads --target engine_test hysparse_cpu
-	setarch -R build-threads/bin/engine_test --gtest_brief=1 --gtest_filter='-$(subst : ,:,$(NOT_SANITIZED))'
+	setarch -R build-threads/bin/engine_test --gtest_brief=1 --gtest_filter='-$(NOT_SANITIZED)'
 
 test-python: tools
 	$(BIN)/pytest --quiet --durations=10

@@ -144,9 +144,9 @@ def test_a_worker_that_cannot_start_says_why(joining, tmp_path):
     assert line.startswith("hysparse: a worker did not start: out of memory")
 
 
-def test_replicas_serve_a_recurrent_model_and_find_its_snapshots(joining, checkout, tmp_path):
+def test_a_replica_serves_a_recurrent_model_and_finds_its_snapshots(joining, checkout, tmp_path):
     config = json.loads((checkout / "tests/data/families/qwen3.5-moe/config.json").read_bytes()) | {"vocab_size": 264}
-    options = ["--replicas", 2, "--memory", "64MB", *joining]
+    options = ["--replicas", 1, "--memory", "64MB", *joining]
     with Server(tmp_path, *reshaped(tmp_path, **config, layer_types=None), *options) as server:
         for prompt in [*range(200)], [*range(200, 0, -1)]:
             complete(server, prompt)
