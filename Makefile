@@ -23,6 +23,8 @@ SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 # Sanitizers slow tests tenfold, so they see those of every back end only on the tuned one. Release tests run on all.
 NOT_SANITIZED := On/*/reference:On/*/cpu_portable
+# Long sweeps that use threads as the others do.
+ONLY_ARITHMETIC := On/Checkpoints.*:On/FrozenProperties.*:On/SkippingProperties.*
 
 .PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install wheel format tools clean
 .NOTPARALLEL:
@@ -81,7 +83,7 @@ test-threads:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-threads -G Ninja $(addprefix -D,HYSPARSE_SANITIZE_THREADS=ON HYSPARSE_CUDA=OFF $(DEFINES))
 	cmake --build build-threads --target engine_test hysparse_cpu
-	setarch -R build-threads/bin/engine_test --gtest_brief=1 --gtest_filter='-$(NOT_SANITIZED)'
+	setarch -R build-threads/bin/engine_test --gtest_brief=1 --gtest_filter='-$(NOT_SANITIZED):$(ONLY_ARITHMETIC)'
 
 test-python: tools
 	$(BIN)/pytest --quiet --durations=10
