@@ -41,7 +41,9 @@ TensorSource TensorStore::source_of(const TensorSpec& tensor) const {
   const auto locate = config_.family->locate;
   TensorSource source = locate != nullptr ? locate(config_.text, tensor) : TensorSource{tensor.name};
   for (const std::string& name : nested_names(source.name)) {
-    if (StoredMatrix::exists(files_, name)) source.name = name;
+    const bool split = tensor.role == TensorRole::experts &&
+                       StoredMatrix::exists(files_, split_experts(name, {2, 1}).front().name);
+    if (split || StoredMatrix::exists(files_, name)) source.name = name;
   }
   return source;
 }

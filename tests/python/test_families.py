@@ -1,12 +1,14 @@
 """What every family must work with, and Qwen's drafter beside PyTorch."""
 
+import json
 import random
+import re
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5DecoderLayer
 
 import hysparse
@@ -36,6 +38,25 @@ def test_a_quantised_folder_is_read_back(tmp_path, family):
     formats = EngineOptions(quantize="int8").to_native(FAMILIES / family).quantize
     _native.quantize_checkpoint(str(FAMILIES / family), str(tmp_path), formats, lambda *_: None)
     assert 0 < (logprobs(tmp_path) - logprobs(FAMILIES / family)).abs().median() < ROUNDING
+
+
+@pytest.mark.parametrize("quantize", ["none", "int8"])
+def test_experts_are_found_in_a_multimodal_wrapper(tmp_path, quantize):
+    source, wrapped = FAMILIES / "qwen3.5-moe", tmp_path / "wrapped"
+    wrapped.mkdir()
+    text_config = json.loads((source / "config.json").read_bytes())
+    (wrapped / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text_config}))
+    tensors = load_file(source / "model.safetensors")
+    nested = {
+        re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): each for name, each in tensors.items()
+    }
+    save_file(nested, wrapped / "model.safetensors")
+    if quantize != "none":
+        formats = EngineOptions(quantize=quantize).to_native(source).quantize
+        for each, name in (source, "plain"), (wrapped, "nested"):
+            _native.quantize_checkpoint(str(each), str(tmp_path / name), formats, lambda *_: None)
+        source, wrapped = tmp_path / "plain", tmp_path / "nested"
+    assert logprobs(wrapped).equal(logprobs(source))
 
 
 def test_mxfp4_experts_stay_as_they_are():
