@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import random_gguf
 from cpu_measure import in_fresh_process
 from safetensors import deserialize
 
@@ -57,45 +58,6 @@ def _write_f16(folder: Path, target: Path) -> None:
             values = values.reshape(-1, 2, head_dim // 2, values.shape[1]).transpose(0, 2, 1, 3).reshape(values.shape)
         stored = values.astype(np.float16) if values.ndim == 2 else values
         writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), stored)
-    _finish(writer)
-
-
-def _hybrid_shapes(layers: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    hidden = 1024
-    common = {"attn_norm": (hidden,), "post_attention_norm": (hidden,), "ffn_down": (hidden, 3584)}
-    common |= dict.fromkeys(["ffn_gate", "ffn_up"], (3584, hidden))
-    full = {"attn_q": (4096, hidden), "attn_output": (hidden, 2048), "attn_q_norm": (256,), "attn_k_norm": (256,)}
-    full |= dict.fromkeys(["attn_k", "attn_v"], (512, hidden))
-    linear = {"attn_qkv": (6144, hidden), "attn_gate": (2048, hidden), "ssm_conv1d": (6144, 4), "ssm_norm": (128,)}
-    linear |= {"ssm_out": (hidden, 2048), "ssm_alpha": (16, hidden), "ssm_beta": (16, hidden)}
-    yield from {"token_embd.weight": (248320, hidden), "output_norm.weight": (hidden,)}.items()
-    for layer in range(layers):
-        for name, shape in (common | (full if layer % 4 == 3 else linear)).items():
-            yield f"blk.{layer}.{name}.weight", shape
-        if layer % 4 != 3:
-            yield from ((f"blk.{layer}.{name}", (16,)) for name in ("ssm_a", "ssm_dt.bias"))
-
-
-def _write_random_hybrid(target: Path) -> None:
-    writer, rng = gguf.GGUFWriter(target, "qwen35"), np.random.default_rng(0)
-    sizes = {"block_count": 24, "context_length": 262144, "embedding_length": 1024, "feed_forward_length": 3584}
-    sizes |= {"vocab_size": 248320, "rope.dimension_count": 64, "attention.head_count": 8}
-    sizes |= {"attention.head_count_kv": 2, "attention.key_length": 256, "attention.value_length": 256}
-    sizes |= {"ssm.conv_kernel": 4, "ssm.inner_size": 2048, "ssm.state_size": 128, "ssm.time_step_rank": 16}
-    for key, size in (sizes | {"ssm.group_count": 16}).items():
-        writer.add_uint32(f"qwen35.{key}", size)
-    writer.add_rope_dimension_sections([11, 11, 10, 0])
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("none")
-    for name, shape in _hybrid_shapes(sizes["block_count"]):
-        values = (rng.random(shape, np.float32) - 0.5) * (12 / shape[-1]) ** 0.5
-        if len(shape) == 1:
-            values.fill(-1 if name.endswith("ssm_a") else 1)
-        writer.add_tensor(name, values.astype(np.float16 if shape[1:] > (4,) else np.float32))
-    _finish(writer)
-
-
-def _finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -106,7 +68,12 @@ def gguf_files(folder: Path | None, formats: Iterable[str], tools: Path) -> Iter
     """Each format and a temporary file in it. With no `folder`, of the hybrid. `tools` has llama-quantize."""
     with tempfile.TemporaryDirectory() as scratch:
         original = Path(scratch, "F16.gguf")
-        in_fresh_process(functools.partial(_write_f16, folder) if folder else _write_random_hybrid, original)
+        in_fresh_process(
+            functools.partial(_write_f16, folder)
+            if folder
+            else functools.partial(random_gguf.write, "qwen3.5-0.8b", "F16"),
+            original,
+        )
         for name in formats:
             file = original.with_stem(name)
             if file != original:

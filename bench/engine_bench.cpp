@@ -4,7 +4,7 @@
 //
 // Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk,
 // reuse, rope (JSON).
-// A MODEL that is not a folder gets random weights. Scenarios, with N tokens:
+// A MODEL that is not a folder or a GGUF gets random weights. Scenarios, with N tokens:
 //   prefill:N    time to the first token
 //   decode:N:B   B different contexts decode together; shared:N:B is the same with one context read B times
 //   edit:N       time to the first token after an edit in the middle, and after appending 8192 tokens
@@ -128,8 +128,9 @@ class Bench : EngineDriver {
 void run(const std::vector<std::string>& arguments) {
   if (arguments.size() < 2)
     throw std::invalid_argument("usage: engine_bench MODEL [SETTING=VALUE]... SCENARIO...");
-  EngineOptions options{.model = arguments[0],
-                        .random_weights = !std::filesystem::is_directory(arguments[0])};
+  EngineOptions options{
+      .model = arguments[0],
+      .random_weights = !std::filesystem::is_directory(arguments[0]) && !arguments[0].ends_with(".gguf")};
   std::string settings;
   std::vector<std::string> scenarios;
   for (auto argument = arguments.begin() + 1; argument != arguments.end(); ++argument) {

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <limits>
 
+#include "base/rearranging.h"
 #include "base/sparsity.h"
 #include "kernel_bench.h"
 #include "plan/cost.h"

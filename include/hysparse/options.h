@@ -41,11 +41,13 @@ enum class Speculation { on, off };
 struct WeightFormats {
   Quantization dense = Quantization::none;
   Quantization experts = Quantization::none;
-  int group_size = 128;  // columns that share an INT4 scale
+  // Columns that share a scale in plain INT4. With 0, `int4` is a mixture of four to six bits that loses
+  // less.
+  int group_size = 0;
 };
 
 struct EngineOptions {
-  // A checkpoint folder. With `random_weights`, a config.json or the name of a preset will do.
+  // A checkpoint folder or a GGUF file. With `random_weights`, a config.json or the name of a preset will do.
   std::string model;
   Device device = Device::automatic;
   Precision dtype = Precision::automatic;
@@ -73,6 +75,7 @@ struct EngineOptions {
   int splice_seam = 16;       // with Reuse::splice: tokens computed again after each edit...
   int splice_tail = 64;       // ...and at the prompt's end
   Repair repair = Repair::on;
+  std::string lora;  // the folder of a PEFT adapter; empty: none
 };
 
 }  // namespace hysparse

@@ -137,6 +137,7 @@ void bind_options(nb::module_& module) {
       .def_rw("memory_bytes", &EngineOptions::memory_bytes)
       .def_rw("token_count", &EngineOptions::token_count)
       .def_rw("accept_pages", &EngineOptions::accept_pages)
+      .def_rw("lora", &EngineOptions::lora)
       .def_rw("policy", &EngineOptions::policy)
       .def_rw("trace", &EngineOptions::trace)
       .def_rw("cache_dir", &EngineOptions::cache_dir)
@@ -310,6 +311,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("model_type", &FamilyInfo::model_type)
       .def_ro("models", &FamilyInfo::models);
   module.def("supported_families", &supported_families);
+  module.def("gguf_settings", &gguf_settings, WithoutGil());
   module.def("preset_names", &preset_names);
   module.def("quantize_checkpoint", &quantize_checkpoint, WithoutGil());
   nb::enum_<PrunePattern>(module, "PrunePattern")

@@ -86,6 +86,7 @@ class EngineOptions:
     memory_bytes: int
     token_count: int
     accept_pages: bool
+    lora: str
     policy: str
     trace: str
     cache_dir: str
@@ -260,6 +261,7 @@ class FamilyInfo:
     models: str
 
 def supported_families() -> list[FamilyInfo]: ...
+def gguf_settings(path: str) -> str: ...
 def preset_names() -> list[str]: ...
 def quantize_checkpoint(
     model: str, output: str, formats: WeightFormats, progress: Callable[[int, int], None]

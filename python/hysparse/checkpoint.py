@@ -1,11 +1,13 @@
 """Finding a model's files, here or on the Hugging Face Hub."""
 
+import dataclasses
 import json
 import logging
 import re
 from pathlib import Path
 from typing import Any
 
+from hysparse import gguf
 from hysparse.error import Error
 from hysparse.options import BUNDLED_MODEL, BUNDLED_NAME, EngineOptions
 
@@ -27,24 +29,29 @@ BUNDLED_LIMITS = (
 
 
 def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False) -> Path:
-    """What the engine should open: a folder, a config.json or a preset's name. A Hub id is downloaded.
+    """What the engine should open: a folder, a GGUF, a config.json or a preset's name. A Hub id is downloaded.
 
-    A model that is `to_run` here is not downloaded unless it fits the device.
+    A model that is `to_run` here is not downloaded unless it fits the device. Without `weights`, a GGUF from the
+    Hub may have only its header.
     """
-    path = _local(options.model_name)
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", options.model_name):
+    name, tag = _split_tag(options.model_name)
+    path = _local(name)
+    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".gguf"):
         if options.revision:
             raise Error(f"--revision is for a Hub id, and {options.model_name} is none")
-        return path
+        return _choose_gguf(path, tag) if path.is_dir() else path
     from hysparse import hub  # slow to import
 
+    options = dataclasses.replace(options, model=name)
+    if tag:
+        return hub.fetch_gguf(options, tag, weights=weights and not options.random_weights, to_run=to_run)
     return hub.fetch_model(options, to_run=to_run) if weights else hub.fetch_config(options)
 
 
 def locate_tokenizer(model: str) -> Path:
-    """A model's folder. Of a Hub id, the weights are not downloaded."""
-    if (path := _local(model)).exists():
-        return path
+    """A model's folder or GGUF. Of a Hub id, the weights are not downloaded."""
+    if _local(model).exists() or _split_tag(model)[1]:
+        return locate(EngineOptions(model=model), weights=False)
     from hysparse import hub
 
     return hub.fetch_settings(EngineOptions(model=model))
@@ -67,6 +74,23 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise Error(f"{path} does not hold a JSON object", "checkpoint")
     return settings
+
+
+def _split_tag(model: str) -> tuple[str, str]:
+    """ID:Q4_K_M. Other programs put the Hub's address before it."""
+    if _local(model).exists():
+        return model, ""
+    name, _, tag = re.sub(r"^(hf\.co|huggingface\.co)/", "", model).partition(":")
+    return name, tag
+
+
+def _choose_gguf(folder: Path, tag: str) -> Path:
+    """A folder that holds no checkpoint stands for its GGUF."""
+    if not tag and any(folder.glob("*.safetensors")):
+        return folder
+    files = [*folder.glob("*.gguf"), *(folder.glob("*/*.gguf") if tag else [])]
+    models = gguf.models_among(str(file.relative_to(folder)) for file in files)
+    return folder / gguf.choose(str(folder), models, tag)[0] if models or tag else folder
 
 
 def _local(model: str) -> Path:

@@ -8,12 +8,13 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from hysparse import _native
+from hysparse import _native, gguf
 from hysparse.checkpoint import locate, read_settings, state_limits
 from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling, assign
 from hysparse.stream import Output, Stream
 from hysparse.text.decoder import Decoder, StopStrings
+from hysparse.text.gguf_vocabulary import has_vocabulary
 from hysparse.text.harmony import NO_REASONING, AnswerDecoder, speaks_harmony
 from hysparse.text.special import well_formed
 from hysparse.text.template import thinking_variables
@@ -25,7 +26,7 @@ Prompt = str | Sequence[Message] | Sequence[int]
 class Engine:
     """Runs requests in batches on a thread of its own. Thread-safe.
 
-    `Engine("folder or Hub id", device="cpu")` takes the fields of `EngineOptions` as keywords.
+    `Engine("folder, GGUF or Hub id", device="cpu")` takes the fields of `EngineOptions` as keywords.
     """
 
     def __init__(self, model: str | os.PathLike[str] | EngineOptions | None = None, **options: Any) -> None:
@@ -33,15 +34,15 @@ class Engine:
             model = EngineOptions(model=None if model is None else os.fspath(model))
         self.options = dataclasses.replace(model, **options)
         self.folder = locate(self.options, to_run=True)
-        self._tokenizer = Tokenizer(self.folder) if (self.folder / "tokenizer.json").is_file() else None
+        self._tokenizer, generation, family = _read_text_settings(self.folder)
         self.has_tokenizer = self._tokenizer is not None
-        self._sampling = Sampling.from_generation_config(read_settings(self.folder / "generation_config.json"))
+        self._sampling = Sampling.from_generation_config(generation)
         token_count = self._tokenizer.size if self._tokenizer else 0
         self._engine = _native.Engine(self.options.to_native(self.folder, token_count))
         self.info = self._engine.info()
         state_limits(self.folder)
         # SmolLM3's template reasons unless told not to, which on a CPU takes minutes before a plain answer.
-        self._think = False if read_settings(self.folder / "config.json").get("model_type") == "smollm3" else None
+        self._think = False if family == "smollm3" else None
         self.eos_tokens = set(self.info.eos_tokens)
         if self._tokenizer:
             self.eos_tokens.update({self._tokenizer.eos_id, self._tokenizer.end_of_turn()} - {None})  # type: ignore[arg-type]
@@ -51,7 +52,7 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise Error(f"{self.folder} has no tokenizer.json, so it takes token ids only", "checkpoint")
+            raise Error(f"{self.folder} has no tokenizer, so it takes token ids only", "checkpoint")
         return self._tokenizer
 
     def stream(
@@ -145,6 +146,17 @@ class Engine:
         return Decoder(
             self.tokenizer, context, self.tokenizer.special_ids if keep_special is True else keep_special or ()
         )
+
+
+def _read_text_settings(model: Path) -> tuple[Tokenizer | None, dict[str, Any], str | None]:
+    """The tokenizer, the recommended sampling and the family."""
+    if gguf.is_gguf(model):
+        settings = gguf.read_settings(model)
+        tokenizer = Tokenizer(model, settings) if has_vocabulary(settings) else None
+        return tokenizer, gguf.generation_config(settings), settings["general.architecture"]
+    tokenizer = Tokenizer(model) if (model / "tokenizer.json").is_file() else None
+    family = read_settings(model / "config.json").get("model_type")
+    return tokenizer, read_settings(model / "generation_config.json"), family
 
 
 def _is_chat(prompt: Prompt) -> bool:

@@ -37,11 +37,12 @@ def assign(target: object, **values: Any) -> None:
 class EngineOptions:
     model: str | None = setting(
         None,
-        f"A checkpoint folder or a Hub id. By default, {DEFAULT_MODEL} for run, serve and eval, "
-        f"and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
-        "DIR_OR_HUB_ID",
+        f"A folder, a GGUF, a Hub id, or ID:Q4_K_M for a GGUF on the Hub. By default, {DEFAULT_MODEL} for run, "
+        f"serve and eval, and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
+        "PATH_OR_HUB_ID",
     )
     revision: str | None = setting(None, "Of a Hub id: a branch, a tag or a commit.", "NAME")
+    lora: Path | None = setting(None, "Apply this PEFT adapter.", "DIR")
     device: Literal["auto", "cpu", "cuda", "reference"] = setting("auto", "Where the model runs.")
     dtype: Literal["auto", "f32", "bf16"] = setting("auto", "Activations and cache; auto is bf16 on CUDA, else f32.")
     kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
@@ -55,7 +56,7 @@ class EngineOptions:
     speculation: Literal["on", "off"] = setting("on", "Guess a token ahead, if the model can; same answer for each.")
     quantize: WeightFormat = setting("none", "Quantise the weights on loading.")
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
-    group_size: int = setting(128, "Columns that share an INT4 scale.")
+    group_size: int | None = setting(None, "Makes int4 plain: four bits, and a scale for this many columns.")
     quantize_activations: bool = setting(False, "Give quantised products 8-bit inputs.")
     policy: Path | None = setting(None, "Skip work as this policy says, at some cost in quality.", "FILE")
     trace: Path | None = setting(None, "Append what each layer skips to this JSONL file.", "FILE")
@@ -92,7 +93,7 @@ class EngineOptions:
         )
         values["memory_bytes"] = values.pop("memory")
         values["cache_dir_bytes"] = values.pop("cache_dir_size")
-        values |= {name: values[name] and str(values[name]) for name in ("cache_dir", "policy", "trace")}
+        values |= {name: values[name] and str(values[name]) for name in ("cache_dir", "lora", "policy", "trace")}
         assign(options, **values | {"model": str(model), "token_count": token_count})
         return options
 

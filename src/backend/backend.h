@@ -79,6 +79,7 @@ class Backend {
   virtual void convolve(const Convolve& op) = 0;
   virtual void delta_rule(const DeltaRule& op) = 0;
   virtual void scale_columns(const ScaleColumns& op) = 0;
+  virtual void move_columns(const MoveColumns& op) = 0;
   virtual void linear(const Linear& op) = 0;
   virtual void angles(const Angles& op) = 0;
   virtual void rotate_store(const RotateStore& op) = 0;

@@ -142,6 +142,14 @@ struct ScaleColumns {
   Rows output;
 };
 
+// Column i of the output is column order[i] of the input, or column i if there is no order.
+struct MoveColumns {
+  Rows input;
+  const int32_t* order = nullptr;
+  Rows output;              // of the input's type, which may be f32
+  bool accumulate = false;  // add to the output
+};
+
 struct Product {
   const Weight* weight = nullptr;
   const float* bias = nullptr;

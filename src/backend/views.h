@@ -135,6 +135,11 @@ constexpr bool is_gate_up(WeightUse use) {
          use == WeightUse::gate_up_by_group;
 }
 
+constexpr bool is_for_skipping(WeightUse use) {
+  return use == WeightUse::gate_up_by_neuron || use == WeightUse::gate_up_by_group ||
+         use == WeightUse::down_by_neuron || use == WeightUse::down_by_group;
+}
+
 // A matrix in the layout that its back end prefers.
 class Weight {
  public:

@@ -1,1 +1,1 @@
-hysparse_layer(base)
+hysparse_layer(base USES Threads::Threads)

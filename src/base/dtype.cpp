@@ -6,6 +6,8 @@
 #include <cstring>
 #include <limits>
 
+#include "base/codes.h"
+
 namespace hysparse {
 namespace {
 
@@ -51,8 +53,15 @@ uint16_t encode_bf16(float value) {
   return std::isnan(value) ? 0x7fc0 : static_cast<uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
 }
 
+// NaN gives the lowest. Adding and subtracting rounds without a call.
 int round_within(float value, float limit) {
-  return static_cast<int>(std::rint(std::fmin(std::fmax(value, -limit), limit - 1)));
+  constexpr float kRounder = 0x1.8p23F;
+  return static_cast<int>(std::min(std::max(-limit, value), limit - 1) + kRounder - kRounder);
+}
+
+int nearest_nonlinear4(float value) {
+  const auto distance = [&](int8_t level) { return std::fabs(static_cast<float>(level) - value); };
+  return static_cast<int>(std::ranges::min_element(kNonlinear4, {}, distance) - kNonlinear4.begin());
 }
 
 // Through memcpy, since tensors in a file need not be aligned.
@@ -66,17 +75,25 @@ void convert(const void* source, int64_t count, void* target, Convert function) 
   }
 }
 
+constexpr int64_t kCodesAtOnce = 256;
+
 template <typename Decode>
-void decode_nibbles(const void* source, int64_t count, float* target, Decode value_of) {
-  for (int64_t i = 0; i < count; ++i)
-    target[i] = value_of(static_cast<const uint8_t*>(source)[i / 2] >> (i % 2 * 4) & 15);
+void decode_codes(DType type, const void* source, int64_t count, float* target, Decode value_of) {
+  uint8_t codes[kCodesAtOnce];
+  for (int64_t first = 0; first < count; first += kCodesAtOnce) {
+    const int64_t size = std::min(kCodesAtOnce, count - first);
+    unpack_codes(type, static_cast<const std::byte*>(source) + bytes_of(type, first), size, codes);
+    for (int64_t i = 0; i < size; ++i) target[first + i] = static_cast<float>(value_of(codes[i]));
+  }
 }
 
 template <typename Encode>
-void encode_nibbles(const float* source, int64_t count, void* target, Encode code_of) {
-  for (int64_t i = 0; i < count; i += 2) {
-    static_cast<uint8_t*>(target)[i / 2] =
-        static_cast<uint8_t>(code_of(source[i]) | code_of(i + 1 < count ? source[i + 1] : 0) << 4);
+void encode_codes(DType type, const float* source, int64_t count, void* target, Encode code_of) {
+  uint8_t codes[kCodesAtOnce];
+  for (int64_t first = 0; first < count; first += kCodesAtOnce) {
+    const int64_t size = std::min(kCodesAtOnce, count - first);
+    for (int64_t i = 0; i < size; ++i) codes[i] = static_cast<uint8_t>(code_of(source[first + i]));
+    pack_codes(type, codes, size, static_cast<std::byte*>(target) + bytes_of(type, first));
   }
 }
 
@@ -93,6 +110,9 @@ const char* name_of(DType type) {
     case DType::int8: return "int8";
     case DType::int4: return "int4";
     case DType::fp4: return "fp4";
+    case DType::int5: return "int5";
+    case DType::int6: return "int6";
+    case DType::nonlinear4: return "nonlinear4";
   }
   return "";
 }
@@ -105,8 +125,13 @@ void decode(DType type, const void* source, int64_t count, float* target) {
     case DType::fp8: return convert<uint8_t, float>(source, count, target, Fp8::decode);
     case DType::int8: return convert<int8_t, float>(source, count, target, kSame);
     case DType::int4:
-      return decode_nibbles(source, count, target, [](int code) { return static_cast<float>(code - 8); });
-    case DType::fp4: return decode_nibbles(source, count, target, Fp4::decode);
+    case DType::int5:
+    case DType::int6:
+      return decode_codes(type, source, count, target,
+                          [zero = centre_of(type)](int code) { return code - zero; });
+    case DType::fp4: return decode_codes(type, source, count, target, Fp4::decode);
+    case DType::nonlinear4:
+      return decode_codes(type, source, count, target, [](int code) { return kNonlinear4[code]; });
   }
 }
 
@@ -119,8 +144,13 @@ void encode(DType type, const float* source, int64_t count, void* target) {
     case DType::int8:
       return convert<float, int8_t>(source, count, target, [](float x) { return round_within(x, 128); });
     case DType::int4:
-      return encode_nibbles(source, count, target, [](float x) { return round_within(x, 8) + 8; });
-    case DType::fp4: return encode_nibbles(source, count, target, Fp4::encode);
+    case DType::int5:
+    case DType::int6:
+      return encode_codes(type, source, count, target, [zero = centre_of(type)](float x) {
+        return round_within(x, static_cast<float>(zero)) + zero;
+      });
+    case DType::fp4: return encode_codes(type, source, count, target, Fp4::encode);
+    case DType::nonlinear4: return encode_codes(type, source, count, target, nearest_nonlinear4);
   }
 }
 

@@ -13,6 +13,10 @@ enum class DType {
   int8,
   int4,  // value + 8 in a nibble, the even element in the low one
   fp4,   // E2M1, likewise
+  // Only for weights. See base/codes.h.
+  int5,
+  int6,
+  nonlinear4,  // an index into kNonlinear4
 };
 
 constexpr int bits_of(DType type) {
@@ -22,7 +26,10 @@ constexpr int bits_of(DType type) {
     case DType::bf16: return 16;
     case DType::fp8:
     case DType::int8: return 8;
+    case DType::int6: return 6;
+    case DType::int5: return 5;
     case DType::int4:
+    case DType::nonlinear4:
     case DType::fp4: return 4;
   }
   return 0;

@@ -1,48 +1,58 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "base/matrix.h"
+#include "checkpoint/adapter.h"
 #include "hysparse/request.h"
 #include "plan/plan.h"
 #include "plan/tensors.h"
 
 namespace hysparse {
 
-class TensorStore;
+class TensorReader;
 
 struct ModelDescription {
   Plan plan;
   std::vector<Token> eos_tokens;  // of config.json and generation_config.json together
 };
 
-// Translates a folder's config.json, a bare config.json or a preset. `rope_scaling` is JSON, or empty.
+// Translates a folder's config.json, a GGUF's settings, a bare config.json or a preset. `rope_scaling` is
+// JSON, or empty.
 ModelDescription describe_model(const std::string& model, const std::string& rope_scaling = "");
 
-// The memory-mapped tensors of a folder, under the names of plan/tensors.h.
+// The memory-mapped tensors of a folder or a GGUF, under the names of plan/tensors.h.
 class Checkpoint {
  public:
-  // Checks that every tensor of the plan is there, whole and of the right shape.
-  Checkpoint(const std::string& folder, Plan described);
+  // Checks that every tensor of the plan is there, whole and of the right shape. `lora` is an adapter's
+  // folder.
+  Checkpoint(const std::string& model, Plan described, const std::string& lora = "");
   ~Checkpoint();
 
+  // With any adapter merged into it.
   Matrix read(const TensorSpec& tensor) const;
+  // If an adapter only adds a low rank to a projection, the two can be kept apart.
+  std::optional<LowRank> low_rank(const TensorSpec& tensor) const;
+  Matrix read_base(const TensorSpec& tensor) const;
+  // As far as that can be told without reading it, and with any low rank kept apart.
+  MatrixFormat format_of(const TensorSpec& tensor) const;
+  bool is_reordered(const TensorSpec& tensor) const { return tensors_.at(tensor.name).reordered; }
 
   // Fine-tunes often keep settings that their files no longer follow. As in Transformers, a stored head is
   // then used; and a drafter that was not saved is left out.
   const Plan& plan() const { return plan_; }
 
-  // A hash of the configuration and of every tensor's bytes.
+  // A hash of the configuration and of every tensor's bytes, an adapter's too.
   uint64_t fingerprint() const;
 
  private:
-  bool has_own_head() const;
-
   Plan plan_;
-  std::unique_ptr<TensorStore> files_;
+  std::unique_ptr<TensorReader> files_;
+  std::map<std::string, StoredMatrix> tensors_;
+  std::unique_ptr<Adapter> adapter_;
 };
 
 }  // namespace hysparse

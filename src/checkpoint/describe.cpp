@@ -2,9 +2,11 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/family.h"
+#include "checkpoint/gguf/settings.h"
 #include "checkpoint/presets.h"
 #include "checkpoint/quantization_scheme.h"
 #include "checkpoint/rope.h"
+#include "checkpoint/unsupported.h"
 #include "hysparse/models.h"
 
 namespace hysparse {
@@ -12,6 +14,8 @@ namespace {
 
 Json load_config(const std::filesystem::path& model) {
   std::error_code ignored;
+  if (gguf::is_gguf(model)) return gguf::config_of(gguf::File(model));
+  if (!exists(model / "config.json", ignored)) refuse_other_forms(model);
   if (is_directory(model, ignored)) return Json::load(model / "config.json");
   if (exists(model, ignored)) return Json::load(model);
   std::string names;
@@ -19,8 +23,8 @@ Json load_config(const std::filesystem::path& model) {
     if (preset.name == model.string()) return preset.config;
     names += (names.empty() ? "" : ", ") + preset.name;
   }
-  fail(ErrorKind::checkpoint, model.string(), " is neither a folder, a config.json nor a preset (", names,
-       ")");
+  fail(ErrorKind::checkpoint, model.string(), " is neither a folder, a GGUF, a config.json nor a preset (",
+       names, ")");
 }
 
 void add_eos_tokens(const Json& config, ModelDescription& description) {
@@ -39,7 +43,7 @@ void add_eos_tokens(const Json& config, ModelDescription& description) {
 
 ModelDescription describe_model(const std::string& model, const std::string& rope_scaling) {
   ModelConfig config(load_config(model));
-  read_quantization_scheme(config.whole["quantization_config"]);
+  read_quantization_scheme(config.whole);
   if (!rope_scaling.empty()) {
     config.text = with_rope_scaling(config.text, Json::parse(rope_scaling, "the RoPE scaling"));
   }
@@ -58,6 +62,12 @@ std::vector<FamilyInfo> supported_families() {
     list.push_back({std::string(family.model_type), std::string(family.models)});
   }
   return list;
+}
+
+std::string gguf_settings(const std::string& path) {
+  const gguf::File file(path);
+  gguf::config_of(file);
+  return file.settings.dump();
 }
 
 std::vector<std::string> preset_names() {

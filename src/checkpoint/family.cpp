@@ -1,10 +1,45 @@
 #include "checkpoint/family.h"
 
+#include <algorithm>
 #include <array>
 
+#include "base/rearranging.h"
 #include "checkpoint/families/families.h"
 
 namespace hysparse {
+
+Matrix TensorSource::apply(Matrix matrix) const {
+  if (rearrange) matrix = rearrange(matrix);
+  if (scale == 1 && offset == 0) return matrix;
+  if (matrix.format.quantized() && offset == 0) {
+    for (float& each : matrix.scales) each *= scale;
+    for (float& each : matrix.offsets) each *= matrix.format.offsets == Offsets::added ? scale : 1;
+    return matrix;
+  }
+  std::vector<float> values = floats_of(matrix);
+  for (float& value : values) value = value * scale + offset;
+  return encode_matrix(values, matrix.shape, {});
+}
+
+StoredMatrix TensorSource::applied_to(std::vector<StoredMatrix> parts, MatrixShape shape) const {
+  const MatrixFormat format = parts.empty() ? MatrixFormat{} : parts.front().format;
+  const bool reordered = parts.size() == 1 && parts.front().reordered;
+  return {format,
+          [source = *this, parts = std::move(parts), shape] {
+            if (parts.empty()) return encode_matrix(std::vector(shape.elements(), source.offset), shape, {});
+            std::vector<Matrix> matrices(parts.size());
+            std::ranges::transform(parts, matrices.begin(),
+                                   [](const StoredMatrix& part) { return part.read(); });
+            if (!source.factor.empty()) {
+              std::vector<float> values = floats_of(source.apply(matrices[0]));
+              std::ranges::transform(values, floats_of(source.apply(matrices[1])), values.begin(),
+                                     std::multiplies());
+              return encode_matrix(values, shape, {});
+            }
+            return source.apply(parts.size() == 1 ? std::move(matrices[0]) : stack_rows(matrices, shape));
+          },
+          reordered};
+}
 
 std::span<const Family> families() {
   static constexpr std::array kFamilies{

@@ -22,7 +22,12 @@ struct TensorSource {
   std::string factor;  // another stored tensor, which gets the same `offset` and then multiplies this one
   // If the stored shape is not the plan's: what it is, and how to get the plan's tensor from it.
   MatrixShape stored_shape;
+  // That of a projection only moves rows, of any length.
   std::function<Matrix(const Matrix&)> rearrange;
+
+  Matrix apply(Matrix matrix) const;
+  // The plan's tensor, from the stored matrices that go into it.
+  StoredMatrix applied_to(std::vector<StoredMatrix> parts, MatrixShape shape) const;
 };
 
 struct Family {
@@ -43,6 +48,10 @@ struct ModelConfig {
   const Family* family = nullptr;
 
   explicit ModelConfig(const Json& config);
+
+  TensorSource locate(const TensorSpec& tensor) const {
+    return family->locate != nullptr ? family->locate(text, tensor) : TensorSource{tensor.name};
+  }
 };
 
 }  // namespace hysparse

@@ -39,6 +39,13 @@ Json Json::parse(std::string_view text, const std::string& origin) {
   return json;
 }
 
+Json Json::adopt(Value value, const std::string& origin) {
+  Json json;
+  json.origin_ = origin;
+  json.value_ = std::make_shared<Value>(std::move(value));
+  return json;
+}
+
 Json Json::load(const std::filesystem::path& file) { return parse(MappedFile(file).text(), file.string()); }
 
 Json Json::string(const std::string& text) {
@@ -66,11 +73,17 @@ Json Json::operator[](const std::string& key) const {
 }
 
 std::vector<Json> Json::items() const {
-  expect(is_list(), "a list");
   std::vector<Json> items;
-  for (const Value& item : *value_) items.push_back(child(item, concat("[", items.size(), "]")));
+  for (int index = 0, count = length(); index < count; ++index) items.push_back(item(index));
   return items;
 }
+
+int Json::length() const {
+  expect(is_list(), "a list");
+  return static_cast<int>(value_->size());
+}
+
+Json Json::item(int index) const { return child(value_->at(index), "[" + std::to_string(index) + "]"); }
 
 std::vector<std::string> Json::keys() const {
   if (*this) expect(is_object(), "an object");
@@ -142,7 +155,9 @@ void Json::expect(bool satisfied, const std::string& kind) const {
   refuse("must be ", kind, ", not ", excerpt());
 }
 
-std::string Json::excerpt() const { return value_->dump(-1, ' ', true).substr(0, 80); }
+std::string Json::excerpt() const {
+  return value_->dump(-1, ' ', true, Value::error_handler_t::replace).substr(0, 80);
+}
 
 void Json::refuse_with(const std::string& problem) const {
   fail(ErrorKind::checkpoint, origin_, path_.empty() ? "" : ": ", printable(path_), " ", problem);

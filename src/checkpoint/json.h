@@ -18,6 +18,7 @@ class Json {
  public:
   Json();
   static Json parse(std::string_view text, const std::string& origin);
+  static Json adopt(nlohmann::json value, const std::string& origin);
   static Json load(const std::filesystem::path& file);
   static Json string(const std::string& text);
 
@@ -31,6 +32,8 @@ class Json {
   Json operator[](const char* key) const { return (*this)[std::string(key)]; }
   Json or_else(const Json& other) const { return *this || !other ? *this : other; }
   std::vector<Json> items() const;
+  int length() const;
+  Json item(int index) const;
   std::vector<std::string> keys() const;
 
   int64_t integer(int64_t lowest, int64_t highest) const;

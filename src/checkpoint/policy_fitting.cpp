@@ -129,7 +129,7 @@ Policy fit_policy(Policy policy, const Plan& plan, const std::string& origin) {
 std::vector<GatePredictor> read_predictors(const std::filesystem::path& path, const Plan& plan) {
   const Safetensors file = Safetensors::single_file(path);
   const auto read = [&](const std::string& name, MatrixShape shape) {
-    return StoredMatrix(file, {}, name, shape).read();
+    return open_matrix(file, {}, name, shape).read();
   };
   const StoredTensor& version = file.at("version");
   const Matrix stated{{1, 1}, {}, version.data()};

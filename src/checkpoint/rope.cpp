@@ -7,7 +7,7 @@
 namespace hysparse {
 namespace {
 
-enum class RopeType { plain, linear, llama3, yarn, proportional };
+enum class RopeType { plain, linear, llama3, yarn, proportional, divisors };
 
 constexpr double kTurn = 2 * std::numbers::pi;
 constexpr const char* kOriginalContext = "original_max_position_embeddings";
@@ -15,6 +15,7 @@ constexpr const char* kOriginalContext = "original_max_position_embeddings";
 RopeType rope_type_of(const Json& scaling) {
   const Json type = scaling["rope_type"].or_else(scaling["type"]);
   if (!type && !scaling["factor"]) return RopeType::plain;
+  if (scaling["divisors"] && type.text() == "rope_freqs") return RopeType::divisors;
   return static_cast<RopeType>(type.choice({"default", "linear", "llama3", "yarn", "proportional"}));
 }
 
@@ -70,6 +71,16 @@ void apply_yarn(Rotation& rotation, const Json& scaling, double context, double 
       scaling["attention_factor"].positive_or(above != 0 && below != 0 ? gain(above) / gain(below) : gain(1));
 }
 
+// A GGUF's. They are zero if only the file's header has been fetched.
+void apply_divisors(Rotation& rotation, const Json& divisors) {
+  if (divisors.length() != std::ssize(rotation.frequencies))
+    divisors.refuse("must have an entry for each pair");
+  for (int index = 0; index < divisors.length(); ++index) {
+    const double divisor = divisors.item(index).number();
+    rotation.frequencies[index] = divisor > 0 ? rotation.frequencies[index] / divisor : 0;
+  }
+}
+
 // `base` holds theta and the rotated share of a head, unless `scaling` repeats them.
 Rotation read_rotation(const Json& config, const Json& base, const Json& scaling, int head_dim,
                        double default_theta, double default_share) {
@@ -92,6 +103,7 @@ Rotation read_rotation(const Json& config, const Json& base, const Json& scaling
     case RopeType::linear: slow_down(rotation, scaling["factor"].positive(), fully); break;
     case RopeType::proportional: slow_down(rotation, scaling["factor"].positive_or(1), fully); break;
     case RopeType::llama3: apply_llama3(rotation, scaling, original_context(config, scaling)); break;
+    case RopeType::divisors: apply_divisors(rotation, scaling["divisors"]); break;
     case RopeType::yarn: apply_yarn(rotation, scaling, original_context(config, scaling), theta); break;
   }
   return rotation;

@@ -8,14 +8,12 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are used in place");
 
-using Tensors = std::map<std::string, StoredTensor>;
-
 // 0 for a type that is never read, and whose size therefore does not matter.
 int64_t element_bytes(const std::string& dtype) {
   if (dtype == "I64") return 8;
   if (dtype == "F32" || dtype == "I32") return 4;
   if (dtype == "F16" || dtype == "BF16") return 2;
-  return dtype == "F8_E4M3" || dtype == "I8" ? 1 : 0;
+  return dtype == "F8_E4M3" || dtype == "I8" || dtype == "U8" ? 1 : 0;
 }
 
 StoredTensor read_entry(const std::string& name, const Json& entry,
@@ -41,7 +39,7 @@ StoredTensor read_entry(const std::string& name, const Json& entry,
   return tensor;
 }
 
-Tensors read_file(const std::filesystem::path& path) {
+StoredTensors read_file(const std::filesystem::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   const std::string_view text = file->text();
   uint64_t header_size = 0;
@@ -52,7 +50,7 @@ Tensors read_file(const std::filesystem::path& path) {
     fail(ErrorKind::checkpoint, path.string(), " is cut off, or is not a safetensors file");
   }
   const Json header = Json::parse(text.substr(kPrefix, header_size), "the header of " + path.string());
-  Tensors tensors;
+  StoredTensors tensors;
   for (const std::string& name : header.keys()) {
     if (name == "__metadata__") continue;
     tensors[name] = read_entry(name, header[name], file, static_cast<int64_t>(kPrefix + header_size));
@@ -60,10 +58,10 @@ Tensors read_file(const std::filesystem::path& path) {
   return tensors;
 }
 
-Tensors read_shards(const std::filesystem::path& index) {
+StoredTensors read_shards(const std::filesystem::path& index) {
   const Json places = Json::load(index)["weight_map"];
-  std::map<std::string, Tensors> shards;
-  Tensors tensors;
+  std::map<std::string, StoredTensors> shards;
+  StoredTensors tensors;
   for (const std::string& name : places.keys()) {
     const std::string shard = places[name].text();
     if (shard.find('/') != std::string::npos || printable(shard) != shard) {
@@ -79,12 +77,6 @@ Tensors read_shards(const std::filesystem::path& index) {
 }
 
 }  // namespace
-
-std::string list_of(const Dimensions& dimensions) {
-  std::string text;
-  for (const int64_t size : dimensions) text += concat(text.empty() ? "" : ", ", size);
-  return "[" + text + "]";
-}
 
 Safetensors::Safetensors(const std::filesystem::path& folder) {
   const std::filesystem::path single = folder / "model.safetensors";

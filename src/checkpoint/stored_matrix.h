@@ -1,12 +1,12 @@
+// The layouts in which safetensors hold a matrix.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <string>
 
 #include "base/matrix.h"
 #include "checkpoint/quantization_scheme.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/stored_sparse.h"
 
 namespace hysparse {
 
@@ -18,41 +18,16 @@ struct FusedHeads {
   int key_rows = 0;  // of each head
 };
 
-// A matrix as a checkpoint holds it: floats, quantised values beside their scales, or either without zeros.
-class StoredMatrix {
- public:
-  // Checks types and shapes, and reads no weights.
-  StoredMatrix(const Safetensors& files, const QuantizationScheme& scheme, const std::string& name,
-               MatrixShape shape, const FusedHeads& fused = {});
-
-  static bool exists(const Safetensors& files, const std::string& name);
-
-  // In place wherever the file's layout is the engine's.
-  Matrix read() const;
-
- private:
-  void find_mxfp4(const Safetensors& files, const std::string& name);
-  bool find_fused_scales(const Safetensors& files, const QuantizationScheme& scheme, const FusedHeads& fused);
-  void find_blocks(const QuantizationScheme& scheme);
-  int64_t grid_row(int64_t row) const;
-  std::shared_ptr<const std::byte> read_values() const;
-
-  MatrixShape shape_;
-  std::optional<StoredSparse> sparse_;  // if set, the rest is unused
-  DType type_ = DType::f32;
-  bool packed_ = false;  // offset to be unsigned, in rows of whole 32-bit words
-  const StoredTensor* values_ = nullptr;
-  const StoredTensor* scales_ = nullptr;
-  int block_rows_ = 1;  // that share a scale
-  int block_cols_ = 1;
-  int runs_ = 1;       // stretches of rows, at each of which the blocks restart
-  int lead_rows_ = 0;  // rows of another tensor that came first in each run
-  const StoredTensor* lead_scales_ = nullptr;
+// A matrix whose tensors have the right types and shapes, and have not been read.
+struct StoredMatrix {
+  MatrixFormat format;           // as far as it can be told without reading
+  std::function<Matrix()> read;  // in place wherever the file's layout is the engine's
+  bool reordered = false;        // it will have an `order`
 };
 
-std::vector<float> floats_of(const Matrix& matrix);
+bool has_matrix(const Safetensors& files, const std::string& name);
 
-// Consecutive rows from `first` on, as a matrix of this shape. They are not copied.
-Matrix rows_of(const Matrix& matrix, int64_t first, MatrixShape shape);
+StoredMatrix open_matrix(const Safetensors& files, const QuantizationScheme& scheme, const std::string& name,
+                         MatrixShape shape, const FusedHeads& fused = {});
 
 }  // namespace hysparse

@@ -12,8 +12,8 @@ std::vector<std::string_view> pattern_names() { return {"2:4", "4:8", "block"}; 
 
 void require_form(const StoredTensor& tensor, const std::string& dtype, const Dimensions& dimensions) {
   if (tensor.dtype == dtype && tensor.dimensions == dimensions) return;
-  tensor.refuse("is ", printable(tensor.dtype), " ", list_of(tensor.dimensions), ", but config.json implies ",
-                dtype, " ", list_of(dimensions));
+  tensor.refuse("is ", printable(tensor.dtype), " ", list_of(tensor.dimensions),
+                ", but the model's settings imply ", dtype, " ", list_of(dimensions));
 }
 
 int64_t width_of_rows(const StoredTensor& tensor, int64_t most) {

@@ -23,6 +23,7 @@ class StoredSparse {
 
   static bool exists(const Safetensors& files, const std::string& name) { return files.has(name + "_kept"); }
 
+  MatrixFormat format() const { return format_; }
   // With its zeros. Checks the mask.
   Matrix read() const;
 

@@ -1,4 +1,4 @@
-// The layout of the compressed-tensors library: weights only, symmetric, with bf16 scales.
+// The layout of the compressed-tensors library: weights only, with bf16 scales.
 #pragma once
 
 #include <string>
@@ -10,7 +10,7 @@
 namespace hysparse {
 
 // Whether scales go by groups of columns, rather than by rows of any length.
-inline bool is_grouped(MatrixFormat format) { return format.type == DType::int4 && format.group % 32 == 0; }
+inline bool is_grouped(MatrixFormat format) { return bits_of(format.type) < 8 && format.group % 32 == 0; }
 
 std::vector<SafetensorsWriter::Entry> entries_of(const NewWeight& weight);
 

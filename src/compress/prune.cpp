@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/stored_sparse.h"
 #include "compress/channels.h"
 #include "compress/input_energies.h"
 #include "compress/rewrite.h"
@@ -39,10 +40,9 @@ class Pruner {
         share_(share_to_prune(options)),
         checkpoint_(engine.model, describe_model(engine.model).plan),
         plan_(checkpoint_.plan()),
-        store_(engine.model),
+        store_(open_original_weights(engine.model)),
         config_(store_.config().whole),
         tensors_(tensors_of(plan_)) {
-    require_original_weights(store_, engine.model);
     const Family& family = *store_.config().family;
     if (!family.extra_file.empty())
       fail(ErrorKind::invalid_argument, "the family ", family.model_type, " cannot be pruned");
@@ -115,7 +115,7 @@ class Pruner {
 
   WeightFormats formats_for(const Plan& plan) const {
     const Quantization wanted = options_.int4 ? Quantization::int4 : Quantization::none;
-    return with_common_group(plan, {wanted, wanted, engine_.quantize.group_size});
+    return with_common_group(plan, without_mixture({wanted, wanted, engine_.quantize.group_size}));
   }
 
   void convert(const TensorSpec& tensor, MatrixShape shape, MatrixFormat format,

@@ -8,8 +8,7 @@ namespace hysparse {
 void quantize_checkpoint(const std::string& model, const std::string& output, const WeightFormats& formats,
                          const QuantizeProgress& progress) {
   const Plan plan = Checkpoint(model, describe_model(model).plan).plan();
-  const TensorStore store(model);
-  require_original_weights(store, model);
+  const TensorStore store = open_original_weights(model);
   if (!store.config().family->extra_file.empty()) {
     fail(ErrorKind::invalid_argument, "the family ", store.config().family->model_type,
          " has no compressed-tensors layout; quantise it on loading instead");

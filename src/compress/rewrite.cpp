@@ -6,6 +6,9 @@
 
 #include <set>
 
+#include "base/rearranging.h"
+#include "checkpoint/gguf/file.h"
+#include "checkpoint/stored_sparse.h"
 #include "compress/sparse_tensors.h"
 
 namespace hysparse {
@@ -118,16 +121,21 @@ void blaming(const std::string& output, Action action) {
 
 }  // namespace
 
-void require_original_weights(const TensorStore& store, const std::string& model) {
+TensorStore open_original_weights(const std::string& model) {
+  if (gguf::is_gguf(model))
+    fail(ErrorKind::invalid_argument, model, " is a GGUF; start from the folder of its original weights");
+  TensorStore store(model);
   if (store.config().whole["quantization_config"]) {
     fail(ErrorKind::invalid_argument, model, " is already quantised; start from its original weights");
   }
   if (store.config().whole[kSparsityKey]) {
     fail(ErrorKind::invalid_argument, model, " is already pruned; start from its original weights");
   }
+  return store;
 }
 
 WeightFormats with_common_group(const Plan& plan, WeightFormats formats) {
+  if (formats.group_size == 0) return formats;
   for (const TensorSpec& tensor : tensors_of(plan)) {
     const MatrixFormat format = format_for(tensor, formats, {});
     if (is_grouped(format)) formats.group_size = format.group;
@@ -141,8 +149,10 @@ std::vector<Conversion> plan_quantization(const TensorStore& store, const Plan& 
   std::set<std::string> sources;  // one may hold several of the plan's tensors
   for (const TensorSpec& tensor : tensors_of(plan)) {
     const MatrixFormat format = format_for(tensor, formats, {});
-    // Other readers want the vocabulary's matrices as floats.
-    if (!format.quantized() || tensor.role == TensorRole::embedding) continue;
+    // Fewer readers take the vocabulary's matrices quantised, but a mixture cannot keep to its size
+    // otherwise.
+    const bool mixes = formats.dense == Quantization::int4 && formats.group_size == 0;
+    if (!format.quantized() || (tensor.role == TensorRole::embedding && !mixes)) continue;
     if (tensor.role == TensorRole::experts && store.source_of(tensor).rearrange) {
       fail(ErrorKind::invalid_argument, "the experts of ", store.config().family->model_type,
            " have no compressed-tensors layout; quantise them on loading instead");
@@ -152,7 +162,9 @@ std::vector<Conversion> plan_quantization(const TensorStore& store, const Plan& 
       Conversion& conversion = conversions.emplace_back(Conversion{source, {}});
       const bool fused = !source.name.ends_with(".weight");
       for (const TensorPart& part : fused ? split_experts(source.name, source.shape) : std::vector{source}) {
-        conversion.weights.push_back({part.name, part.shape, format});
+        MatrixFormat own = format;
+        if (format.group == tensor.shape.cols && !is_grouped(format)) own.group = part.shape.cols;
+        conversion.weights.push_back({part.name, part.shape, own});
       }
     }
   }

@@ -19,7 +19,8 @@ struct Conversion {
   std::function<Matrix(const Matrix& source)> make;  // the one weight, if more than its format changes
 };
 
-void require_original_weights(const TensorStore& store, const std::string& model);
+// Refuses a model that is already quantised or pruned.
+TensorStore open_original_weights(const std::string& model);
 
 // Transformers expects one size of group throughout, so this takes the largest that suits every matrix.
 WeightFormats with_common_group(const Plan& plan, WeightFormats formats);

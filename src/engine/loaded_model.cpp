@@ -25,9 +25,13 @@ uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
                                : concat("random ", options.model, traits.name, options.rope_scaling)) {
     identity = random_bits(identity, static_cast<unsigned char>(letter));
   }
+  // A mixture is other weights than any group size gives. Without INT4, the size makes no difference.
+  const WeightFormats& formats = options.quantize;
+  const bool int4 = formats.dense == Quantization::int4 || formats.experts == Quantization::int4;
+  const int group_size = (int4 ? formats : without_mixture(formats)).group_size;
   for (const int setting : {static_cast<int>(traits.activation_type), static_cast<int>(traits.cache_type),
                             static_cast<int>(options.kv_dtype), static_cast<int>(options.quantize.dense),
-                            static_cast<int>(options.quantize.experts), options.quantize.group_size,
+                            static_cast<int>(options.quantize.experts), group_size,
                             options.quantize_activations ? static_cast<int>(traits.device) : -1}) {
     identity = random_bits(identity, setting);
   }
@@ -81,7 +85,7 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
   if (options.token_count == 0 || options.token_count > plan.vocab_size)
     options.token_count = plan.vocab_size;
   const auto checkpoint =
-      options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan);
+      options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan, options.lora);
   if (checkpoint) description.plan = checkpoint->plan();
   policy = given_policy != nullptr ? *given_policy : policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))

@@ -33,6 +33,8 @@ void validate(const EngineOptions& options) {
   require_within("memory", static_cast<double>(options.memory_bytes), 0);
   require_within("splice_seam", options.splice_seam, 0, 1 << 20);
   require_within("splice_tail", options.splice_tail, 0, 1 << 20);
+  if (options.random_weights && !options.lora.empty())
+    fail(ErrorKind::invalid_argument, "an adapter cannot be applied to random weights");
   require_within("token_count", options.token_count, 0);
   require_within("the cache directory's size", static_cast<double>(options.cache_dir_bytes), 0);
 }

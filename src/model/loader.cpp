@@ -2,9 +2,10 @@
 
 #include <array>
 #include <cmath>
+#include <utility>
 
+#include "base/rearranging.h"
 #include "base/units.h"
-#include "checkpoint/stored_matrix.h"
 #include "plan/cost.h"
 #include "plan/entries.h"
 
@@ -35,10 +36,13 @@ void Loader::check_room() const {
   const int64_t needed = expected_bytes(formats_);
   const int64_t available = backend_.free_bytes();
   if (needed <= available) return;
+  const int64_t in_int8 = expected_bytes({Quantization::int8, Quantization::int8});
+  const int64_t in_int4 = expected_bytes({Quantization::int4, Quantization::int4});
   fail(ErrorKind::out_of_memory, "out of memory: the weights need ", readable_bytes(needed),
-       " but the device has ", readable_bytes(available), " free; with --quantize they would take ",
-       readable_bytes(expected_bytes({Quantization::int8, Quantization::int8})), " in int8 and ",
-       readable_bytes(expected_bytes({Quantization::int4, Quantization::int4})), " in int4");
+       " but the device has ", readable_bytes(available), " free",
+       in_int4 < in_int8 ? concat("; with --quantize they would take ", readable_bytes(in_int8),
+                                  " in int8 and ", readable_bytes(in_int4), " in int4")
+                         : "");
 }
 
 const Weight* Loader::put(const Matrix& matrix) {
@@ -59,26 +63,67 @@ const float* Loader::vector(const std::string& name) {
 const Weight* Loader::matrix(const std::string& name, WeightUse use, const std::string& lower) {
   const TensorSpec* tensor = find(name);
   if (tensor == nullptr) return nullptr;
-  const Weight*& loaded = matrices_[name];
-  if (loaded != nullptr) return loaded;
+  if (matrices_.contains(name)) return matrices_[name];
   MatrixShape shape = tensor->shape;
   if (!lower.empty()) shape.rows *= 2;
-  std::shared_ptr<const Weight> weight;
   if (checkpoint_ == nullptr) {
+    const MatrixFormat format =
+        format_for(*tensor, is_for_skipping(use) ? without_mixture(formats_) : formats_, {DType::bf16});
     // Embeddings of unit size keep the rows distinct through all the layers.
-    weight = backend_.random_weight(shape, format_for(*tensor, formats_, {DType::bf16}), use,
-                                    use == WeightUse::table ? 1 : deviation_for(shape), seed_for(name));
-  } else {
-    Matrix stored = checkpoint_->read(*tensor);
-    if (!lower.empty()) stored = stack_rows(std::array{stored, checkpoint_->read(tensors_.at(lower))}, shape);
-    weight = backend_.prepare(convert_matrix(stored, format_for(*tensor, formats_, stored.format)), use);
+    return keep(name,
+                backend_.random_weight(shape, format, use, use == WeightUse::table ? 1 : deviation_for(shape),
+                                       seed_for(name)));
   }
+  Matrix stored = checkpoint_->read(*tensor);
+  if (!lower.empty())
+    stored = stack_rows(std::array{std::move(stored), checkpoint_->read(tensors_.at(lower))}, shape);
+  if (!stored.order.empty()) stored = convert_matrix(stored, {});
+  return keep(name, backend_.prepare(formatted(*tensor, std::move(stored), use), use));
+}
+
+bool Loader::needs_extras(const std::string& name) const {
+  const TensorSpec* tensor = find(name);
+  return tensor != nullptr && checkpoint_ != nullptr &&
+         (checkpoint_->low_rank(*tensor) || checkpoint_->is_reordered(*tensor));
+}
+
+const Weight* Loader::linear(const std::string& name) {
+  if (matrices_.contains(name) || !needs_extras(name)) return matrix(name);
+  const TensorSpec& tensor = tensors_.at(name);
+  const std::optional<LowRank> low_rank = checkpoint_->low_rank(tensor);
+  Matrix stored = formatted(tensor, low_rank ? checkpoint_->read_base(tensor) : checkpoint_->read(tensor),
+                            WeightUse::product);
+  Extras extras;
+  if (!stored.order.empty()) extras.order = put(std::exchange(stored.order, {}));
+  if (low_rank) {
+    extras.down = put(low_rank->down);
+    extras.up = put(low_rank->up);
+  }
+  const Weight* weight = keep(name, backend_.prepare(stored, WeightUse::product));
+  owner_.extras[weight] = extras;
+  return weight;
+}
+
+Matrix Loader::formatted(const TensorSpec& tensor, Matrix stored, WeightUse use) const {
+  const bool skips = is_for_skipping(use);
+  const MatrixFormat format = format_for(tensor, skips ? without_mixture(formats_) : formats_, stored.format);
+  if (format != stored.format) stored = convert_matrix(stored, format);
+  if (!skips) return stored;
+  if (const std::optional<MatrixFormat> simple = simple_format_for(format))
+    return widen_matrix(stored, *simple);
+  fail(ErrorKind::invalid_argument, "the policy skips neurons, which ", tensor.name,
+       " does not allow: it has offsets, or a scale for every 16 weights. Take activation_threshold and "
+       "top_k_share out of the policy, "
+       "or use weights in floats, Q8_0, Q5_0, Q4_0 or IQ4");
+}
+
+const Weight* Loader::keep(const std::string& name, const std::shared_ptr<const Weight>& weight) {
   owner_.names[weight.get()] = name;
-  return loaded = own(weight, matrix_bytes(shape, weight->format()));
+  return matrices_[name] = own(weight, matrix_bytes(weight->shape(), weight->format()));
 }
 
 Projection Loader::projection(const std::string& name) {
-  return {matrix(name + "_proj.weight"), vector(name + "_proj.bias"), vector(name + "_norm.weight")};
+  return {linear(name + "_proj.weight"), vector(name + "_proj.bias"), vector(name + "_norm.weight")};
 }
 
 Junction Loader::junction(const std::string& prefix, JunctionNames names) {
@@ -93,16 +138,11 @@ const TensorSpec* Loader::find(const std::string& name) const {
   return found == tensors_.end() ? nullptr : &found->second;
 }
 
-// One tensor of each role stands for the others' stored type and sparsity, so that little is read.
 int64_t Loader::expected_bytes(const WeightFormats& formats) const {
-  std::map<TensorRole, Matrix> examples;
   int64_t bytes = 0;
   for (const auto& [name, tensor] : tensors_) {
-    const auto [found, is_first] = examples.try_emplace(tensor.role, Matrix{tensor.shape, {DType::bf16}});
-    Matrix& example = found->second;
-    if (is_first && checkpoint_ != nullptr) example.format = checkpoint_->read(tensor).format;
-    const auto kept = static_cast<int>(int64_t{example.format.kept} * tensor.shape.cols / example.shape.cols);
-    const MatrixFormat stored{example.format.type, 0, example.format.sparsity, kept};
+    const MatrixFormat stored =
+        checkpoint_ != nullptr ? checkpoint_->format_of(tensor) : MatrixFormat{DType::bf16};
     bytes += matrix_bytes(tensor.shape, format_for(tensor, formats, stored));
   }
   return bytes;

@@ -25,14 +25,19 @@ class Loader {
   const Weight* put(const Matrix& matrix);
 
   const float* vector(const std::string& name);
-  // With `lower`, the rows of both tensors.
+  // With `lower`, the rows of both tensors. Whatever would need Extras is widened to floats.
   const Weight* matrix(const std::string& name, WeightUse use = WeightUse::product,
                        const std::string& lower = "");
+  // For Pass::linear alone, since it may have Extras.
+  const Weight* linear(const std::string& name);
+  bool needs_extras(const std::string& name) const;
   Projection projection(const std::string& name);
   Junction junction(const std::string& prefix, JunctionNames names);
 
  private:
   const TensorSpec* find(const std::string& name) const;
+  Matrix formatted(const TensorSpec& tensor, Matrix stored, WeightUse use) const;
+  const Weight* keep(const std::string& name, const std::shared_ptr<const Weight>& weight);
   int64_t expected_bytes(const WeightFormats& formats) const;
 
   template <typename T>

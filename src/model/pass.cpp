@@ -10,6 +10,20 @@ void run_sublayer(Pass& pass, const Sublayer& sublayer) {
   sublayer.run(pass);
 }
 
+void multiply_with_extras(Backend& backend, Scratch spare, const Rows& all, const Product& product,
+                          const Extras& extras) {
+  const Rows input = all.slice(0, product.output.rows);
+  const Rows ordered = extras.order != nullptr ? spare.take(input.rows, input.cols) : input;
+  if (extras.order != nullptr) backend.move_columns({input, extras.order, ordered});
+  backend.linear({ordered, {&product, 1}});
+  if (extras.down == nullptr) return;
+  const Product down{extras.down, nullptr, spare.take(input.rows, extras.down->shape().rows)};
+  const Product up{extras.up, nullptr, spare.take(input.rows, product.output.cols, product.output.type)};
+  backend.linear({input, {&down, 1}});
+  backend.linear({down.output, {&up, 1}});
+  backend.move_columns({.input = up.output, .output = product.output, .accumulate = true});
+}
+
 void draw_tokens(Pass& pass, int token_count) {
   const Step& step = pass.step;
   const Workspace& work = pass.work;
@@ -48,9 +62,17 @@ Rows Pass::read_input(const Junction& junction, int rows, bool wanted, Rows& uni
 }
 
 void Pass::linear(const Rows& input, std::span<const Product> products) {
-  const Linear op{input, products};
-  backend.linear(op);
-  after(op);
+  std::vector<Product> plain;
+  for (const Product& product : products) {
+    const auto found = weights.extras.find(product.weight);
+    if (found == weights.extras.end()) {
+      plain.push_back(product);
+    } else if (product.output.rows > 0) {
+      multiply_with_extras(backend, scratch, input, product, found->second);
+    }
+  }
+  if (!plain.empty()) backend.linear({input, plain});
+  after(Linear{input, products});
 }
 
 void run_forward(Pass& pass, int token_count) {

@@ -1,5 +1,8 @@
 #include "model/weights.h"
 
+#include <algorithm>
+
+#include "base/rearranging.h"
 #include "checkpoint/policy_file.h"
 #include "model/sublayers/sublayers.h"
 
@@ -28,10 +31,19 @@ ModelWeights load_drafter(Loader& load, const DrafterPlan& drafter, const ModelW
                        .head = model.head};
   load_layers(
       load, *drafter.plan, {}, [](int) { return std::string(kDrafterPrefix) + "layer."; }, weights);
+  weights.extras = model.extras;
   return weights;
 }
 
 }  // namespace
+
+bool can_skip_neurons(const Checkpoint& checkpoint, const WeightFormats& formats) {
+  return std::ranges::all_of(tensors_of(checkpoint.plan()), [&](const TensorSpec& tensor) {
+    const bool of_ffn = tensor.role == TensorRole::dense && tensor.name.find(".mlp.") != std::string::npos;
+    return !of_ffn || (simple_format_for(format_for(tensor, formats, checkpoint.format_of(tensor))) &&
+                       !checkpoint.low_rank(tensor) && !checkpoint.is_reordered(tensor));
+  });
+}
 
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
                           const WeightFormats& formats, ModelPart part, const Policy& policy) {
@@ -41,13 +53,14 @@ ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* 
   weights.head_input = {.input_norm = load.vector("model.norm.weight"),
                         .block_query = load.vector("model.output_query")};
   weights.input = load_embedding(load, weights);
+  // The largest matrices come first, while there is room to repack them.
+  weights.head = plan.tied_embeddings ? embedding_table(load) : load.matrix(kHeadName);
   load_layers(load, plan, policy, layer_prefix, weights);
   if (policy.ffn && !policy.ffn->predictor.empty()) {
     auto loaded = weights.predictors.begin();
     for (const GatePredictor& predictor : read_predictors(policy.ffn->predictor, plan))
       *loaded++ = {load.put(predictor.first), load.put(predictor.second)};
   }
-  weights.head = plan.tied_embeddings ? embedding_table(load) : load.matrix("lm_head.weight");
   if (plan.drafter)
     weights.drafter = std::make_shared<ModelWeights>(load_drafter(load, *plan.drafter, weights));
   return weights;

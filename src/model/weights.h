@@ -37,6 +37,13 @@ struct CacheWeights {
   Projection value;
 };
 
+// What Pass::linear does around a product.
+struct Extras {
+  const int32_t* order = nullptr;  // in which the weight wants its input's columns
+  const Weight* down = nullptr;    // with `up`, an adapter's low rank, whose product is added
+  const Weight* up = nullptr;
+};
+
 // See NeuronSkipping.
 struct PredictorWeights {
   const Weight* first = nullptr;
@@ -63,6 +70,7 @@ struct ModelWeights {
   Junction head_input;
   const Weight* head = nullptr;
   std::shared_ptr<const ModelWeights> drafter;  // it owns nothing
+  std::map<const Weight*, Extras> extras;
 
   int64_t bytes = 0;
   std::vector<std::shared_ptr<const void>> owned;
@@ -78,5 +86,8 @@ enum class ModelPart { whole, entries };
 // Without a checkpoint the weights are random, and scaled so that routing spreads over the experts.
 ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* checkpoint,
                           const WeightFormats& formats, ModelPart part, const Policy& policy = {});
+
+// Whether the dense FFNs can take the layout in which neurons are skipped without being widened to floats.
+bool can_skip_neurons(const Checkpoint& checkpoint, const WeightFormats& formats);
 
 }  // namespace hysparse

@@ -8,7 +8,7 @@ namespace hysparse {
 namespace {
 
 constexpr int64_t kScratchAlignment = 256;
-constexpr int64_t kMostScratchArrays = 16;  // of one sublayer
+constexpr int64_t kMostScratchArrays = 20;  // of one sublayer
 
 }  // namespace
 
@@ -29,6 +29,13 @@ Workspace::Workspace(Backend& backend, const Plan& plan, const ModelWeights& wei
   for (const auto& layer : weights.layers) {
     for (const auto& sublayer : layer) row_scratch = std::max(row_scratch, sublayer->scratch_bytes(type));
   }
+  int64_t for_extras = 0;
+  for (const auto& [weight, extras] : weights.extras) {
+    const int64_t ordered = extras.order != nullptr ? bytes_of(type, weight->shape().cols) : 0;
+    const int64_t added = extras.down != nullptr ? extras.down->shape().rows + weight->shape().rows : 0;
+    for_extras = std::max(for_extras, ordered + bytes_of(DType::f32, added));
+  }
+  row_scratch += for_extras;
   int64_t lists = 0;
   int64_t selected = 0;
   int64_t pooled = 0;

@@ -30,18 +30,16 @@ int64_t entry_bytes(const Plan& plan, DType type, bool growing) {
   return bytes_of(type, elements);
 }
 
-void add_weights(const Plan& plan, const WeightFormats& formats, Cost& cost) {
+void add_weights(const Plan& plan, const FormatOf& format_of, Cost& cost) {
   for (const TensorSpec& tensor : tensors_of(plan)) {
-    const MatrixFormat format = format_for(tensor, formats, {DType::bf16});
+    const MatrixFormat format = format_of(tensor);
     MatrixShape active = tensor.shape;
     if (tensor.role == TensorRole::experts) {
       active.count = tensor.chosen;
       cost.expert_bytes += matrix_bytes(tensor.shape, format);
       cost.active_expert_bytes += matrix_bytes(active, format);
     }
-    const bool is_head =
-        tensor.name == (plan.tied_embeddings ? "model.embed_tokens.weight" : "lm_head.weight");
-    if (tensor.role == TensorRole::embedding && !is_head) active.rows = 1;
+    if (tensor.role == TensorRole::embedding && tensor.name != head_name(plan)) active.rows = 1;
     cost.total_parameters += tensor.shape.elements();
     cost.active_parameters += active.elements();
     cost.weight_bytes += matrix_bytes(tensor.shape, format);
@@ -91,10 +89,14 @@ int64_t cache_bytes(const Plan& plan, DType type, int64_t context) {
 int64_t matrix_bytes(MatrixShape shape, MatrixFormat format) {
   const int64_t scales = format.quantized() ? shape.elements() / format.group : 0;
   const int64_t values = format.sparse() ? shape.total_rows() * format.kept : shape.elements();
-  return bytes_of(format.type, values) + bytes_of(DType::bf16, scales) + mask_bytes(shape, format);
+  const int64_t scale_bytes = 2 * scales + (format.subgroup != 0 ? shape.elements() / format.subgroup : 0);
+  const int64_t offset_bytes = format.offsets == Offsets::added         ? scale_bytes
+                               : format.offsets == Offsets::zero_points ? scales
+                                                                        : 0;
+  return bytes_of(format.type, values) + scale_bytes + offset_bytes + mask_bytes(shape, format);
 }
 
-Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const WeightFormats& formats) {
+Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of) {
   const FlopCounter counter(plan);
   const auto prefill = [&](Prefill schedule) {
     return counter.count(demand_of(plan, schedule, {0, 0, context - 1, context}), 0, context);
@@ -107,7 +109,7 @@ Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const WeightFo
       cost.decode_cache_bytes +=
           bytes_of(cache_type, read.elements * std::min<int64_t>(context, read.most_keys));
   }
-  add_weights(plan, formats, cost);
+  add_weights(plan, format_of, cost);
   return cost;
 }
 

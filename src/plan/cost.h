@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <vector>
 
@@ -47,8 +48,8 @@ int64_t cache_bytes(const Plan& plan, DType type, int64_t context);
 
 int64_t matrix_bytes(MatrixShape shape, MatrixFormat format);
 
-// Weights that `formats` leaves alone count as bf16.
-Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const WeightFormats& formats);
+using FormatOf = std::function<MatrixFormat(const TensorSpec&)>;
+Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of);
 
 // The same shape, with every layer attending to a growing cache of its own.
 Plan with_full_attention(const Plan& plan);

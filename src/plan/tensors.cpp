@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "base/fail.h"
+#include "plan/mixture.h"
 
 namespace hysparse {
 namespace {
@@ -60,30 +61,36 @@ std::string layer_prefix(int layer) { return "model.layers." + std::to_string(la
 std::vector<TensorSpec> tensors_of(const Plan& plan) {
   std::vector<TensorSpec> tensors;
   const TensorTable root{tensors, ""};
-  root.add("model.embed_tokens.weight", TensorRole::embedding, {plan.vocab_size, plan.hidden});
+  root.add(kEmbeddingsName, TensorRole::embedding, {plan.vocab_size, plan.hidden});
   for (int layer = 0; layer < plan.layer_count(); ++layer)
     add_layer(root.under(layer_prefix(layer)), plan, layer);
   root.input(plan, "model.norm", "model.output_query");
-  if (!plan.tied_embeddings)
-    root.add("lm_head.weight", TensorRole::embedding, {plan.vocab_size, plan.hidden});
+  if (!plan.tied_embeddings) root.add(kHeadName, TensorRole::embedding, {plan.vocab_size, plan.hidden});
   if (plan.drafter) add_drafter(root.under(kDrafterPrefix), *plan.drafter);
+  choose_mixture(plan, tensors);
   return tensors;
 }
 
+WeightFormats without_mixture(WeightFormats formats) {
+  if (formats.group_size == 0) formats.group_size = 128;
+  return formats;
+}
+
 MatrixFormat format_for(const TensorSpec& tensor, const WeightFormats& formats, MatrixFormat stored) {
-  if (formats.group_size < 32 || formats.group_size % 32 != 0) {
+  if (formats.group_size < 0 || formats.group_size % 32 != 0) {
     fail(ErrorKind::invalid_argument, "the group size must be a multiple of 32, not ", formats.group_size);
   }
   // Any other format would be larger, or round these weights a second time.
-  if (stored.type == DType::fp4) return {DType::fp4, kMxfp4Group};
+  if (bits_of(stored.type) < 8 && (!stored.sparse() || tensor.role == TensorRole::dense)) return stored;
   // Only projections are ever multiplied without their zeros.
-  if (tensor.role != TensorRole::dense) stored = {stored.type, stored.group};
+  if (tensor.role != TensorRole::dense && stored.sparse()) stored = {stored.type, stored.group};
   Quantization wanted = Quantization::none;
   if (tensor.role == TensorRole::experts) wanted = formats.experts;
   if (tensor.role == TensorRole::dense) wanted = formats.dense;
+  const bool mixes = formats.group_size == 0 && !stored.sparse();
   // Four bits in the vocabulary's matrices cost more quality than anywhere else.
   if (tensor.role == TensorRole::embedding) {
-    wanted = formats.dense == Quantization::int4 ? Quantization::int8 : formats.dense;
+    wanted = formats.dense == Quantization::int4 && !mixes ? Quantization::int8 : formats.dense;
   }
   const int cols = tensor.shape.cols;
   switch (wanted) {
@@ -92,7 +99,8 @@ MatrixFormat format_for(const TensorSpec& tensor, const WeightFormats& formats, 
     case Quantization::int8: return {DType::int8, cols};
     case Quantization::int4: break;
   }
-  const int group = std::gcd(formats.group_size, cols);
+  if (mixes) return tensor.mixed;
+  const int group = std::gcd(without_mixture(formats).group_size, cols);
   return {DType::int4, group % 32 == 0 ? group : cols, stored.sparsity, stored.kept};
 }
 

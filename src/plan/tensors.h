@@ -25,6 +25,7 @@ struct TensorSpec {
   MatrixShape shape;      // a vector is one row
   bool optional = false;  // zeros if the checkpoint lacks it
   int chosen = 1;         // of its matrices, those that one token uses
+  MatrixFormat mixed;     // see plan/mixture.h
 };
 
 // The names of the tensors with which a sublayer reads the residual and adds to it.
@@ -55,6 +56,13 @@ constexpr const char* kDrafterPrefix = "mtp.";
 std::vector<TensorSpec> tensors_of(const Plan& plan);
 
 std::string layer_prefix(int layer);
+
+constexpr const char* kEmbeddingsName = "model.embed_tokens.weight";
+constexpr const char* kHeadName = "lm_head.weight";
+inline const char* head_name(const Plan& plan) { return plan.tied_embeddings ? kEmbeddingsName : kHeadName; }
+
+// For uses that cannot take the mixture, which has zero points and several widths.
+WeightFormats without_mixture(WeightFormats formats);
 
 // The format that `formats` asks for this tensor, or `stored` if it leaves the tensor alone.
 MatrixFormat format_for(const TensorSpec& tensor, const WeightFormats& formats, MatrixFormat stored);

@@ -39,9 +39,9 @@ Rows whole_number_input(Rig& rig, int rows, int cols) {
 
 // Every level occurs, and the first two rows are all of the lowest and all of the highest.
 Matrix integer_matrix(MatrixShape shape, MatrixFormat format, float scale_factor) {
-  Matrix matrix = random_matrix(shape, format, 0.1F, 7);
+  Matrix matrix = arbitrary_matrix(shape, format, 0.1F, 7);
   const auto bytes = std::make_shared<std::vector<std::byte>>(matrix.row(0), matrix.row(shape.rows));
-  const bool nibbles = format.type == DType::int4;
+  const bool nibbles = bits_of(format.type) < 8;
   std::memset(bytes->data(), nibbles ? 0 : 0x80, matrix.row_bytes());
   std::memset(bytes->data() + matrix.row_bytes(), nibbles ? 0xff : 0x7f, matrix.row_bytes());
   matrix.data = {bytes, bytes->data()};
@@ -50,16 +50,15 @@ Matrix integer_matrix(MatrixShape shape, MatrixFormat format, float scale_factor
 }
 
 TEST_P(Cpu, IntegerProductsAreExactOnInputsThatFit) {
-  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {7, 448}, {271, 64}}) {
-    for (const MatrixFormat format : formats_for(cols)) {
-      if (format.type != DType::int8 && format.type != DType::int4) continue;
+  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {1, 576}, {7, 576}, {271, 32}}) {
+    for (const MatrixFormat format : all_formats_for(cols)) {
+      if (!format.quantized() || format.type == DType::fp8) continue;
       for (const float scale_factor : {1.0F, 1.001F}) {  // the second leaves scales that bf16 cannot hold
-        SCOPED_TRACE(
-            concat(rows, "x", cols, " ", name_of(format.type), "/", format.group, " ", scale_factor));
+        SCOPED_TRACE(concat(rows, "x", cols, " ", format_name(format), " ", scale_factor));
         expect_agreement(3, [&, rows = rows, cols = cols](Rig& rig) {
           const auto weight =
-              rig->prepare(integer_matrix({70, cols}, format, scale_factor), WeightUse::product);
-          const Product product{weight.get(), nullptr, rig.output(rows, 70)};
+              rig->prepare(integer_matrix({38, cols}, format, scale_factor), WeightUse::product);
+          const Product product{weight.get(), nullptr, rig.output(rows, 38)};
           rig->linear({whole_number_input(rig, rows, cols), {&product, 1}});
           return rig.get(product.output);
         });

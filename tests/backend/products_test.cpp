@@ -38,6 +38,19 @@ TEST_P(Products, Linear) {
   }
 }
 
+TEST_P(Products, LinearWithOffsetsSubgroupsAndTables) {
+  for (const auto& [rows, in] : {std::pair{1, 1280}, {2, 96}, {1, 45}, {7, 768}, {13, 40}, {23, 576}}) {
+    for (const MatrixFormat format : affine_formats_for(in)) {
+      SCOPED_TRACE(concat(rows, "x", in, " ", format_name(format)));
+      expect_agreement(4, [&](Rig& rig) {
+        const Product product{rig.weight({37, in}, format), rig.put(rig.normal(37)), rig.output(rows, 37)};
+        rig->linear({rig.input(rows, in), {&product, 1}});
+        return rig.get(product.output);
+      });
+    }
+  }
+}
+
 TEST_P(Products, Route) {
   for (const RoutingPlan plan : {RoutingPlan{5, 3},
                                  {4, 4},
@@ -74,7 +87,9 @@ struct FfnCase {
 Floats run_ffn(Rig& rig, const FfnCase& shape, MatrixFormat format) {
   const auto weights = [&](int width, int count) {
     const auto fitted = [&](int cols) {
-      return MatrixFormat{format.type, format.quantized() && cols % format.group != 0 ? cols : format.group};
+      MatrixFormat own = format;
+      if (format.quantized() && cols % format.group != 0) own.group = cols;
+      return format.simple() || cols % 32 == 0 ? own : MatrixFormat{DType::int4, cols};
     };
     const bool gated = shape.activation != Activation::relu_squared;
     return GatedWeights{rig.weight({gated ? 2 * width : width, shape.hidden, count}, fitted(shape.hidden),
@@ -124,6 +139,15 @@ TEST_P(Products, FeedForward) {
   }
 }
 
+TEST_P(Products, FeedForwardWithOffsetsSubgroupsAndTables) {
+  for (const FfnCase shape : {FfnCase{1, 96, 32, 4, 2, 64}, {19, 64, 32, 3, 2, 32}}) {
+    for (const MatrixFormat format : affine_formats_for(shape.hidden)) {
+      SCOPED_TRACE(concat(shape.rows, " ", format_name(format)));
+      expect_agreement(16, [&](Rig& rig) { return run_ffn(rig, shape, format); });
+    }
+  }
+}
+
 TEST_P(Products, ExpertsWithBiasesAndLimits) {
   for (const auto& [rows, hidden, width] :
        {std::tuple{1, 96, 160}, {3, 64, 20}, {30, 576, 32}, {200, 32, 32}}) {
@@ -139,10 +163,12 @@ TEST_P(Products, ExpertsWithBiasesAndLimits) {
 HYSPARSE_GPU_SUITE(GpuProducts);
 
 std::vector<MatrixFormat> packed_formats(int cols) {
-  return {{DType::bf16},
-          {DType::fp8, cols},
-          {DType::int8, cols % 32 == 0 ? 32 : cols},
-          {DType::int4, cols % 96 == 0 ? 96 : cols}};
+  std::vector<MatrixFormat> formats = affine_formats_for(cols);
+  formats.insert(formats.end(), {{DType::bf16},
+                                 {DType::fp8, cols},
+                                 {DType::int8, cols % 32 == 0 ? 32 : cols},
+                                 {DType::int4, cols % 96 == 0 ? 96 : cols}});
+  return formats;
 }
 
 TEST_P(GpuProducts, Linear) {
@@ -151,6 +177,9 @@ TEST_P(GpuProducts, Linear) {
   };
   // Thin rings that wrap; each height of batch; split columns; more items than multiprocessors.
   for (const Case shape : {Case{1, 40, 16416},
+                           {2, 40, 8448},
+                           {6, 40, 8448},
+                           {15, 40, 8448},
                            {13, 70, 8648},
                            {17, 300, 1056},
                            {90, 101, 1056},
@@ -159,8 +188,8 @@ TEST_P(GpuProducts, Linear) {
                            {2300, 2820, 8},
                            {200, 40, 288}}) {
     for (const MatrixFormat format : packed_formats(shape.in)) {
-      SCOPED_TRACE(concat(shape.rows, "x", shape.out, "x", shape.in, " ", name_of(format.type)));
-      expect_agreement(3, [&](Rig& rig) {
+      SCOPED_TRACE(concat(shape.rows, "x", shape.out, "x", shape.in, " ", format_name(format)));
+      expect_agreement(4, [&](Rig& rig) {
         const std::array products{Product{rig.weight({shape.out, shape.in}, format),
                                           rig.put(rig.normal(shape.out)), rig.output(shape.rows, shape.out)}};
         rig->linear({rig.input(shape.rows, shape.in), products});
@@ -183,8 +212,8 @@ Floats run_large_linear(Rig& rig, MatrixFormat format) {
 
 TEST_P(GpuProducts, LargeLinear) {
   for (const MatrixFormat format : packed_formats(1056)) {
-    SCOPED_TRACE(name_of(format.type));
-    expect_agreement(3, [&](Rig& rig) { return run_large_linear(rig, format); });
+    SCOPED_TRACE(format_name(format));
+    expect_agreement(4, [&](Rig& rig) { return run_large_linear(rig, format); });
   }
 }
 
@@ -241,8 +270,8 @@ TEST_P(GpuProducts, FeedForward) {
                               {500, 288, 96, 4, 2, 160, Activation::relu_squared},
                               {300, 96, 0, 170, 3, 32, Activation::clamped_swiglu}}) {
     for (const MatrixFormat format : packed_formats(shape.hidden)) {
-      SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", name_of(format.type)));
-      expect_agreement(12, [&](Rig& rig) { return run_ffn(rig, shape, format); });
+      SCOPED_TRACE(concat(shape.rows, "x", shape.hidden, " ", format_name(format)));
+      expect_agreement(format.simple() ? 12 : 16, [&](Rig& rig) { return run_ffn(rig, shape, format); });
     }
   }
 }
@@ -269,8 +298,8 @@ TEST_P(GpuProducts, RoutingBreaksTiesByIndex) {
 
 TEST_P(GpuProducts, RandomWeightsHaveTheirDeviation) {
   constexpr int kSide = 288;
-  for (const MatrixFormat format : formats_for(kSide)) {
-    SCOPED_TRACE(concat(name_of(format.type), "/", format.group));
+  for (const MatrixFormat format : all_formats_for(kSide)) {
+    SCOPED_TRACE(format_name(format));
     Rig rig(backend(), backend().traits());
     const auto table = rig->random_weight({kSide, kSide}, format, WeightUse::table, 0.25F, 7);
     std::vector<Token> tokens(kSide);

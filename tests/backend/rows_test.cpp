@@ -12,8 +12,8 @@ HYSPARSE_OPERATION_SUITE(RowOperations);
 
 TEST_P(RowOperations, Embed) {
   for (const int hidden : {45, 256}) {
-    for (const MatrixFormat format : formats_for(hidden)) {
-      SCOPED_TRACE(concat(hidden, " ", name_of(format.type), "/", format.group));
+    for (const MatrixFormat format : all_formats_for(hidden)) {
+      SCOPED_TRACE(concat(hidden, " ", format_name(format)));
       expect_agreement(1, [&](Rig& rig) {
         const Rows streams = rig.output(4, 3 * hidden, DType::f32);
         rig->embed({rig.weight({101, hidden}, format, WeightUse::table), rig.put<Token>({100, 0, 37, 37}),
@@ -22,6 +22,19 @@ TEST_P(RowOperations, Embed) {
       });
     }
   }
+}
+
+TEST_P(RowOperations, MoveColumns) {
+  constexpr int kCols = 301;
+  expect_agreement(1, [&](Rig& rig) {
+    std::vector<int32_t> order(kCols);
+    for (int col = 0; col < kCols; ++col) order[col] = col * 11 % kCols;
+    const Rows gathered = rig.output(3, kCols);
+    const Rows sums = rig.input(3, kCols, 1, DType::f32);
+    rig->move_columns({rig.input(3, kCols), rig.put(order), gathered});
+    rig->move_columns({.input = rig.input(3, kCols, 1, DType::f32), .output = sums, .accumulate = true});
+    return join({rig.get(gathered), rig.get(sums)});
+  });
 }
 
 TEST_P(RowOperations, MixNorm) {

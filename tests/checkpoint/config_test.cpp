@@ -51,15 +51,21 @@ TEST(Config, ImpossibleHySparseIsRefusedByKey) {
 }
 
 TEST(Config, UnsupportedFeatureIsRefusedByName) {
-  expect_refusals("families/llama",
-                  {{R"("model_type": "mamba")", R"("mamba" is not supported (supported: hysparse, llama)"},
-                   {R"("hidden_act": "gelu")", R"(hidden_act "gelu" is not supported)"},
-                   {R"("mlp_bias": true)", "mlp_bias true is not supported"},
-                   {R"("rope_scaling": {"type": "longrope"})", R"("longrope" is not supported)"},
-                   {R"("rope_scaling": {"factor": 2})", "is missing"},
-                   {R"("rope_scaling": null, "rope_parameters": {"rope_type": "dynamic"})", "dynamic"},
-                   {R"("quantization_config": {"quant_method": "awq"})", R"("awq" is not supported)"},
-                   {R"("quantization_config": {"quant_method": "fp8", "fmt": "e5m2"})", "e5m2"}});
+  expect_refusals(
+      "families/llama",
+      {{R"("model_type": "mamba")", R"("mamba" is not supported (supported: hysparse, llama)"},
+       {R"("hidden_act": "gelu")", R"(hidden_act "gelu" is not supported)"},
+       {R"("mlp_bias": true)", "mlp_bias true is not supported"},
+       {R"("rope_scaling": {"type": "longrope"})", R"("longrope" is not supported)"},
+       {R"("rope_scaling": {"factor": 2})", "is missing"},
+       {R"("rope_scaling": null, "rope_parameters": {"rope_type": "dynamic"})", "dynamic"},
+       {R"("quantization_config": {"quant_method": "hqq"})", R"("hqq" is not supported)"},
+       {R"("quantization_config": {"quant_method": "awq", "version": "gemv"})", R"("gemv" is not supported)"},
+       {R"("quantization_config": {"quant_method": "gptq", "bits": 3})", "bits 3"},
+       {R"("quantization_config": {"quant_method": "bitsandbytes"})",
+        "bitsandbytes, which is not supported. Take"},
+       {R"("quantization": {"group_size": 64, "bits": 4})", "MLX's format"},
+       {R"("quantization_config": {"quant_method": "fp8", "fmt": "e5m2"})", "e5m2"}});
   expect_refusals("families/gemma3",
                   {{R"("attn_logit_softcapping": 50)", "attn_logit_softcapping 50"},
                    {R"("use_bidirectional_attention": true)", "use_bidirectional_attention"}});
@@ -83,13 +89,13 @@ TEST(Config, UnsupportedFeatureIsRefusedByName) {
 }
 
 TEST(Config, UnsupportedCompressionIsRefusedByName) {
-  for (const auto& [members, message] :
-       std::vector<Refusal>{{R"("format": "nvfp4-pack-quantized")", "nvfp4"},
-                            {R"("sparsity_config": {"format": "sparse-24-bitmask"})", "sparse-24"},
-                            {R"("transform_config": {"config_groups": {}})", "transform_config"},
-                            {R"("config_groups": {"g": {"weights": {"symmetric": false}}})", "symmetric"},
-                            {R"("config_groups": {"g": {"weights": {"num_bits": 3}}})", "num_bits 3"},
-                            {R"("config_groups": {"g": {"weights": {"actorder": "group"}}})", "actorder"}}) {
+  for (const auto& [members, message] : std::vector<Refusal>{
+           {R"("format": "marlin-24")", "marlin-24"},
+           {R"("sparsity_config": {"format": "sparse-24-bitmask"})", "sparse-24"},
+           {R"("transform_config": {"config_groups": {}})", "transform_config"},
+           {R"("config_groups": {"g": {"weights": {"type": "float", "symmetric": false}}})", "symmetric"},
+           {R"("config_groups": {"g": {"weights": {"type": "float", "num_bits": 6}}})", "num_bits 6"},
+           {R"("config_groups": {"g": {"weights": {"strategy": "tensor_group"}}})", "tensor_group"}}) {
     const std::string config =
         concat(R"("quantization_config": {"quant_method": "compressed-tensors", )", members, "}");
     expect_refusals("families/llama", {{config.c_str(), message}});

@@ -70,7 +70,7 @@ TEST(Files, BadTensorIsNamedWithItsFile) {
   const std::vector<std::pair<std::function<void(RawTensor&)>, const char*>> faults{
       {[](RawTensor& tensor) { tensor.name = "other"; }, "is missing"},
       {[](RawTensor& tensor) { std::ranges::reverse(tensor.dimensions); },
-       "[32, 128], but config.json implies [128, 32]"},
+       "[32, 128], but the model's settings imply [128, 32]"},
       {[](RawTensor& tensor) { tensor.bytes.pop_back(); }, "but its shape and type need"},
       {[](RawTensor& tensor) { tensor.dtype = "F8_E5M2"; }, "F8_E5M2, which is not supported"},
       {[](RawTensor& tensor) {
@@ -168,7 +168,7 @@ TEST(Files, DroppedMatrixLeavesMemory) {
   folder.write_tensors({{"big", "F32", {1024, 2048}, std::string(8 << 20, 1)}});
   const Safetensors files(folder.path());
   {
-    const Matrix matrix = StoredMatrix(files, {}, "big", {1024, 2048}).read();
+    const Matrix matrix = open_matrix(files, {}, "big", {1024, 2048}).read();
     EXPECT_GT(floats_of(matrix).back(), 0);
     EXPECT_GE(resident_kilobytes(folder.path("model.safetensors")), 8192);
   }

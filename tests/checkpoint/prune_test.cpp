@@ -106,7 +106,7 @@ TEST(Pruning, BrokenCompactFilesAreRefused) {
                             [](RawTensor& kept) {
                               kept.dimensions = {kept.dimensions[0] / 2, kept.dimensions[1] * 2};
                             }),
-                HasSubstr("config.json implies"));
+                HasSubstr("the model's settings imply"));
   }
   // As many weights as it should have, but all in one window.
   EXPECT_THAT(error_after("2-4", "_mask", [](RawTensor& mask) { mask.bytes[0] = '\x0f'; }),

@@ -1,6 +1,9 @@
 // Quantised checkpoints, read and written. Files from other writers are under tests/data/families.
 #include "hysparse/quantize.h"
 
+#include <cmath>
+#include <numeric>
+
 #include "checkpoint/stored_matrix.h"
 #include "folders.h"
 
@@ -23,10 +26,10 @@ TEST(Blocks, MayBeRaggedAtBothEdges) {
   const Folder folder;
   folder.write_tensors(ones("w", 3, 3, {2, 2}, {1, 2, 3, 4}));
   const Safetensors files(folder.path());
-  EXPECT_THAT(floats_of(StoredMatrix(files, {true, 2, 2}, "w", {3, 3}).read()),
+  EXPECT_THAT(floats_of(open_matrix(files, {true, 2, 2}, "w", {3, 3}).read()),
               ElementsAre(1, 1, 2, 1, 1, 2, 3, 3, 4));
   EXPECT_THAT(error_of([&] {
-                StoredMatrix(files, {true, 2, 4}, "w", {3, 3});
+                open_matrix(files, {true, 2, 4}, "w", {3, 3});
               }),
               HasSubstr("w_scale_inv has the shape"));
 }
@@ -38,7 +41,7 @@ TEST(Blocks, FollowHeadsThatWereQuantisedFused) {
   folder.write_tensors(tensors);
   const Safetensors files(folder.path());
   const auto read = [&](const char* name, int rows) {
-    return floats_of(StoredMatrix(files, {true, 2, 2}, name, {rows, 1}, {"k", 2, 3}).read());
+    return floats_of(open_matrix(files, {true, 2, 2}, name, {rows, 1}, {"k", 2, 3}).read());
   };
   EXPECT_THAT(read("k", 6), ElementsAre(1, 1, 2, 3, 3, 4));
   EXPECT_THAT(read("v", 4), ElementsAre(2, 5, 4, 6));
@@ -47,7 +50,8 @@ TEST(Blocks, FollowHeadsThatWereQuantisedFused) {
 TEST(Quantize, WritesWhatQuantisingOnLoadGives) {
   using enum Quantization;
   for (const char* name : {"cases/hysparse2", "cases/odd-gated", "families/gemma3-multimodal"}) {
-    for (const WeightFormats& formats : {WeightFormats{int4, int4, 32}, {fp8, int4, 32}, {int8, fp8}}) {
+    for (const WeightFormats& formats :
+         {WeightFormats{int4, int4, 32}, {fp8, int4, 32}, {int8, fp8}, {int4, int4}}) {
       const Folder source(name);
       const Folder output;
       quantize_checkpoint(source.path(), output.path(), formats);
@@ -55,7 +59,8 @@ TEST(Quantize, WritesWhatQuantisingOnLoadGives) {
       const std::vector<Matrix> after = read_all(output.path());
       const std::vector<TensorSpec> tensors = tensors_of(source.plan());
       for (size_t index = 0; index < tensors.size(); ++index) {
-        const bool kept = tensors[index].role == TensorRole::embedding;
+        const bool kept = tensors[index].role == TensorRole::embedding &&
+                          (formats.dense != int4 || formats.group_size != 0);
         const MatrixFormat format =
             format_for(tensors[index], kept ? WeightFormats{} : formats, before[index].format);
         EXPECT_EQ(after[index].format, format) << tensors[index].name;
@@ -68,10 +73,24 @@ TEST(Quantize, WritesWhatQuantisingOnLoadGives) {
 
 TEST(Quantize, UsesOneSizeOfGroup) {
   const Folder output;
-  quantize_checkpoint("tests/data/families/qwen3", output.path(), {.dense = Quantization::int4});
+  quantize_checkpoint("tests/data/families/qwen3", output.path(),
+                      {.dense = Quantization::int4, .group_size = 128});
   const Json groups = Json::load(output.path("config.json"))["quantization_config"]["config_groups"];
   ASSERT_THAT(groups.keys(), ElementsAre("group_0"));
   EXPECT_EQ(groups["group_0"]["weights"]["group_size"].size(), 64);
+}
+
+TEST(Quantize, TheSearchLosesLessThanPlainRounding) {
+  const Matrix source = random_matrix({64, 256}, {}, 1, 3);
+  std::vector<float> values = floats_of(source);
+  for (float& value : values) value *= std::fabs(value);  // with tails, as weights have
+  const auto loss = [&](MatrixFormat format) {
+    return std::transform_reduce(
+        values.begin(), values.end(), floats_of(encode_matrix(values, source.shape, format)).begin(), 0.0,
+        std::plus(), [](float one, float other) { return std::pow(one - other, 2); });
+  };
+  for (const DType type : {DType::int4, DType::int5, DType::int6})
+    EXPECT_LT(loss({.type = type, .group = 64, .offsets = Offsets::zero_points}), 0.95 * loss({type, 64}));
 }
 
 TEST(Quantize, CopiesTheTokenizerAndReportsProgress) {

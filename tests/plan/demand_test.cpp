@@ -73,7 +73,8 @@ TEST(Reach, ExistsOnlyWhereEntriesAreLocal) {
 
 TEST(Cost, GivesThePapersFigures) {
   const auto cost = [](const std::string& model) {
-    return cost_of(describe_model(model).plan, kMillion, DType::fp8, {});
+    return cost_of(describe_model(model).plan, kMillion, DType::fp8,
+                   [](const TensorSpec&) { return MatrixFormat{DType::bf16}; });
   };
   const Cost second = cost("hysparse2-80b");
   const Cost first = cost("hysparse-80b");

@@ -9,6 +9,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from gguf_files import vocabulary_settings, write_llama
 
 from hysparse.options import DEFAULT_MODEL
 
@@ -28,7 +29,7 @@ class Handler(BaseHTTPRequestHandler):
         if not any(f"/{model}/" in f"{path}/" for model in ("owner/model", DEFAULT_MODEL)):
             return self.answer(b"", 404)
         if "/resolve/" in path:
-            self.server.sent |= {name} if self.command == "GET" else set()
+            self.server.sent |= {name} if self.command == "GET" and "Range" not in self.headers else set()
             return self.answer(files[name])
         listed = [
             {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
@@ -119,3 +120,43 @@ def test_a_revision_can_be_pinned(hub):
     assert hub.run("--model", "owner/model", "--revision", "v1").returncode == 0
     assert any(path.endswith("/v1") for path in hub.paths) and not any("/main" in path for path in hub.paths)
     assert "has no revision v9" in hub.run("--model", "owner/model", "--revision", "v9").stderr
+
+
+@pytest.fixture
+def gguf_hub(hub):
+    """owner/model has only GGUF files, one of them split."""
+    for file in hub.folder.iterdir():
+        file.unlink()
+    tokenizer = {"model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}, "added_tokens": []}
+    settings = vocabulary_settings(tokenizer, "gpt-2") | {"tokenizer.chat_template": "a"}
+    write_llama(hub.folder / "m-Q4_K_M.gguf", ["Q4_K"], settings=settings, split_max_tensors=6)
+    for name, kind in {"m-UD-Q4_K_XL": "Q4_K", "m.Q8_0": "Q8_0", "m-IQ2_XS": "IQ2_XS", "mmproj-F16": "Q8_0"}.items():
+        write_llama(hub.folder / f"{name}.gguf", [kind], settings=settings)
+    return hub
+
+
+def test_a_tag_fetches_its_files_alone_and_then_needs_no_network(gguf_hub):
+    arguments = ("--model", "owner/model:q4_k_m", "--max-tokens", "2")
+    first = gguf_hub.run(*arguments)
+    assert first.stdout.startswith("aa"), first.stderr
+    assert gguf_hub.sent == {"m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"}
+    assert gguf_hub.run(*arguments, HF_HUB_OFFLINE="1").stdout == first.stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "cause"),
+    [
+        ("owner/model", "owner/model:CHOICE, with one of IQ2_XS, Q4_K_M, UD-Q4_K_XL, Q8_0\n"),
+        ("hf.co/owner/model:Q4_K", "has no Q4_K model"),
+        ("owner/model:IQ2_XS", "owner/model:m-IQ2_XS.gguf: tensor token_embd.weight has the type IQ2_XS"),
+        ("owner/model:Q4_K_XL", "was not downloaded"),
+    ],
+)
+def test_a_gguf_that_cannot_run_is_not_downloaded(gguf_hub, model, cause):
+    assert cause in gguf_hub.run("--model", model, before="_native.free_memory = lambda options: 1000").stderr
+    assert not gguf_hub.sent
+
+
+def test_a_repository_of_pickles_is_named(hub):
+    (hub.folder / "model.safetensors").rename(hub.folder / "pytorch_model.bin")
+    assert "only as PyTorch pickles" in hub.run("--model", "owner/model").stderr

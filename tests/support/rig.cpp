@@ -3,6 +3,9 @@
 #include <cmath>
 #include <limits>
 
+#include "base/codes.h"
+#include "base/fail.h"
+
 namespace hysparse::test {
 
 Floats Rig::normal(int64_t count, float deviation, float mean) {
@@ -46,7 +49,7 @@ Rows Rig::output(int rows, int cols, DType type) {
 
 const Weight* Rig::weight(MatrixShape shape, MatrixFormat format, WeightUse use) {
   const Matrix matrix =
-      random_matrix(shape, format, 1 / std::sqrt(static_cast<float>(shape.cols)), random_());
+      arbitrary_matrix(shape, format, 1 / std::sqrt(static_cast<float>(shape.cols)), random_());
   return weights_.emplace_back(backend_.prepare(matrix, use)).get();
 }
 
@@ -90,6 +93,60 @@ std::vector<MatrixFormat> formats_for(int cols) {
     }
   }
   return formats;
+}
+
+std::vector<MatrixFormat> affine_formats_for(int cols) {
+  using enum DType;
+  using enum Offsets;
+  if (cols % 32 != 0) return {{.type = int4, .group = cols, .offsets = zero_points}};
+  const int wide = cols % 256 == 0 ? 256 : cols % 96 == 0 ? 96 : cols;
+  const auto format = [](DType type, int group, int subgroup, Offsets offsets) {
+    return MatrixFormat{.type = type, .group = group, .subgroup = subgroup, .offsets = offsets};
+  };
+  return {
+      format(int4, wide, 32, added),      format(int4, wide, 16, added),      format(int4, 32, 0, added),
+      format(int4, wide, 0, zero_points), format(int5, 32, 0, none),          format(int5, wide, 32, added),
+      format(int6, wide, 16, none),       format(int6, 32, 0, zero_points),   format(int8, wide, 16, added),
+      format(int8, cols, 0, zero_points), format(nonlinear4, wide, 32, none), format(fp4, 32, 0, none),
+      format(fp4, cols, 16, none)};
+}
+
+std::vector<MatrixFormat> all_formats_for(int cols) {
+  std::vector<MatrixFormat> formats = formats_for(cols);
+  for (const MatrixFormat format : affine_formats_for(cols)) formats.push_back(format);
+  return formats;
+}
+
+std::string format_name(MatrixFormat format) {
+  return concat(name_of(format.type), "/", format.group, "/", format.subgroup, "/",
+                static_cast<int>(format.offsets));
+}
+
+Matrix arbitrary_matrix(MatrixShape shape, MatrixFormat format, float deviation, uint64_t seed) {
+  if (format.simple()) return random_matrix(shape, format, deviation, seed);
+  Matrix matrix{shape, format};
+  std::mt19937 random(seed);
+  for (std::byte& byte : std::span(matrix.allocate(), shape.total_rows() * matrix.row_bytes()))
+    byte = std::byte(random());
+  const auto levels = static_cast<float>(format.type == DType::nonlinear4 ? 256
+                                         : format.type == DType::fp4      ? 10
+                                                                          : 1 << bits_of(format.type));
+  const float unit = deviation * 3.5F / levels / (format.subgroup != 0 ? 48 : 1);
+  const auto near_one = [&] { return 0.75F + static_cast<float>(random() % 128) / 256; };
+  for (float& scale : matrix.scales)
+    scale = round_to(DType::f16, 64 * unit * near_one()) / (random() % 2 == 0 ? 64 : -64);
+  for (size_t index = 0; index < matrix.offsets.size(); ++index) {
+    const float centre = -matrix.scales[index] * std::max<float>(centre_of(format.type), 1);
+    matrix.offsets[index] = format.offsets == Offsets::added
+                                ? round_to(DType::f16, 64 * centre * near_one()) / 64
+                                : static_cast<float>(random() % 7) - 3;
+  }
+  for (int8_t& each : matrix.subscales) {
+    const float value = 48 * near_one();
+    encode(format.subscale_type(), &value, 1, &each);
+  }
+  for (int8_t& each : matrix.suboffsets) each = static_cast<int8_t>(48 * near_one());
+  return matrix;
 }
 
 Floats join(const std::vector<Floats>& parts) {

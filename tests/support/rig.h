@@ -97,6 +97,14 @@ class OperationTest : public testing::TestWithParam<Target> {
 // Every weight format that a matrix of this many columns can have.
 std::vector<MatrixFormat> formats_for(int cols);
 
+// The formats that are not simple(), and so have no sparse or by-neuron kernels.
+std::vector<MatrixFormat> affine_formats_for(int cols);
+std::vector<MatrixFormat> all_formats_for(int cols);
+std::string format_name(MatrixFormat format);
+
+// Of any format, with about this deviation.
+Matrix arbitrary_matrix(MatrixShape shape, MatrixFormat format, float deviation, uint64_t seed);
+
 Floats join(const std::vector<Floats>& parts);
 
 }  // namespace hysparse::test

@@ -19,7 +19,7 @@ from hysparse.text.tokenizer import Tokenizer
 
 _SETTINGS = only(
     *("model", "device", "dtype", "kv_dtype", "quantize", "quantize_experts", "group_size", "quantize_activations"),
-    *("rope_scaling", "memory", "threads", "chunk_size"),
+    *("lora", "rope_scaling", "memory", "threads", "chunk_size"),
 )
 _SAMPLES = 15
 _LONG_SHARE = 0.4

@@ -10,7 +10,7 @@ from hysparse.checkpoint import locate
 from hysparse.cli.compression import AsJson, HeldOutText, HeldOutTokens, Output, held_out_ids, report_cost
 from hysparse.cli.options import Encoding, only
 from hysparse.cli.outputs import tidy_when_stopped
-from hysparse.cli.terminal import progress_bar
+from hysparse.cli.terminal import note, progress_bar
 from hysparse.options import EngineOptions, WeightFormat
 
 
@@ -32,4 +32,6 @@ def quantize(
     formats = dataclasses.replace(options, quantize=to, quantize_experts=experts).to_native(source).quantize
     with tidy_when_stopped(), progress_bar("Quantising") as advance:
         _native.quantize_checkpoint(str(source), str(output), formats, advance)
+    if "int4" in (to, experts) and not options.group_size:
+        note("This mixture of four to six bits is for hysparse. For Transformers or vLLM, add --group-size 128.")
     report_cost(options, source, output, ids, as_json)

@@ -83,7 +83,8 @@ class LocalModel(Model):
         }
         # Weights can be retrained, and a policy recalibrated, under the same name.
         named = [Path(value) for value in options.values() if isinstance(value, str | Path)]
-        files = [*sorted(engine.folder.glob("*")), *named]
+        adapter = sorted(Path(engine.options.lora).glob("*")) if engine.options.lora else []
+        files = [engine.folder, *sorted(engine.folder.glob("*")), *adapter, *named]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if _is_setting(path)]
         self.identity = (engine.folder.resolve(), options, stamps, raw, think)
         unspliced = {name: value for name, value in options.items() if name not in _SPLICING_OPTIONS}
@@ -114,4 +115,4 @@ class LocalModel(Model):
 
 
 def _is_setting(path: Path) -> bool:
-    return path.suffix in (".safetensors", ".json", ".jinja", ".yaml", ".yml") and path.is_file()
+    return path.suffix in (".safetensors", ".gguf", ".json", ".jinja", ".yaml", ".yml") and path.is_file()

@@ -4,7 +4,6 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import tokenizers
 
@@ -13,6 +12,7 @@ from hysparse.evals.cases import Case, Outcome, Settings, digest
 from hysparse.evals.models import Model
 from hysparse.text.documents import Document, read_documents
 from hysparse.text.special import well_formed
+from hysparse.text.tokenizer import Tokenizer
 
 # LongPPL's key tokens gain more than this many nats from the long context, and then cost less than that many.
 KEY_GAIN = 2
@@ -117,13 +117,13 @@ def _positions_within(spans: list[Span], keys: list[Span]) -> list[int]:
 
 
 def _tokenize(model: Model, text: str, limit: int | None) -> tuple[list[int], list[Span]]:
-    encoding = _with_offsets(model.tokenizer.path).encode(text)
+    encoding = _with_offsets(model.tokenizer).encode(text)
     return encoding.ids[:limit], encoding.offsets[:limit]
 
 
-@functools.cache
-def _with_offsets(path: Path) -> tokenizers.Tokenizer:
-    tokenizer = tokenizers.Tokenizer.from_file(str(path))
+@functools.lru_cache(maxsize=1)
+def _with_offsets(original: Tokenizer) -> tokenizers.Tokenizer:
+    tokenizer = tokenizers.Tokenizer.from_str(original.source())
     tokenizer.no_truncation()
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True

@@ -18,8 +18,7 @@ class Vocabulary:
     @cached_property
     def guidance(self) -> LLTokenizer:
         """Built on first use: it takes time and memory that plain requests never need."""
-        source = self.tokenizer.path.read_text(encoding="utf-8")
-        return LLTokenizer(source, n_vocab=self._size, eos_token=sorted(self.eos_tokens) or None)
+        return LLTokenizer(self.tokenizer.source(), n_vocab=self._size, eos_token=sorted(self.eos_tokens) or None)
 
     def single_tokens(self, markers: Iterable[str]) -> dict[str, int]:
         """The markers that the model writes as one token."""

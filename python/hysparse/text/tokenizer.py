@@ -10,11 +10,13 @@ from typing import Any
 
 import tokenizers
 
+from hysparse import gguf
 from hysparse.checkpoint import read_settings
 from hysparse.error import Error
 from hysparse.text.calls import calls_in_content, with_parsed_arguments
 from hysparse.text.encoder import Encoder
 from hysparse.text.files import read_text
+from hysparse.text.gguf_vocabulary import build_tokenizer
 from hysparse.text.special import SpecialTokens, is_marker, unmark, well_formed
 from hysparse.text.template import Template
 
@@ -27,12 +29,18 @@ _MODELS_OWN = ("content", "reasoning_content", "reasoning")  # of an assistant's
 class Tokenizer:
     """Gives the ids that Transformers gives, except that text never turns into control tokens. Thread-safe."""
 
-    def __init__(self, folder: Path) -> None:
-        self.path = folder / "tokenizer.json"
-        config = read_settings(folder / "special_tokens_map.json") | read_settings(folder / "tokenizer_config.json")
-        self._backend = _load(self.path, config)
+    def __init__(self, model: Path, gguf_settings: Mapping[str, Any] | None = None) -> None:
+        """Of a folder or a GGUF, whose settings may have been read already."""
+        self.model = model
+        self._source: str | None = None
+        if gguf.is_gguf(model):
+            self._backend, config = build_tokenizer(str(model), gguf_settings or gguf.read_settings(model))
+            self._source = self._backend.to_str()
+        else:
+            config = read_settings(model / "special_tokens_map.json") | read_settings(model / "tokenizer_config.json")
+            self._backend = _load(model / "tokenizer.json", config)
         self._named_tokens = _named_tokens(config)
-        self._templates = _read_templates(folder, config)
+        self._templates = _read_templates(model, config)
         added, sources = self._backend.get_added_tokens_decoder(), "".join(self._templates.values())
         special = {i: token for i, token in added.items() if token.special}
         markers = {i: token for i, token in added.items() if is_marker(token, sources)}
@@ -48,6 +56,10 @@ class Tokenizer:
             [tokenizers.AddedToken(token.content, special=True, normalized=False) for token in markers.values()]
         )
         self._encoder = Encoder(self._backend)
+
+    def source(self) -> str:
+        """The text of its tokenizer.json."""
+        return self._source or (self.model / "tokenizer.json").read_text(encoding="utf-8")
 
     def chat_template(self, *, tools: bool = False) -> str | None:
         """The template's source. A few models have another one for conversations with tools."""
@@ -105,7 +117,7 @@ class Tokenizer:
     def render(self, quoted: Sequence[Message], variables: Mapping[str, Any]) -> str:
         source = self.chat_template(tools=bool(variables.get("tools")))
         if source is None:
-            raise Error(f"{self.path.parent} has no chat template, so it takes plain text only")
+            raise Error(f"{self.model} has no chat template, so it takes plain text only")
         messages = quoted if "tool_calls" in source else [calls_in_content(message) for message in quoted]
         given = {"add_generation_prompt": True, "tools": None, "documents": None, **variables, "messages": messages}
         return _compile(source).render(given | self._named_tokens)

@@ -166,7 +166,7 @@ class Trainer:
             dtype = getattr(torch, self.recipe.save_dtype)
             model = HySparseForCausalLM.from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
             model.save_pretrained(folder)
-            copy_tokenizer(self.tokenizer.path.parent, folder)
+            copy_tokenizer(self.tokenizer.model, folder)
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:

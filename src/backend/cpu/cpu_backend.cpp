@@ -21,7 +21,7 @@ CpuBackend::CpuBackend(const BackendOptions& options)
       workers_(pool_.size()) {}
 
 std::unique_ptr<Weight> CpuBackend::prepare(const Matrix& matrix, WeightUse use) {
-  if (NeuronWeight::suits(use)) return std::make_unique<NeuronWeight>(matrix, use, arena_, pool_);
+  if (is_for_skipping(use)) return std::make_unique<NeuronWeight>(matrix, use, arena_, pool_);
   if (leaves_out_zeros(matrix.format, use)) return sparse_.prepare(matrix, use, arena_);
   return std::make_unique<PackedWeight>(matrix, use, arena_, pool_);
 }

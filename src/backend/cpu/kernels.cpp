@@ -7,6 +7,8 @@
 #include <limits>
 #include <utility>
 
+#include "base/codes.h"
+
 // Every further target is another compilation of this file. Scalable vectors cannot be kept in arrays.
 #ifdef __SANITIZE_ADDRESS__
 #define HWY_DISABLED_TARGETS (~(HWY_AVX2 | HWY_NEON | HWY_EMU128 | HWY_SCALAR))
@@ -25,6 +27,7 @@
 // clang-format off
 #include "backend/cpu/kernels/vectors-inl.h"
 #include "backend/cpu/kernels/formats-inl.h"
+#include "backend/cpu/kernels/codes-inl.h"
 #include "backend/cpu/kernels/product-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
 #include "backend/cpu/kernels/neurons-inl.h"

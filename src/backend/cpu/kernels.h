@@ -30,16 +30,27 @@ struct FloatRows {
   const float* clamped(int row) const { return data + (row < count ? row : count - 1) * stride; }
 };
 
+// A panel's scales, or its offsets.
+struct PanelFactors {
+  const std::byte* groups = nullptr;  // [group, output]
+  DType type = DType::f32;
+  const std::byte* subgroups = nullptr;  // [subgroup, output]
+};
+
 // The weights of 32 outputs, as [word, output]: each 32-bit word holds consecutive inputs of one output.
-// Byte b of an INT4 word holds inputs b and b + 4. f16 is plain [input, output], as its conversion needs.
+// Byte b of a word of nibbles holds inputs b and b + 4. f16 is plain [input, output], as its conversion
+// needs.
 struct Panel {
   const std::byte* words = nullptr;
-  const std::byte* scales = nullptr;  // [group, output]
-  DType type = DType::f32;
-  DType scale_type = DType::f32;  // or bf16
+  PanelFactors scales;
+  PanelFactors offsets;
+  MatrixFormat format;
   int depth = 0;
-  int group = 0;
-  int outputs = 0;  // the rest is padding, whose products may be left unwritten
+  int outputs = 0;     // the rest is padding, whose products may be left unwritten
+  int64_t stride = 0;  // to the next panel
+
+  // Whether products take 16 inputs at a time, not 32.
+  bool narrow() const { return format.subgroup == kInputGroup / 2 || format.type == DType::int6; }
 };
 
 // A row of weights for each neuron, padded to blocks of 32. Byte b of an INT4 block holds element b plus 8 in
@@ -71,9 +82,14 @@ struct NeuronTile {
   int64_t output_stride = 0;
 };
 
+// Of a group of INT8 activations. The arrays are for its two halves, and then for the whole.
 struct InputScale {
+  static constexpr int kWhole = 2;
+
   float scale;
-  int16_t offsets[2];  // both -4 times the group's sum: together they undo the 8 added to INT4 weights
+  float sums[3];  // times the scale
+  int16_t starts[3]
+                [2];  // of the first and second pair of every four: the sum times -32, or -16 for the whole
 };
 
 // Rows of INT8 activations, each padded to whole groups.

@@ -86,8 +86,7 @@ void build_transposed_words(const NeuronRows& rows, int first_output, int depth,
     case DType::bf16: return interleave_neurons<uint16_t, 2>(first, rows.stride, depth, words);
     case DType::fp8:
     case DType::int8: return interleave_neurons<uint8_t, 4>(first, rows.stride, depth, words);
-    case DType::fp4:
-    case DType::int4: return interleave_nibbles(first, rows.stride, depth, words);
+    default: return interleave_nibbles(first, rows.stride, depth, words);
   }
 }
 
@@ -113,15 +112,15 @@ void copy_panel_scales(const std::byte* source, int64_t output_step, int64_t gro
 Panel NeuronWeight::panel(int /*matrix*/, int index, Scratch<std::byte>& scratch) const {
   std::byte* scales = scratch.reserve(panel_bytes());
   const int64_t bytes = bytes_of(scale_type_, 1);
-  const int64_t groups = scale_bytes_ / bytes / kPanelWidth;
+  const int64_t groups = factor_bytes_ / bytes / kPanelWidth;
   const auto copy_scales = bytes == 2 ? copy_panel_scales<2> : copy_panel_scales<4>;
   if (rows_.transposed) {
     const int first = index * kPanelWidth;
-    build_transposed_words(rows_, first, round_up(shape().cols, kInputGroup), scales + scale_bytes_);
+    build_transposed_words(rows_, first, round_up(shape().cols, kInputGroup), scales + factor_bytes_);
     copy_scales(rows_.scales + first * bytes, bytes, rows_.size * bytes, groups, scales);
   } else {
     const int first = index % 2 * outputs() + index / 2 * kPanelWidth;
-    transpose_neurons(rows_, first, scales + scale_bytes_);
+    transpose_neurons(rows_, first, scales + factor_bytes_);
     copy_scales(rows_.scales + first * rows_.stride, rows_.stride, bytes, groups, scales);
   }
   return panel_at(scales, index);

@@ -37,13 +37,8 @@ void copy_neurons(const Matrix& source, int first, int end, const NeuronRows& ro
 
 }  // namespace
 
-bool NeuronWeight::suits(WeightUse use) {
-  return use == WeightUse::gate_up_by_neuron || use == WeightUse::gate_up_by_group ||
-         use == WeightUse::down_by_neuron || use == WeightUse::down_by_group;
-}
-
 NeuronWeight::NeuronWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool)
-    : PanelWeight(source, is_gate_up(use)) {
+    : PanelWeight(source, is_gate_up(use), narrowest_type(source.scales, {DType::bf16})) {
   const bool transposed = !is_gate_up(use);
   const int neurons = transposed ? shape().cols : shape().rows;
   const int size = round_up(transposed ? shape().rows : shape().cols, kInputGroup);

@@ -13,8 +13,6 @@ class NeuronWeight final : public PanelWeight {
  public:
   NeuronWeight(const Matrix& source, WeightUse use, WeightArena& arena, Pool& pool);
 
-  static bool suits(WeightUse use);
-
   const NeuronRows& rows() const { return rows_; }
   // For products of many rows that skip nothing, beside which building the panel costs little.
   Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const override;

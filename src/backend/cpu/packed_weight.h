@@ -24,11 +24,14 @@ class WeightArena {
 // A panel interleaves its outputs in cells of this many bytes.
 constexpr int cell_bytes(DType type) { return type == DType::f16 ? 2 : 4; }
 
+// The first of the types that holds all the values, or else f32.
+DType narrowest_type(std::span<const float> values, std::initializer_list<DType> types);
+
 // A matrix that products read as panels. Of a gated FFN's first matrix, each panel of the gate is followed by
 // the matching one of the up projection.
 class PanelWeight : public Weight {
  public:
-  PanelWeight(const Matrix& source, bool gated);
+  PanelWeight(const Matrix& source, bool gated, DType scale_type);
 
   bool gated() const { return gated_; }
   int outputs() const { return gated_ ? shape().rows / 2 : shape().rows; }
@@ -37,13 +40,14 @@ class PanelWeight : public Weight {
   virtual Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const = 0;
 
  protected:
-  int64_t panel_bytes() const { return word_bytes_ + scale_bytes_; }
+  int64_t panel_bytes() const { return word_bytes_ + factor_bytes_; }
   Panel panel_at(const std::byte* memory, int index) const;
 
   bool gated_;
   DType scale_type_;
+  DType offset_type_;
   int64_t word_bytes_;  // in a panel
-  int64_t scale_bytes_;
+  int64_t factor_bytes_;
 };
 
 // A matrix stored as panels, in the number format that it came in.

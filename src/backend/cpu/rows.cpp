@@ -96,6 +96,16 @@ void CpuBackend::scale_columns(const ScaleColumns& op) {
   });
 }
 
+void CpuBackend::move_columns(const MoveColumns& op) {
+  pool_.for_rows(op.output.rows, op.output.cols, [&](int row, int) {
+    const float* input = row_of(op.input, row);
+    float* output = row_of(op.output, row);
+    if (!op.accumulate) std::fill_n(output, op.output.cols, 0.0F);
+    if (op.order == nullptr) return kernels_.add_scaled(input, 1, op.output.cols, output);
+    for (int col = 0; col < op.output.cols; ++col) output[col] += input[op.order[col]];
+  });
+}
+
 void CpuBackend::angles(const Angles& op) {
   constexpr int64_t kSineCost = 32;
   const int pairs = op.output.cols / 2;

@@ -98,6 +98,7 @@ class CudaBackend final : public Backend, public Streamed {
   void convolve(const Convolve& op) override { cuda::convolve(context_, op); }
   void delta_rule(const DeltaRule& op) override { cuda::delta_rule(context_, op); }
   void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(context_, op); }
+  void move_columns(const MoveColumns& op) override { cuda::move_columns(context_, op); }
   void linear(const Linear& op) override { products_.linear(op); }
   void angles(const Angles& op) override { cuda::angles(context_, op); }
   void rotate_store(const RotateStore& op) override { cuda::rotate_store(context_, op); }

@@ -15,6 +15,7 @@ void gate_rows(Context& context, const GateRows& op);
 void gate_by_match(Context& context, const GateByMatch& op);
 void convolve(Context& context, const Convolve& op);
 void scale_columns(Context& context, const ScaleColumns& op);
+void move_columns(Context& context, const MoveColumns& op);
 void angles(Context& context, const Angles& op);
 void rotate_store(Context& context, const RotateStore& op);
 void move_entries(Context& context, const MoveEntries& op);

@@ -13,6 +13,18 @@ __global__ void scale_elements(ScaleColumns op) {
         load<kSize>(op.input.data, op.input.type, index) * load<kSize>(op.weight, index % op.input.cols));
 }
 
+__global__ void move_elements(MoveColumns op) {
+  await_inputs();
+  const int64_t row = blockIdx.x;
+  const int col = blockIdx.y * blockDim.x + threadIdx.x;
+  if (col >= op.output.cols) return;
+  const int64_t index = row * op.output.cols + col;
+  const float value = element_at(op.input.data, op.input.type,
+                                 row * op.input.cols + (op.order != nullptr ? op.order[col] : col));
+  store(op.output.data, op.output.type, index,
+        value + (op.accumulate ? element_at(op.output.data, op.output.type, index) : 0));
+}
+
 __global__ void copy_words(const uint4* source, uint4* target) {
   await_inputs();
   target[thread_id()] = source[thread_id()];
@@ -39,6 +51,11 @@ void scale_columns(Context& context, const ScaleColumns& op) {
   const bool wide = op.input.cols % 8 == 0;
   launch(context, wide ? scale_elements<8> : scale_elements<1>,
          grid_for(int64_t{op.input.rows} * op.input.cols / (wide ? 8 : 1)), op);
+}
+
+void move_columns(Context& context, const MoveColumns& op) {
+  constexpr int kThreads = 256;
+  launch(context, move_elements, {dim3(op.output.rows, ceil_div(op.output.cols, kThreads)), kThreads}, op);
 }
 
 void copy_by_kernel(Context& context, void* target, const void* source, int64_t bytes) {

@@ -24,6 +24,7 @@ class ReferenceBackend : public HostBackend {
   void convolve(const Convolve& op) override;
   void delta_rule(const DeltaRule& op) override;
   void scale_columns(const ScaleColumns& op) override;
+  void move_columns(const MoveColumns& op) override;
   void linear(const Linear& op) override;
   void angles(const Angles& op) override;
   void rotate_store(const RotateStore& op) override;

@@ -64,6 +64,16 @@ void ReferenceBackend::scale_columns(const ScaleColumns& op) {
   for (int row = 0; row < op.input.rows; ++row) store(op.output, row, times(load(op.input, row), op.weight));
 }
 
+void ReferenceBackend::move_columns(const MoveColumns& op) {
+  for (int row = 0; row < op.output.rows; ++row) {
+    const Vector input = load(op.input, row);
+    Vector output = op.accumulate ? load(op.output, row) : Vector(op.output.cols);
+    for (int col = 0; col < op.output.cols; ++col)
+      output[col] += input[op.order != nullptr ? op.order[col] : col];
+    store(op.output, row, output);
+  }
+}
+
 void ReferenceBackend::angles(const Angles& op) {
   const int pairs = op.output.cols / 2;
   Vector angles(op.output.cols);

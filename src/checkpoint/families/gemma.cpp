@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <numbers>
 
+#include "base/rearranging.h"
 #include "checkpoint/families/common.h"
 #include "checkpoint/families/families.h"
 #include "checkpoint/rope.h"
@@ -157,17 +158,13 @@ TensorSource locate_gemma4(const Json& config, const TensorSpec& tensor) {
             .scale = 1 / std::sqrt(static_cast<float>(shape.cols)),
             .stored_shape = {layers * shape.rows, shape.cols},
             .rearrange = [shape, layer = layer_in(tensor.name)](const Matrix& all) {
-              return rows_of(all, int64_t{layer} * shape.rows, shape);
+              return rows_of(all, int64_t{layer} * shape.rows, {shape.rows, all.shape.cols});
             }};
   }
   if (tensor.name == "model.layer_inputs.weight") {
     return {.name = "model.embed_tokens_per_layer.weight",
             .stored_shape = {shape.rows / layers, layers * shape.cols},
-            .rearrange = [shape](const Matrix& wide) {
-              Matrix table = wide.format.quantized() ? convert_matrix(wide, {DType::bf16}) : wide;
-              table.shape = shape;
-              return table;
-            }};
+            .rearrange = [shape](const Matrix& wide) { return split_rows(wide, shape); }};
   }
   static constexpr std::pair<const char*, const char*> kNames[]{
       {"layer_input.gate_proj", "per_layer_input_gate"},

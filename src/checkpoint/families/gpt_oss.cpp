@@ -1,6 +1,7 @@
 // gpt-oss: alternating windows, sinks, and experts with biases and a clamped activation.
 #include <cmath>
 
+#include "base/rearranging.h"
 #include "checkpoint/families/common.h"
 #include "checkpoint/families/families.h"
 #include "checkpoint/rope.h"
@@ -39,14 +40,9 @@ Matrix transposed(const Matrix& all) {
 
 // From rows that alternate between the gate and the up projection.
 Matrix gates_first(const Matrix& all) {
-  std::vector<Matrix> rows;
-  for (int64_t first = 0; first < all.shape.total_rows(); first += all.shape.rows) {
-    for (const int half : {0, 1}) {
-      for (int row = half; row < all.shape.rows; row += 2)
-        rows.push_back(rows_of(all, first + row, {1, all.shape.cols}));
-    }
-  }
-  return stack_rows(rows, all.shape);
+  return gather_rows(all, all.shape, [rows = all.shape.rows](int64_t row) {
+    return row - row % rows + row % (rows / 2) * 2 + row % rows / (rows / 2);
+  });
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Qwen3-Next, and Qwen3.5 and its successors: Gated DeltaNet layers, with gated attention in every fourth.
 #include <algorithm>
 
+#include "base/rearranging.h"
 #include "checkpoint/families/common.h"
 #include "checkpoint/families/families.h"
 #include "checkpoint/rope.h"
@@ -53,17 +54,17 @@ TensorSource interleaved(const std::string& name, int groups, const std::vector<
                          size_t end, MatrixShape shape) {
   std::vector<int> starts{0};
   for (const int height : heights) starts.push_back(starts.back() + height);
-  return {
-      .name = name,
-      .stored_shape = {groups * starts.back(), shape.cols},
-      .rearrange = [=](const Matrix& all) {
-        std::vector<Matrix> parts;
-        for (size_t part = first; part < end; ++part) {
-          for (int64_t group = 0; group < groups; ++group)
-            parts.push_back(rows_of(all, group * starts.back() + starts[part], {heights[part], shape.cols}));
-        }
-        return stack_rows(parts, shape);
-      }};
+  return {.name = name,
+          .stored_shape = {groups * starts.back(), shape.cols},
+          .rearrange = [=](const Matrix& all) {
+            std::vector<Matrix> parts;
+            for (size_t part = first; part < end; ++part) {
+              for (int64_t group = 0; group < groups; ++group)
+                parts.push_back(
+                    rows_of(all, group * starts.back() + starts[part], {heights[part], all.shape.cols}));
+            }
+            return stack_rows(parts, {shape.rows, all.shape.cols});
+          }};
 }
 
 // Element (row, col) of the result is the stored one at row * row_stride + first + col * col_stride.

@@ -173,7 +173,7 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   const std::optional<PolicyFile> start =
       options.start.empty() ? std::nullopt : std::optional(read_policy(options.start));
   const Plan plan = describe_model(engine.model, engine.rope_scaling).plan;
-  const Checkpoint checkpoint(engine.model, plan);
+  const Checkpoint checkpoint(engine.model, plan, engine.lora);
   const std::filesystem::path predictor =
       std::filesystem::path(options.output).replace_extension(".predictor.safetensors");
   const DraftFile draft(options.output);
@@ -197,12 +197,18 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   std::optional<CalibratedRange> range;
   {
     const Observation seen = observe(settings, plan, {}, options.fitting);
-    const bool predicts = !start || (start->policy.ffn && !start->policy.ffn->predictor.empty());
+    const bool by_neuron = can_skip_neurons(checkpoint, without_mixture(engine.quantize));
+    const bool predicts =
+        by_neuron && (!start || (start->policy.ffn && !start->policy.ffn->predictor.empty()));
     if (predicts)
       write_predictors(seen, plan, checkpoint, *open_backend(settings.device, backend_options(settings)),
                        draft_predictor.path);
     ladders = ladders_for(plan, seen, context_of(longest_of(options.trying)),
                           predicts ? draft_predictor.path : "", start ? &*start : nullptr);
+    std::erase_if(ladders, [&](const Ladder& ladder) {
+      const std::optional<FfnPolicy>& ffn = ladder.rungs.front().policy.ffn;
+      return !by_neuron && ffn && ffn->skips_neurons();
+    });
     if (!seen.prompt_means.empty()) range = fit_range(seen);
   }
   Search search(settings, options, progress);

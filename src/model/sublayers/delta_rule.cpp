@@ -7,8 +7,8 @@ class DeltaRuleSublayer final : public Mixer {
  public:
   DeltaRuleSublayer(const Loading& at, const DeltaRulePlan& plan, const std::string& prefix)
       : Mixer(at),
-        inputs_(at.load.matrix(prefix + "in_proj_qkv.weight")),
-        gates_(at.load.matrix(prefix + "in_proj_z.weight")),
+        inputs_(at.load.linear(prefix + "in_proj_qkv.weight")),
+        gates_(at.load.linear(prefix + "in_proj_z.weight")),
         rates_(at.load.matrix(prefix + "in_proj_b.weight", WeightUse::product, prefix + "in_proj_a.weight")),
         output_(at.load.projection(prefix + "out")),
         op_{.shape = plan,

@@ -74,9 +74,7 @@ class DraftEmbedding final : public Sublayer {
 
 }  // namespace
 
-const Weight* embedding_table(Loader& load) {
-  return load.matrix("model.embed_tokens.weight", WeightUse::table);
-}
+const Weight* embedding_table(Loader& load) { return load.matrix(kEmbeddingsName, WeightUse::table); }
 
 Loaded load_embedding(Loader& load, const ModelWeights& model) {
   return std::make_shared<Embedding>(embedding_table(load), model.head_input.block_query);

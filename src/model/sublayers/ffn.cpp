@@ -1,17 +1,61 @@
 #include <algorithm>
+#include <array>
 
 #include "model/sublayers/sublayers.h"
 
 namespace hysparse {
 namespace {
 
+// 0 if the layer skips no neurons.
+int skipped_together(const Loading& at) {
+  const std::optional<FfnPolicy>& policy = at.policy.ffn;
+  return policy && policy->most_groups_skipped(at.site.plan, at.site.layer) > 0 ? policy->group_size : 0;
+}
+
+// A dense FFN as three products, for weights that have Extras.
+class UnfusedFfn final : public Sublayer {
+ public:
+  UnfusedFfn(const Loading& at, const FfnPlan& plan)
+      : plan_(plan),
+        junction_(at.load.junction(at.prefix, kFfnJunction)),
+        gate_(at.load.projection(at.prefix + "mlp.gate")),
+        up_(at.load.projection(at.prefix + "mlp.up")),
+        down_(at.load.projection(at.prefix + "mlp.down")) {}
+
+  static bool suits(const Loading& at, const FfnPlan& plan) {
+    const auto needs_extras = [&](const char* name) {
+      return at.load.needs_extras(at.prefix + "mlp." + name + "_proj.weight");
+    };
+    return plan.gated() && !plan.routed() && skipped_together(at) == 0 &&
+           std::ranges::any_of(std::array{"gate", "up", "down"}, needs_extras);
+  }
+
+  int64_t scratch_bytes(DType type) const override {
+    return bytes_of(type, plan_.dense_width) + bytes_of(DType::f32, plan_.dense_width);
+  }
+
+  void run(Pass& pass) const override {
+    const int rows = pass.rows().query;
+    const Rows gates = pass.scratch.take(rows, plan_.dense_width);
+    const Rows values = pass.scratch.take(rows, plan_.dense_width, DType::f32);
+    pass.linear(pass.residual.read(junction_, rows), std::array{gate_.into(gates), up_.into(values)});
+    pass.backend.gate_rows({gates, values, plan_.activation, gates});
+    pass.linear(gates, down_.into(pass.update(junction_)));
+  }
+
+ private:
+  FfnPlan plan_;
+  Junction junction_;
+  Projection gate_;
+  Projection up_;
+  Projection down_;
+};
+
 GatedWeights load_dense(const Loading& at, const FfnPlan& plan) {
   const std::string prefix = at.prefix + (plan.routed() ? "mlp.shared_expert." : "mlp.");
   if (!plan.gated())
     return {at.load.matrix(prefix + "up_proj.weight"), at.load.matrix(prefix + "down_proj.weight")};
-  const std::optional<FfnPolicy>& policy = at.policy.ffn;
-  const int group =
-      policy && policy->most_groups_skipped(at.site.plan, at.site.layer) > 0 ? policy->group_size : 0;
+  const int group = skipped_together(at);
   const auto [gate_up, down] = group == 0 ? std::pair{WeightUse::gate_up, WeightUse::product}
                                : group == 1
                                    ? std::pair{WeightUse::gate_up_by_neuron, WeightUse::down_by_neuron}
@@ -132,6 +176,7 @@ class FfnSublayer final : public Sublayer {
 }  // namespace
 
 Loaded load_sublayer(const Loading& at, const FfnPlan& plan) {
+  if (UnfusedFfn::suits(at, plan)) return std::make_shared<UnfusedFfn>(at, plan);
   return std::make_shared<FfnSublayer>(at, plan, at.prefix + "mlp.");
 }
 

@@ -12,6 +12,12 @@ HWY_INLINE __m256i load_bytes(const void* source) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(source));
 }
 
+HWY_INLINE __m256 load_word_scales(DType type, const std::byte* scales, int at) {
+  if (type == DType::f32) return _mm256_loadu_ps(reinterpret_cast<const float*>(scales) + at);
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(scales + 2 * at));
+  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
 // Both give the weights plus 8.
 HWY_INLINE __m256i low_nibbles(__m256i bytes) { return _mm256_and_si256(bytes, _mm256_set1_epi8(15)); }
 HWY_INLINE __m256i high_nibbles(__m256i bytes) {
@@ -126,12 +132,11 @@ HWY_NOINLINE void add_nibbles(const NeuronRows& stored, std::span<const int32_t>
     __m256i pairs[NibbleBatch::kMost / 2];
     for (size_t index = 0; index < batch.count; index += 2)
       pairs[index / 2] = _mm256_broadcastw_epi16(_mm_loadu_si16(batch.rounded + index));
-    const Panel scales{.scales = rows.scales + bytes_of(rows.scale_type, int64_t{batch.group} * rows.size),
-                       .scale_type = rows.scale_type};
+    const std::byte* scales = rows.scales + bytes_of(rows.scale_type, int64_t{batch.group} * rows.size);
     for (int at = 0; at < rows.size; at += kNibbleStep) {
       fetcher.advance(batch.count * (kNibbleStep / 2));
       for (int line = 0; line < 2; ++line)
-        hwy::Prefetch(scales.scales + bytes_of(rows.scale_type, rows.size + at) + line * 64);
+        hwy::Prefetch(scales + bytes_of(rows.scale_type, rows.size + at) + line * 64);
       __m256i sums[4];  // each has eight outputs of both blocks
       sums[0] = sums[1] = sums[2] = sums[3] = _mm256_set1_epi16(static_cast<int16_t>(batch.offset));
       for (size_t index = 0, byte = at / 2; index < batch.count; index += 2) {
@@ -150,7 +155,8 @@ HWY_NOINLINE void add_nibbles(const NeuronRows& stored, std::span<const int32_t>
         const int column = at + vector * kWordLanes;
         const __m128i half =
             vector < 4 ? _mm256_castsi256_si128(sums[vector]) : _mm256_extracti128_si256(sums[vector - 4], 1);
-        const __m256 scale = _mm256_mul_ps(load_word_scales(scales, column), _mm256_set1_ps(batch.scale));
+        const __m256 scale =
+            _mm256_mul_ps(load_word_scales(rows.scale_type, scales, column), _mm256_set1_ps(batch.scale));
         _mm256_storeu_ps(output + column, _mm256_fmadd_ps(_mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(half)),
                                                           scale, _mm256_loadu_ps(output + column)));
       }

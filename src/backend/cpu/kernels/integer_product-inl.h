@@ -1,5 +1,5 @@
-// Products of INT8 activations with INT8, INT4 or FP4 weights. Highway 1.0 has no 8-bit multiply, so x86 gets
-// AVX2 intrinsics and other targets plain loops.
+// Products of INT8 activations with integer weights. Highway 1.0 has no 8-bit multiply, so x86 gets AVX2
+// intrinsics and other targets plain loops.
 
 HWY_BEFORE_NAMESPACE();
 namespace hysparse::cpu::HWY_NAMESPACE {
@@ -9,14 +9,27 @@ HWY_INLINE void quantize_group(const float* input, int8_t* values, InputScale& s
   for (int at = 0; at < kInputGroup; at += kLanes) extremes = hn::Max(extremes, hn::Abs(load(input + at)));
   const float extreme = std::max(hn::GetLane(hn::MaxOfLanes(kFloats, extremes)), 1e-30F);
   const hn::Rebind<int8_t, FloatTag> bytes;
-  Ints sums = hn::Zero(kInts);
+  int32_t sums[2][kHalfGroup / 2] = {};  // of each half's inputs i and i + 8
   for (int at = 0; at < kInputGroup; at += kLanes) {
     const Ints rounded = hn::NearestInt(hn::Mul(load(input + at), splat(127 / extreme)));
     hn::StoreU(hn::DemoteTo(bytes, rounded), bytes, values + at);
-    sums = hn::Add(sums, rounded);
   }
-  const auto offset = static_cast<int16_t>(int64_t{-4} * hn::GetLane(hn::SumOfLanes(kInts, sums)));
-  scale = {extreme / 127, {offset, offset}};
+  for (int half = 0; half < 2; ++half) {
+    for (int at = 0; at < kHalfGroup / 2; ++at)
+      sums[half][at] = values[half * kHalfGroup + at] + values[half * kHalfGroup + kHalfGroup / 2 + at];
+  }
+  scale.scale = extreme / 127;
+  int totals[2] = {};
+  for (int half = 0; half < 2; ++half) {
+    const int* own = sums[half];
+    const int pairs[2] = {own[0] + own[1] + own[4] + own[5], own[2] + own[3] + own[6] + own[7]};
+    scale.sums[half] = scale.scale * static_cast<float>(pairs[0] + pairs[1]);
+    for (int pair = 0; pair < 2; ++pair) {
+      scale.starts[half][pair] = static_cast<int16_t>(-32 * pairs[pair]);
+      scale.starts[InputScale::kWhole][pair] = static_cast<int16_t>(-16 * (totals[pair] += pairs[pair]));
+    }
+  }
+  scale.sums[InputScale::kWhole] = scale.sums[0] + scale.sums[1];
 }
 
 inline void quantize(const float* input, int size, int8_t* values, InputScale* scales) {
@@ -28,11 +41,6 @@ inline void quantize(const float* input, int size, int8_t* values, InputScale* s
   quantize_group(padded, values + at, *scales);
 }
 
-// Twice an FP4 value is an integer.
-constexpr int8_t kDoubledFp4[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-template <DType Type>
-constexpr float kIntegerUnit = Type == DType::fp4 ? 0.5F : 1;
-
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 constexpr int kWordLanes = 8;
@@ -43,184 +51,235 @@ HWY_INLINE __m256i splat_word(const void* source) {
   return _mm256_set1_epi32(word);
 }
 
-HWY_INLINE __m256i load_words(const std::byte* rows, int row, int vector) {
-  return _mm256_loadu_si256(reinterpret_cast<const __m256i*>(rows + row * kWordRowBytes) + vector);
-}
-
-HWY_INLINE __m256 load_word_scales(const Panel& panel, int at) {
-  if (panel.scale_type == DType::f32)
-    return _mm256_loadu_ps(reinterpret_cast<const float*>(panel.scales) + at);
-  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(panel.scales + 2 * at));
-  return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-}
-
 // Stops the compiler from regrouping a chain of integer sums into a tree, which spills registers.
 HWY_INLINE __m256i pinned(__m256i value) {
   asm("" : "+x"(value));
   return value;
 }
 
-HWY_INLINE __m256i load_nibbles(const std::byte* words, int step, int vector) {
-  const __m256i both = load_words(words, step / 2, vector);
-  return _mm256_and_si256(step % 2 == 0 ? both : _mm256_srli_epi16(both, 4), _mm256_set1_epi8(15));
+// How a unit's products are added up. In 16 bits they are widened only once. The sum may wrap on its way, but
+// ends within 16 bits if it starts from that of the inputs times minus a shift, which centres the weights.
+enum class Sum {
+  nibbles,      // 32 weights below 16, with no shift
+  five_bits,    // 32 below 32, shifted by 16
+  six_bits,     // 16 below 64, shifted by 32
+  bytes,        // 32 signed ones, in 32 bits
+  narrow_bytes  // 16 of those
+};
+
+constexpr bool is_narrow(Sum sum) { return sum == Sum::six_bits || sum == Sum::narrow_bytes; }
+constexpr int shift_of(Sum sum) { return sum == Sum::five_bits ? 16 : sum == Sum::six_bits ? 32 : 0; }
+
+inline Sum sum_for(const Panel& panel) {
+  const DType type = panel.format.type;
+  if (has_signed_bytes(type)) return panel.narrow() ? Sum::narrow_bytes : Sum::bytes;
+  return panel.narrow() ? Sum::six_bits : type == DType::int4 ? Sum::nibbles : Sum::five_bits;
 }
 
-// The multiply takes one unsigned side, so the weights' signs move to the activations.
-template <DType Type, int Rows, int Vectors>
-HWY_INLINE void sum_signed_group(const std::byte* words, const int8_t* values, int64_t stride,
-                                 __m256i (&sums)[Rows][Vectors]) {
-#pragma GCC unroll 8
-  for (int index = 0; index < Rows * Vectors; ++index) sums[index / Vectors][index % Vectors] = __m256i{};
-#pragma GCC unroll 8
-  for (int step = 0; step < kInputGroup / 4; ++step) {
-#pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) {
-      const __m256i table =
-          _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(kDoubledFp4)));
-      const __m256i weights = Type == DType::fp4
-                                  ? _mm256_shuffle_epi8(table, load_nibbles(words, step, vector))
-                                  : load_words(words, step, vector);
-      const __m256i magnitudes = _mm256_abs_epi8(weights);
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
-        const __m256i inputs = _mm256_sign_epi8(splat_word(values + row * stride + 4 * step), weights);
-        const __m256i fours =
-            _mm256_madd_epi16(_mm256_maddubs_epi16(magnitudes, inputs), _mm256_set1_epi16(1));
-        sums[row][vector] = pinned(_mm256_add_epi32(sums[row][vector], fours));
-      }
-    }
-  }
-}
+// Some rows times some outputs of a chunk.
+struct IntegerTile {
+  const std::byte* words;
+  const Chunk* chunk;
+  int groups;
+  const int8_t* values;
+  const InputScale* scales;
+  int64_t row_groups;
+  int column;
+  float* output;
+  int64_t stride;
+  bool accumulate;
+  const std::byte* upcoming;  // weights to fetch meanwhile
+  int upcoming_lines;         // with each group
+};
 
-// Half a group's products fit in 16 bits (16 * 15 * 127), so they are widened only once.
-template <int Rows, int Vectors>
-HWY_INLINE void sum_int4_group(const std::byte* words, const int8_t* values, int64_t stride,
-                               const InputScale* scales, __m256i (&sums)[Rows][Vectors]) {
+template <DType Type, Sum Kind, int Rows, int Vectors>
+HWY_INLINE void sum_unit(const std::byte* words, int part, const int8_t* values, const InputScale* scales,
+                         int64_t row_groups, __m256i (&sums)[Rows][Vectors]) {
+  constexpr bool kSigned = Kind == Sum::bytes || Kind == Sum::narrow_bytes;
+  constexpr int kQuads = kQuadsInGroup / (is_narrow(Kind) ? 2 : 1);
+  const __m256i ones = _mm256_set1_epi16(1);
 #pragma GCC unroll 8
   for (int index = 0; index < Rows * Vectors; ++index) {
     sums[index / Vectors][index % Vectors] =
-        splat_word(scales[index / Vectors * stride / kInputGroup].offsets);
+        shift_of(Kind) != 0 ? splat_word(scales[index / Vectors * row_groups].starts[part]) : __m256i{};
   }
 #pragma GCC unroll 8
-  for (int step = 0; step < kInputGroup / 4; ++step) {
+  for (int step = 0; step < kQuads; ++step) {
+    const int quad = part % 2 * kQuads + step;
 #pragma GCC unroll 4
     for (int vector = 0; vector < Vectors; ++vector) {
-      const __m256i weights = load_nibbles(words, step, vector);
+      const __m256i weights =
+          load_quad<Type>(hn::CappedTag<int32_t, kWordLanes>(), words, quad, vector * kWordLanes).raw;
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
-        const __m256i twos = _mm256_maddubs_epi16(weights, splat_word(values + row * stride + 4 * step));
-        sums[row][vector] = pinned(_mm256_add_epi16(sums[row][vector], twos));
+        const __m256i inputs = splat_word(values + row * row_groups * kInputGroup + 4 * quad);
+        __m256i& sum = sums[row][vector];
+        if constexpr (kSigned) {
+          // The multiply takes one unsigned side, so the weights' signs move to the activations.
+          const __m256i twos =
+              _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+          sum = pinned(_mm256_add_epi32(sum, _mm256_madd_epi16(twos, ones)));
+        } else {
+          sum = pinned(_mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, inputs)));
+        }
+      }
+    }
+  }
+#pragma GCC unroll 8
+  for (int index = 0; index < (kSigned ? 0 : Rows * Vectors); ++index)
+    sums[index / Vectors][index % Vectors] = _mm256_madd_epi16(sums[index / Vectors][index % Vectors], ones);
+}
+
+// `Type` is that of the tile's words, and so INT8 once they are unpacked.
+template <DType Type, Sum Kind, int Rows, int Vectors>
+HWY_NOINLINE void multiply_integer_tile(const IntegerTile& tile) {
+  const std::byte* words = tile.words + ptrdiff_t{4} * tile.column;
+  const std::byte* upcoming = tile.upcoming;
+  const int8_t* values = tile.values;
+  const InputScale* scales = tile.scales;
+  const int64_t row_groups = tile.row_groups;
+  const float* factors = tile.chunk->scales[0] + tile.column;
+  constexpr ptrdiff_t kToOffsets = sizeof(Chunk::scales) / sizeof(float);
+  __m256 totals[Rows][Vectors] = {};
+  for (int row = 0; row < Rows; ++row) hwy::Prefetch(tile.output + row * tile.stride + tile.column);
+  for (int group = 0; group < tile.groups;
+       ++group, words += group_bytes(Type), values += kInputGroup, ++scales) {
+    if constexpr (Rows == 1) {
+      for (int row = 0; row < bits_of(Type); ++row)
+        prefetch_word_row(words + row * kWordRowBytes, kPrefetchBytes);
+    }
+    for (int line = 0; line < tile.upcoming_lines; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
+#pragma GCC unroll 2
+    for (int unit = 0; unit < (is_narrow(Kind) ? 2 : 1); ++unit, factors += kPanelWidth) {
+      const int part = is_narrow(Kind) ? unit : InputScale::kWhole;
+      __m256i sums[Rows][Vectors];
+      sum_unit<Type, Kind>(words, part, values, scales, row_groups, sums);
+#pragma GCC unroll 8
+      for (int index = 0; index < Rows * Vectors; ++index) {
+        const InputScale& input = scales[index / Vectors * row_groups];
+        const float* own = factors + index % Vectors * kWordLanes;
+        __m256& total = totals[index / Vectors][index % Vectors];
+        total = _mm256_fmadd_ps(_mm256_load_ps(own + kToOffsets), _mm256_set1_ps(input.sums[part]), total);
+        total = _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[index / Vectors][index % Vectors]),
+                                _mm256_mul_ps(_mm256_load_ps(own), _mm256_set1_ps(input.scale)), total);
       }
     }
   }
 #pragma GCC unroll 8
   for (int index = 0; index < Rows * Vectors; ++index) {
-    __m256i& sum = sums[index / Vectors][index % Vectors];
-    sum = _mm256_madd_epi16(sum, _mm256_set1_epi16(1));
+    float* output = tile.output + index / Vectors * tile.stride + tile.column + index % Vectors * kWordLanes;
+    const __m256 total = totals[index / Vectors][index % Vectors];
+    _mm256_storeu_ps(output, tile.accumulate ? _mm256_add_ps(total, _mm256_loadu_ps(output)) : total);
   }
 }
 
-template <DType Type, int Rows, int Vectors>
-HWY_NOINLINE void multiply_quantized_tile(const QuantizedRows input, int first_row, const Panel panel,
-                                          int column, float* output, int64_t stride) {
-  constexpr int kGroupBytes = kInputGroup / kPerWord<Type> * kWordRowBytes;
-  const int64_t input_stride = int64_t{input.groups} * kInputGroup;
-  const int8_t* values = input.values + first_row * input_stride;
-  const InputScale* scales = input.scales + int64_t{first_row} * input.groups;
-  const std::byte* words = panel.words + ptrdiff_t{4} * column;
-  __m256 totals[Rows][Vectors] = {};
-  int scale_at = column;
-  int scale_end = panel.group;
-  for (int at = 0; at < panel.depth; at += kInputGroup, words += kGroupBytes, ++scales) {
-    if (at >= scale_end) {
-      scale_at += kPanelWidth;
-      scale_end += panel.group;
-    }
-    if constexpr (Rows == 1) {
-      for (int byte = 0; byte < kGroupBytes; byte += kWordRowBytes)
-        prefetch_word_row(words + byte, kPrefetchBytes);
-    }
-    __m256i sums[Rows][Vectors];
-    if constexpr (Type == DType::int4) {
-      sum_int4_group(words, values + at, input_stride, scales, sums);
-    } else {
-      sum_signed_group<Type>(words, values + at, input_stride, sums);
-    }
-#pragma GCC unroll 4
-    for (int vector = 0; vector < Vectors; ++vector) {
-      const __m256 weight_scales = load_word_scales(panel, scale_at + vector * kWordLanes);
-#pragma GCC unroll 8
-      for (int row = 0; row < Rows; ++row) {
-        const __m256 both = _mm256_mul_ps(
-            weight_scales, _mm256_set1_ps(scales[row * input.groups].scale * kIntegerUnit<Type>));
-        totals[row][vector] =
-            _mm256_fmadd_ps(_mm256_cvtepi32_ps(sums[row][vector]), both, totals[row][vector]);
-      }
-    }
-  }
-  for (int row = 0; row < Rows; ++row) {
-    std::memcpy(output + (first_row + row) * stride + column, totals[row], sizeof(totals[row]));
-  }
+using IntegerKernel = void (*)(const IntegerTile&);
+
+// For one row, which unpacking would slow down. Null for a rare format.
+inline IntegerKernel packed_row_kernel(DType type, Sum sum) {
+  if (type == DType::int4 && sum == Sum::nibbles)
+    return multiply_integer_tile<DType::int4, Sum::nibbles, 1, 4>;
+  if (type == DType::int4) return multiply_integer_tile<DType::int4, Sum::six_bits, 1, 4>;
+  if (type == DType::int6) return multiply_integer_tile<DType::int6, Sum::six_bits, 1, 4>;
+  if (type == DType::fp4 && sum == Sum::six_bits)
+    return multiply_integer_tile<DType::fp4, Sum::six_bits, 1, 4>;
+  if (is_narrow(sum) || type == DType::int8) return nullptr;
+  if (type == DType::int5) return multiply_integer_tile<DType::int5, Sum::five_bits, 1, 4>;
+  if (type == DType::fp4) return multiply_integer_tile<DType::fp4, Sum::five_bits, 1, 4>;
+  return multiply_integer_tile<DType::nonlinear4, Sum::bytes, 1, 4>;
 }
 
-template <DType Type>
-void multiply_quantized_as(const QuantizedRows& input, int rows, const Panel& panel, float* output,
-                           int64_t stride) {
+template <Sum Kind>
+void multiply_unpacked(IntegerTile tile, int rows, int64_t upcoming_bytes) {
   constexpr int kRows = 4;
-  int row = 0;
-  for (; row + kRows <= rows; row += kRows) {
-    multiply_quantized_tile<Type, kRows, 2>(input, row, panel, 0, output, stride);
-    multiply_quantized_tile<Type, kRows, 2>(input, row, panel, kPanelWidth / 2, output, stride);
+  const int64_t lines = rows > 1 ? ceil_div(upcoming_bytes, 64) : 0;
+  const std::byte* end = tile.upcoming + 64 * lines;
+  const auto each = static_cast<int>(ceil_div(lines, int64_t{2} * tile.groups * ceil_div(rows, kRows)));
+  const auto run = [&](IntegerKernel kernel, int count, int width) {
+    for (; rows >= count; rows -= count) {
+      for (tile.column = 0; tile.column < kPanelWidth; tile.column += width) {
+        tile.upcoming_lines = tile.upcoming < end ? each : 0;
+        kernel(tile);
+        tile.upcoming += int64_t{64} * tile.upcoming_lines * tile.groups;
+      }
+      tile.values += count * tile.row_groups * kInputGroup;
+      tile.scales += count * tile.row_groups;
+      tile.output += count * tile.stride;
+    }
+  };
+  run(multiply_integer_tile<DType::int8, Kind, kRows, 2>, kRows, kPanelWidth / 2);
+  run(multiply_integer_tile<DType::int8, Kind, 1, 4>, 1, kPanelWidth);
+}
+
+inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel& panel, float* output,
+                               int64_t stride) {
+  const Sum sum = sum_for(panel);
+  const IntegerKernel packed = rows == 1 ? packed_row_kernel(panel.format.type, sum) : nullptr;
+  Chunk chunk;
+  for (int first = 0; first < panel.depth; first += kChunk) {
+    const int depth = std::min(kChunk, panel.depth - first);
+    widen_factors(panel, first, depth, shift_of(sum), chunk);
+    const IntegerTile tile{
+        .words = packed != nullptr ? words_at(panel, first) : unpack_quads(panel, first, depth, chunk),
+        .chunk = &chunk,
+        .groups = ceil_div(depth, kInputGroup),
+        .values = input.values + first,
+        .scales = input.scales + first / kInputGroup,
+        .row_groups = input.groups,
+        .output = output,
+        .stride = stride,
+        .accumulate = first > 0,
+        .upcoming = words_at(panel, first + depth)};
+    const int64_t bytes = kChunk / kInputGroup * group_bytes(panel.format.type);
+    if (packed != nullptr) {
+      packed(tile);
+      continue;
+    }
+    switch (sum) {
+      case Sum::nibbles: multiply_unpacked<Sum::nibbles>(tile, rows, bytes); break;
+      case Sum::five_bits: multiply_unpacked<Sum::five_bits>(tile, rows, bytes); break;
+      case Sum::six_bits: multiply_unpacked<Sum::six_bits>(tile, rows, bytes); break;
+      case Sum::bytes: multiply_unpacked<Sum::bytes>(tile, rows, bytes); break;
+      case Sum::narrow_bytes: multiply_unpacked<Sum::narrow_bytes>(tile, rows, bytes); break;
+    }
   }
-  for (; row < rows; ++row) multiply_quantized_tile<Type, 1, 4>(input, row, panel, 0, output, stride);
 }
 
 #else
 
-template <DType Type>
-void multiply_quantized_as(const QuantizedRows& input, int rows, const Panel& panel, float* output,
-                           int64_t stride) {
+inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel& panel, float* output,
+                               int64_t stride) {
   for (int row = 0; row < rows; ++row) std::fill_n(output + row * stride, kPanelWidth, 0.0F);
-  const auto* bytes = reinterpret_cast<const int8_t*>(panel.words);
-  for (int group = 0; group < input.groups; ++group) {
-    int16_t weights[kPanelWidth][kInputGroup];
-    float weight_scales[kPanelWidth];
-    for (int column = 0; column < kPanelWidth; ++column) {
-      for (int at = 0; at < kInputGroup; ++at) {
-        const int64_t word = (int64_t{group} * kInputGroup + at) / kPerWord<Type> * kPanelWidth + column;
-        const int8_t byte = bytes[word * 4 + at % 4];
-        const int nibble = byte >> (at & 4) & 15;
-        weights[column][at] = static_cast<int16_t>(Type == DType::int8   ? byte
-                                                   : Type == DType::int4 ? nibble - 8
-                                                                         : kDoubledFp4[nibble]);
-      }
-    }
-    for (int column = 0; column < kPanelWidth; column += kLanes) {
-      store(load_scales(panel, group * kInputGroup / panel.group, column), weight_scales + column);
-    }
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t index = row * input.groups + group;
-      for (int column = 0; column < kPanelWidth; ++column) {
-        int sum = 0;
-        for (int at = 0; at < kInputGroup; ++at)
-          sum += weights[column][at] * input.values[index * kInputGroup + at];
-        output[row * stride + column] +=
-            static_cast<float>(sum) *
-            (weight_scales[column] * input.scales[index].scale * kIntegerUnit<Type>);
+  const int unit = panel.narrow() ? kHalfGroup : kInputGroup;
+  Chunk chunk;
+  for (int first = 0; first < panel.depth; first += kChunk) {
+    const int depth = std::min(kChunk, panel.depth - first);
+    widen_factors(panel, first, depth, 0, chunk);
+    const auto* bytes = reinterpret_cast<const int8_t*>(unpack_quads(panel, first, depth, chunk));
+    for (int at = 0; at < depth; at += unit) {
+      int16_t weights[kPanelWidth][kInputGroup] = {};
+      const int start = at % kInputGroup;
+      for (int i = 0; i < kPanelWidth * unit; ++i)
+        weights[i / 4 % kPanelWidth][start + i / (4 * kPanelWidth) * 4 + i % 4] =
+            int16_t{bytes[at * kPanelWidth + i]};
+      for (int64_t row = 0; row < rows; ++row) {
+        const int64_t index = row * input.groups + (first + at) / kInputGroup;
+        const InputScale& scale = input.scales[index];
+        const float total = scale.sums[panel.narrow() ? start / kHalfGroup : InputScale::kWhole];
+        for (int column = 0; column < kPanelWidth; ++column) {
+          int sum = 0;
+          for (int i = 0; i < kInputGroup; ++i)
+            sum += weights[column][i] * input.values[index * kInputGroup + i];
+          output[row * stride + column] +=
+              static_cast<float>(sum) * (chunk.scales[at / unit][column] * scale.scale) +
+              chunk.offsets[at / unit][column] * total;
+        }
       }
     }
   }
 }
 
 #endif
-
-inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel& panel, float* output,
-                               int64_t stride) {
-  if (panel.type == DType::int8)
-    return multiply_quantized_as<DType::int8>(input, rows, panel, output, stride);
-  if (panel.type == DType::fp4) return multiply_quantized_as<DType::fp4>(input, rows, panel, output, stride);
-  multiply_quantized_as<DType::int4>(input, rows, panel, output, stride);
-}
 
 }  // namespace hysparse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -15,7 +15,7 @@ HWY_INLINE void with_type(DType type, Visit visit) {
     case DType::fp8: return visit.template operator()<DType::fp8>();
     case DType::int8: return visit.template operator()<DType::int8>();
     case DType::int4: return visit.template operator()<DType::int4>();
-    case DType::fp4: return;  // only experts have it
+    default: return;  // neurons' formats are simple
   }
 }
 
@@ -25,11 +25,7 @@ constexpr int kBlockBytes = bytes_of(Type, kInputGroup);
 // The weights from `at` on in a block of 32, before their scales.
 template <DType Type>
 HWY_INLINE Floats load_block(const std::byte* block, int at) {
-  if constexpr (Type == DType::f16) {
-    return load_weights<Type>(block, 0, at);
-  } else if constexpr (Type == DType::int8) {
-    return hn::ConvertTo(kFloats, load_widened<int8_t>(block + at));
-  } else if constexpr (Type == DType::int4) {
+  if constexpr (Type == DType::int4) {
     const Ints bytes = load_widened<int8_t>(block + at % (kInputGroup / 2));
     return hn::ConvertTo(kFloats, at < kInputGroup / 2
                                       ? hn::Sub(hn::And(bytes, hn::Set(kInts, 15)), hn::Set(kInts, 8))

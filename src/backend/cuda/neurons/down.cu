@@ -167,7 +167,7 @@ void project_down_few(Context& context, const NeuronPass& pass) {
       count, round_up(4 * ceil_div(pass.width() / 4, count), at_once)};
   const int shared_bytes =
       4 * shares.capacity + 2 * rows * (shares.capacity + 16) + 4 * KeptNeurons::shared_words(pass);
-  with_packed_type<false>(down.type, [&](auto tag) {
+  with_packed_type(down.type, [&](auto tag) {
     launch(
         context,
         down.grouped() ? project_down_share<tag(), tag() != DType::bf16> : project_down_share<tag(), false>,

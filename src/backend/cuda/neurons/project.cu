@@ -169,7 +169,7 @@ void project_few(Context& context, const NeuronPass& pass, Projection projection
       int64_t{pass.width()} * pass.up.row_bytes * (projection == Projection::neurons ? 2 : 1);
   const int run =
       context.overlap_launches ? std::clamp<int>(ceil_div(bytes, kBytesWhileChoosing), kShortestRun, 32) : 0;
-  with_packed_type<false>(pass.up.type, [&](auto tag) {
+  with_packed_type(pass.up.type, [&](auto tag) {
     launch(context,
            pass.up.grouped() ? project_tile<tag(), tag() != DType::bf16> : project_tile<tag(), false>,
            {dim3(tiles), 32 * kProjectWarps, 4 * KeptNeurons::shared_words(pass)}, pass, projection, run);

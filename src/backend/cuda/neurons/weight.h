@@ -31,11 +31,6 @@ struct NeuronMatrix {
   NeuronMatrix half(int64_t which) const;
 };
 
-constexpr bool is_for_skipping(WeightUse use) {
-  return use == WeightUse::gate_up_by_neuron || use == WeightUse::gate_up_by_group ||
-         use == WeightUse::down_by_neuron || use == WeightUse::down_by_group;
-}
-
 // Null for a weight of another kind.
 const NeuronMatrix* neurons_of(const Weight* weight);
 

@@ -4,10 +4,12 @@
 
 #include <cuda_fp16.h>
 
+#include <bit>
 #include <type_traits>
 
 #include "backend/cuda/elements.cuh"
 #include "backend/cuda/products/weight.h"
+#include "base/codes.h"
 
 namespace hysparse::cuda {
 
@@ -26,7 +28,12 @@ __device__ inline uint32_t plain_code(const WeightView& weight, int64_t row, int
     case 32: return reinterpret_cast<const uint32_t*>(data)[col];
     case 16: return reinterpret_cast<const uint16_t*>(data)[col];
     case 8: return reinterpret_cast<const uint8_t*>(data)[col];
-    default: return reinterpret_cast<const uint8_t*>(data)[col / 2] >> col % 2 * 4 & 15;
+    case 4: return reinterpret_cast<const uint8_t*>(data)[col / 2] >> col % 2 * 4 & 15;
+    default: {
+      const int bits = bits_of(weight.type);
+      const uint32_t* block = reinterpret_cast<const uint32_t*>(data) + col / kCodeBlock * bits;
+      return quad_of(block, bits, col % kCodeBlock / 4) >> col % 4 * 8 & 0xff;
+    }
   }
 }
 
@@ -38,13 +45,29 @@ __device__ inline float value_of(DType type, uint32_t code) {
     case DType::fp8: return __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120F;
     case DType::int8: return static_cast<int8_t>(code);
     case DType::fp4: return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126F;
-    default: return static_cast<int>(code) - 8;
+    case DType::nonlinear4: {
+      constexpr auto kWords = std::bit_cast<std::array<uint64_t, 2>>(kNonlinear4);
+      constexpr uint64_t kLow = kWords[0];
+      constexpr uint64_t kHigh = kWords[1];
+      return static_cast<int8_t>((code < 8 ? kLow : kHigh) >> code % 8 * 8);
+    }
+    default: return static_cast<int>(code) - centre_of(type);
   }
 }
 
 __device__ inline float plain_element(const WeightView& weight, int64_t row, int col) {
   const float value = value_of(weight.type, plain_code(weight, row, col));
-  return weight.scales != nullptr ? value * weight.scales[row * weight.groups + col / weight.group] : value;
+  if (weight.scales == nullptr) return value;
+  const int64_t group = row * weight.groups + col / weight.group;
+  float scale = weight.scales[group];
+  float offset = weight.plain_offsets != nullptr ? weight.plain_offsets[group] : 0;
+  if (weight.subgroup != 0) {
+    const int64_t subgroup = (row * weight.cols + col) / weight.subgroup;
+    scale *= value_of(weight.type == DType::fp4 ? DType::fp8 : DType::int8,
+                      static_cast<uint8_t>(weight.subscales[subgroup]));
+    if (weight.suboffsets != nullptr) offset *= weight.suboffsets[subgroup];
+  }
+  return weight.offsets == Offsets::added ? (value + weight.lift) * scale + offset : (value - offset) * scale;
 }
 
 __device__ inline uint32_t group_at(const WeightView& weight, int col) {
@@ -53,7 +76,8 @@ __device__ inline uint32_t group_at(const WeightView& weight, int col) {
 
 // Tiles are counted through all the matrices.
 __device__ inline const uint32_t* group_scales_at(const WeightView& weight, int tile, int col) {
-  return weight.group_scales + (int64_t{tile} * weight.groups + group_at(weight, col)) * 8;
+  return reinterpret_cast<const uint32_t*>(weight.group_scales) +
+         (int64_t{tile} * weight.groups + group_at(weight, col)) * 8;
 }
 
 __device__ inline float2 row_scales_at(const WeightView& weight, int tile, int lane) {
@@ -79,78 +103,81 @@ __device__ inline uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t base
   return result;
 }
 
+constexpr uint32_t kBf16Of128 = 0x43004300;  // its last seven bits count ones
+constexpr uint32_t kBf16OfOne = 0x3f803f80;
+
 // A word's two halves hold a column each. This is the exact value of its `index`th pair.
 template <DType kType>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int index) {
-  constexpr uint32_t k128 = 0x43004300;  // its last seven bits count ones
   if constexpr (kType == DType::int4) {
-    constexpr uint32_t kOne = 0x3f803f80;
     constexpr uint32_t kMinus136 = 0xc308c308;
-    return multiply_add_pairs(mask_into(word >> 4 * index, 0x000f000f, k128), kOne, kMinus136);
+    return multiply_add_pairs(mask_into(word >> 4 * index, 0x000f000f, kBf16Of128), kBf16OfOne, kMinus136);
   } else if constexpr (kType == DType::int8) {
     // 128 plus the low bits, less 128, or less 256 if the sign is set.
     constexpr uint32_t kMinusOne = 0xbf80bf80;
     const uint32_t bits = word >> 8 * index;
-    return multiply_add_pairs(mask_into(bits, 0x00800080, k128), kMinusOne,
-                              mask_into(bits, 0x007f007f, k128));
+    return multiply_add_pairs(mask_into(bits, 0x00800080, kBf16Of128), kMinusOne,
+                              mask_into(bits, 0x007f007f, kBf16Of128));
   } else if constexpr (kType == DType::fp8) {
     // With its bits in the right places, an E4M3 number is 2^120 too small, even if it is subnormal.
     constexpr uint32_t k2To120 = 0x7b807b80;
     const uint32_t sign = (index == 0 ? word << 8 : word) & 0x80008000;
     return multiply_pairs(mask_into(index == 0 ? word << 4 : word >> 4, 0x07f007f0, sign), k2To120);
-  } else if constexpr (kType == DType::fp4) {
-    // Likewise, by 2^126.
-    constexpr uint32_t k2To126 = 0x7e807e80;
-    const uint32_t sign = word << (12 - 4 * index) & 0x80008000;
-    return multiply_pairs(
-        mask_into(index < 2 ? word << (6 - 4 * index) : word >> (4 * index - 6), 0x01c001c0, sign), k2To126);
   } else {
     return word;
   }
 }
 
-// Known at compile time for three of the types.
-template <DType kType>
-__device__ bool has_group_scales(const WeightView& weight) {
-  return bits_of(kType) == 4 || (kType != DType::bf16 && weight.group_scales != nullptr);
+// `block` may be in shared or global memory.
+__device__ inline void load_lane_piece(const std::byte* block, int piece, uint32_t* words) {
+  const uint4 bits = reinterpret_cast<const uint4*>(block + piece * kPieceBytes)[lane_id()];
+  words[4 * piece] = bits.x;
+  words[4 * piece + 1] = bits.y;
+  words[4 * piece + 2] = bits.z;
+  words[4 * piece + 3] = bits.w;
 }
 
-// One lane's share of a block.
-template <DType kType>
+// One lane's share of a block. AffineFragment has the same interface.
+template <DType kType_>
 struct Fragment {
+  static constexpr DType kType = kType_;
+  static constexpr bool kAffine = false;
   static constexpr int kPieces = block_bytes(kType) / kPieceBytes;
   static constexpr int kPairsInWord = 16 / bits_of(kType);
+  static constexpr int kMostBytes = block_bytes(kType);
+  static constexpr int kStagedBytes = 64;  // of scales
 
   uint32_t words[4 * kPieces];
   uint32_t scales[2];  // of each 32 columns
 
-  // `block` may be in shared or global memory.
-  __device__ void load_piece(const std::byte* block, int piece) {
-    const uint4 bits = reinterpret_cast<const uint4*>(block + piece * kPieceBytes)[lane_id()];
-    words[4 * piece] = bits.x;
-    words[4 * piece + 1] = bits.y;
-    words[4 * piece + 2] = bits.z;
-    words[4 * piece + 3] = bits.w;
+  // Whether there are scales to load, which is known at compile time for two of the types.
+  __device__ static bool grouped(const WeightView& weight) {
+    return kType == DType::int4 || (kType != DType::bf16 && weight.group_scales != nullptr);
   }
+  __device__ static int stride(const WeightView& /*weight*/) { return kMostBytes; }
+
+  __device__ void load_piece(const std::byte* block, int piece) { load_lane_piece(block, piece, words); }
 
   __device__ void load(const std::byte* block) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) load_piece(block, piece);
   }
 
-  __device__ void load_scales(const WeightView& weight, int tile, int block) {
+  __device__ void load_scales(const WeightView& weight, const std::byte* /*block*/, int tile, int index) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      scales[half] = group_scales_at(weight, tile, block * kBlockCols + 32 * half)[lane_id() / 4];
+      scales[half] = group_scales_at(weight, tile, index * kBlockCols + 32 * half)[lane_id() / 4];
   }
 
-  // From the 64 bytes that a ScaleCopier left in shared memory.
-  __device__ void load_scales(const std::byte* staged) {
+  // From what a ScaleCopier left in shared memory.
+  __device__ void load_scales(const WeightView& /*weight*/, const std::byte* /*block*/,
+                              const std::byte* staged) {
     scales[0] = reinterpret_cast<const uint32_t*>(staged)[lane_id() / 4];
     scales[1] = reinterpret_cast<const uint32_t*>(staged)[8 + lane_id() / 4];
   }
 
-  __device__ __forceinline__ void decode(int step, bool grouped, uint32_t (&left)[4]) const {
+  __device__ __forceinline__ void decode(const WeightView& /*weight*/, int step, bool grouped,
+                                         uint32_t (&left)[4]) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int pair = 4 * step + i;
@@ -164,13 +191,9 @@ struct Fragment {
 template <DType kType>
 using TypeTag = std::integral_constant<DType, kType>;
 
-// Calls `use` with the tag of a packed matrix's type. Only experts come in FP4.
-#pragma nv_exec_check_disable
-template <bool kOfExperts = true, typename Use>
-__host__ __device__ __forceinline__ void with_packed_type(DType type, Use use) {
-  if constexpr (kOfExperts) {
-    if (type == DType::fp4) return use(TypeTag<DType::fp4>());
-  }
+// Calls `use` with the tag of a simple format's type.
+template <typename Use>
+void with_packed_type(DType type, Use use) {
   switch (type) {
     case DType::int4: return use(TypeTag<DType::int4>());
     case DType::int8: return use(TypeTag<DType::int8>());

@@ -1,11 +1,9 @@
 // Copies from global to shared memory that run in the background.
 #pragma once
 
-#include "backend/cuda/products/blocks.cuh"
+#include "backend/cuda/products/affine.cuh"
 
 namespace hysparse::cuda {
-
-constexpr int kScaleBytes = 64;  // of a block
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -35,17 +33,26 @@ __device__ const std::byte* kept(const T* pointer) {
   return reinterpret_cast<const std::byte*>(pointer);
 }
 
-// Copies one chunk of a tile's scales, block after block. Each 32 columns have two chunks.
+// Copies one chunk of a tile's records, block after block. Each 32 columns have a record, in half of the
+// fragment's staged bytes.
+template <typename Reader>
 class ScaleCopier {
  public:
+  static constexpr int kChunks = Reader::kStagedBytes / 16;  // of a block
+
   __device__ ScaleCopier(const WeightView& weight, int tile, int chunk)
-      : source_(kept(group_scales_at(weight, tile, 0) + chunk % 2 * 4)), col_(chunk / 2 * 32) {}
+      : source_(kept(record_at(weight, tile, 0) + min(chunk % (kChunks / 2) * 16U, bytes(weight) - 16))),
+        col_(chunk / (kChunks / 2) * 32) {}
 
   __device__ void copy(uint32_t target, const WeightView& weight, int block) const {
-    copy_chunk(target, source_ + uint64_t{group_at(weight, block * kBlockCols + col_)} * 32);
+    copy_chunk(target, source_ + uint64_t{group_at(weight, block * kBlockCols + col_)} * bytes(weight));
   }
 
  private:
+  __device__ static uint32_t bytes(const WeightView& weight) {
+    return Reader::kAffine ? weight.record_bytes : 32;
+  }
+
   const std::byte* source_;
   int col_;
 };

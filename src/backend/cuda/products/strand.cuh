@@ -15,40 +15,72 @@ struct Strand {
   int rows = 0;
 };
 
-// A stage holds one turn's weights, then their scales, then the rows, padded to fall in different banks.
+// A stage holds one turn's weights, then their scales, then the rows, padded to fall in different banks. A
+// ring ends with a chunk of zeros.
 constexpr int staged_row_bytes(DType type) { return blocks_in_turn(type) * 2 * kBlockCols + 16; }
-constexpr int stage_bytes(DType type, int rows) {
-  return blocks_in_turn(type) * (block_bytes(type) + kScaleBytes) + rows * staged_row_bytes(type);
+constexpr int stage_bytes(const WeightView& weight, int rows) {
+  return blocks_in_turn(weight.type) * (weight.block_stride + (weight.affine ? 2 : 1) * kRecordRoom) +
+         rows * staged_row_bytes(weight.type);
 }
-constexpr int ring_stages(DType type) { return type == DType::bf16 ? 3 : 4; }
-constexpr int ring_bytes(DType type, int rows) { return ring_stages(type) * stage_bytes(type, rows); }
+constexpr int ring_stages(DType type) { return type == DType::bf16 || bits_of(type) % 4 != 0 ? 3 : 4; }
+constexpr int ring_bytes(const WeightView& weight, int rows) {
+  return ring_stages(weight.type) * stage_bytes(weight, rows) + 16;
+}
+
+// Adds a block's product with one or two rows. The eight columns of the right operand are the two rows at
+// each of the four steps, and are zero at the other steps. So each lane gets the sums of the step whose
+// factors it has, and applies those in f32: less work than scaling the weights, and it rounds nothing.
+template <typename Reader>
+__device__ __forceinline__ void add_by_steps(const WeightView& weight, const Reader& fragment,
+                                             const uint32_t (&right)[2][4], float (&sums)[4]) {
+  float products[4] = {};
+  float inputs[4] = {};
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    constexpr uint32_t kOnes[4] = {kBf16OfOne, kBf16OfOne, kBf16OfOne, kBf16OfOne};
+    uint32_t left[4];
+    fragment.decode_codes(weight, step, left);
+    attention::multiply_add(products, left, right[step / 2] + step % 2 * 2);
+    if (!Reader::kTabled) attention::multiply_add(inputs, kOnes, right[step / 2] + step % 2 * 2);
+  }
+  const Affine own = fragment.stored.widen(weight, Reader::kTabled, Reader::kBias);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float product = products[i] * (i < 2 ? own.scale.x : own.scale.y);
+    sums[i] += Reader::kTabled ? product : fmaf(inputs[i], i < 2 ? own.offset.x : own.offset.y, product);
+  }
+}
 
 // Calls await_inputs once the first weights are on their way. `kOctets` bounds the rows, in eights.
-template <DType kType, int kOctets>
+template <typename Reader, bool kBySteps, int kOctets>
 __device__ __forceinline__ void stream_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
                                               float (&sums)[kOctets][4]) {
-  constexpr int kStages = ring_stages(kType);
-  constexpr int kTurn = blocks_in_turn(kType);
-  constexpr int kScales = kTurn * block_bytes(kType);
-  constexpr int kInputs = kScales + kTurn * kScaleBytes;
-  constexpr int kRowBytes = staged_row_bytes(kType);
+  constexpr int kStages = ring_stages(Reader::kType);
+  constexpr int kTurn = blocks_in_turn(Reader::kType);
+  constexpr int kRowBytes = staged_row_bytes(Reader::kType);
   constexpr int kRowLanes = 8 * kTurn;
   const int lane = lane_id();
-  const uint32_t stride = kept(stage_bytes(kType, strand.rows));
-  const bool grouped = has_group_scales<kType>(weight);
+  const uint32_t block_stride = Reader::stride(weight);
+  const uint32_t scales_at = kTurn * block_stride;
+  const uint32_t inputs_at = scales_at + kTurn * Reader::kStagedBytes;
+  const uint32_t stride = kept(inputs_at + strand.rows * kRowBytes);
+  const bool grouped = Reader::grouped(weight);
   const uint32_t base = shared_address(ring);
 
   const uint32_t weight_target = kept(base + 16 * lane);
   const std::byte* weights =
-      kept(weight.data + int64_t{strand.tile} * weight.blocks * block_bytes(kType) + 16 * lane);
-  const ScaleCopier scales(weight, strand.tile, lane);
+      kept(weight.data + int64_t{strand.tile} * weight.blocks * block_stride + 16 * lane);
+  const ScaleCopier<Reader> scales(weight, strand.tile, lane);
   const auto fetch_weights = [&](uint32_t block, int offset) {
 #pragma unroll
-    for (int piece = 0; piece < kScales; piece += kPieceBytes)
-      copy_chunk(weight_target + offset + piece, weights + uint64_t{block} * block_bytes(kType) + piece);
-    if (grouped && lane < 4 * kTurn) scales.copy(weight_target + offset + kScales, weight, block);
+    for (int piece = 0; piece < kTurn * Reader::kMostBytes; piece += kPieceBytes) {
+      if (piece + kPieceBytes <= kTurn * block_bytes(Reader::kType) || piece + 16 * lane < scales_at)
+        copy_chunk(weight_target + offset + piece, weights + uint64_t{block} * block_stride + piece);
+    }
+    if (grouped && lane < scales.kChunks * kTurn)
+      scales.copy(weight_target + offset + scales_at, weight, block);
   };
-  const uint32_t input_target = kept(base + kInputs + lane / kRowLanes * kRowBytes + lane % kRowLanes * 16);
+  const uint32_t input_target = kept(base + inputs_at + lane / kRowLanes * kRowBytes + lane % kRowLanes * 16);
   const std::byte* inputs =
       kept(static_cast<const __nv_bfloat16*>(strand.input) + lane / kRowLanes * weight.cols);
   const auto fetch_inputs = [&](int block, int offset) {
@@ -58,6 +90,7 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 #pragma unroll 1
     for (int row = lane / kRowLanes; row < strand.rows; row += kRowsAtOnce) {
       copy_common_chunk(input_target + offset, source, col < weight.cols);
+      if (kBySteps) break;
       offset += kRowsAtOnce * kRowBytes;
       source += kRowsAtOnce * 2 * weight.cols;
     }
@@ -67,6 +100,7 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage)
     fetch_weights(strand.first_block + stage * kTurn, stage * stride);
+  if (kBySteps && lane == 0) *reinterpret_cast<uint4*>(ring + kStages * stride) = {};
   await_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
@@ -76,22 +110,28 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 
   uint32_t rows[kOctets];
 #pragma unroll
-  for (int octet = 0; octet < kOctets; ++octet)
-    rows[octet] =
-        kept(base + kInputs + min(8 * octet + lane % 8, strand.rows - 1) * kRowBytes + lane / 8 * 16);
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const int row = min(kBySteps ? lane % 2 : 8 * octet + lane % 8, strand.rows - 1);
+    rows[octet] = kept(base + inputs_at + row * kRowBytes + lane / 8 * 16);
+  }
+  const uint32_t zeros = base + kStages * stride;
 #pragma unroll 1
   for (int block = strand.first_block, offset = 0; block < strand.end_block; block += kTurn) {
     await_copies<kStages - 1>();
     __syncwarp();
 #pragma unroll
     for (int part = 0; part < kTurn; ++part) {
-      Fragment<kType> fragment;
-      fragment.load(ring + offset + part * block_bytes(kType));
-      if (grouped) fragment.load_scales(ring + offset + kScales + part * kScaleBytes);
+      Reader fragment;
+      const std::byte* own = ring + offset + part * block_stride;
+      fragment.load(own);
+      if (grouped) fragment.load_scales(weight, own, ring + offset + scales_at + part * Reader::kStagedBytes);
       uint32_t right[kOctets][2][4];
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i)
-        attention::load_matrices(right[i / 2][i % 2], rows[i / 2] + offset + (2 * part + i % 2) * kBlockCols);
+      for (int i = 0; i < 2 * kOctets; ++i) {
+        const bool blank = kBySteps && lane % 8 / 2 != 2 * i + lane / 16;
+        attention::load_matrices(right[i / 2][i % 2],
+                                 blank ? zeros : rows[i / 2] + offset + (2 * part + i % 2) * kBlockCols);
+      }
       if (part == kTurn - 1) {
         __syncwarp();
         if (block + kStages * kTurn < strand.end_block) {
@@ -100,26 +140,37 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
         }
         commit_copies();
       }
+      if constexpr (kBySteps) {
+        add_by_steps(weight, fragment, right[0], sums[0]);
+      } else {
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        uint32_t left[4];
-        fragment.decode(step, grouped, left);
+        for (int step = 0; step < kSteps; ++step) {
+          uint32_t left[4];
+          fragment.decode(weight, step, grouped, left);
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet)
-          attention::multiply_add(sums[octet], left, right[octet][step / 2] + step % 2 * 2);
+          for (int octet = 0; octet < kOctets; ++octet)
+            attention::multiply_add(sums[octet], left, right[octet][step / 2] + step % 2 * 2);
+        }
       }
     }
     offset = offset == (kStages - 1) * stride ? 0 : offset + stride;
   }
+#pragma unroll
+  for (int i = 0; i < (kBySteps ? 8 : 0); ++i)
+    sums[0][i / 2] += __shfl_xor_sync(kAllLanes, sums[0][i / 2], 1 + i % 2);
 }
 
-// Leaves `factor` times the strand's sums in its ring, as [row, 8] pairs.
-template <int kOctets>
+// Leaves `factor` times the strand's sums in its ring, as [row, 8] pairs. `kRows` bounds its rows.
+template <int kRows>
 __device__ __forceinline__ void run_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
                                            float factor = 1) {
   const float2 scales = row_scales_at(weight, strand.tile, lane_id());
+  constexpr int kOctets = ceil_div(kRows, 8);
   float sums[kOctets][4] = {};
-  with_packed_type(weight.type, [&](auto tag) { stream_strand<tag()>(weight, strand, ring, sums); });
+  with_fragment(weight, [&](auto tag) {
+    using Reader = typename decltype(tag)::type;
+    stream_strand<Reader, Reader::kAffine && kRows <= 2>(weight, strand, ring, sums);
+  });
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     const int row = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;

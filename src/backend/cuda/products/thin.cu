@@ -38,8 +38,8 @@ __device__ Strand share_of(const WeightView& weight, int tile, int part, int par
           static_cast<int>(turns * (part + 1) / parts * turn)};
 }
 
-template <int kOctets>
-__global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
+template <int kRows>
+__global__ void __launch_bounds__(32 * kMaxWarps, kRows <= 8 ? 2 : 1)
     multiply_tile(const __grid_constant__ Jobs jobs) {
   extern __shared__ __align__(16) std::byte rings[];
   int which = 0;
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2 / kOctets)
     strand.tile += expert * weight.tiles;
     strand.input = row_of(job.product.input, first_row / job.chosen);
   }
-  run_strand<kOctets>(weight, strand, rings + warp_id() * jobs.ring_bytes);
+  run_strand<kRows>(weight, strand, rings + warp_id() * jobs.ring_bytes);
   __syncthreads();
   for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x) {
     store_pair(job.product, first_row + i / 8, first_row_of(tile, i % 8 * 4),
@@ -131,7 +131,7 @@ void launch_jobs(Context& context, std::span<const Job> list) {
     blocks = std::max(blocks, weight.blocks);
     jobs.at[i] = job;
     jobs.at[i].end = tiles;
-    jobs.ring_bytes = std::max(jobs.ring_bytes, ring_bytes(weight.type, job.strand_rows()));
+    jobs.ring_bytes = std::max(jobs.ring_bytes, ring_bytes(weight, job.strand_rows()));
   }
   // As many warps as lets every tile start at once. If they cannot, short blocks make for a short last wave.
   const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);
@@ -141,8 +141,16 @@ void launch_jobs(Context& context, std::span<const Job> list) {
   // for over half of the shared memory keeps two from sharing one while another idles.
   const bool one_each = 2 * tiles > context.sm_count && tiles <= context.sm_count;
   const int shared_bytes = std::max(warps * jobs.ring_bytes, one_each ? context.shared_bytes / 2 + 1024 : 0);
-  launch(context, rows <= 8 ? multiply_tile<1> : multiply_tile<2>, {dim3(tiles), 32 * warps, shared_bytes},
-         jobs);
+  launch(context,
+         rows <= 2   ? multiply_tile<2>
+         : rows <= 8 ? multiply_tile<8>
+                     : multiply_tile<16>,
+         {dim3(tiles), 32 * warps, shared_bytes}, jobs);
+}
+
+int down_ring_bytes(const FeedForward& op) {
+  return std::max(ring_bytes(view_of(op.experts.down), 1),
+                  op.dense ? ring_bytes(view_of(op.dense.down), 1) : 0);
 }
 
 }  // namespace
@@ -164,7 +172,7 @@ bool suits_thin_experts(const Context& context, const FeedForward& op) {
   const int choices = op.input.rows * op.chosen;
   return packed(op.dense) && packed(op.experts) && op.input.rows <= kThinRows &&
          choices <= std::max(op.experts.down->shape().count, 4 * op.chosen) && op.chosen < kMaxWarps &&
-         (op.chosen + 1) * ring_bytes(DType::bf16, 1) <= context.shared_bytes;
+         (op.chosen + 1) * down_ring_bytes(op) <= context.shared_bytes;
 }
 
 void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidden, Rows expert_hidden) {
@@ -175,12 +183,11 @@ void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidde
               .dense_gates = op.dense_gates,
               .biases = op.experts.down_bias,
               .chosen = op.chosen,
-              .ring_bytes = ring_bytes(view_of(op.experts.down).type, 1)};
+              .ring_bytes = down_ring_bytes(op)};
   int warps = op.chosen;
   if (op.dense) {
     jobs.push_back({{view_of(op.dense.gate_up), op.input, dense_hidden, nullptr, op.activation}});
     downs.dense = {view_of(op.dense.down), dense_hidden};
-    downs.ring_bytes = std::max(downs.ring_bytes, ring_bytes(downs.dense.weight.type, 1));
     warps = std::min(
         {warps + ceil_div(downs.dense.weight.blocks, 4), kMaxWarps, context.shared_bytes / downs.ring_bytes});
   }

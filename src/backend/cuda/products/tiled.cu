@@ -12,7 +12,7 @@ constexpr int kRowBytes = 2 * kBlockCols + 16;  // padded, so that rows fall in 
 constexpr int kStageBytes = kPortableBatchRows * kRowBytes;
 
 // No two warps share weights, so those go straight to registers, one block ahead.
-template <DType kType>
+template <typename Reader>
 __global__ void __launch_bounds__(32 * kPanelStrips)
     multiply_panel(const __grid_constant__ TiledProduct tiled) {
   extern __shared__ __align__(16) std::byte stages[];
@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(32 * kPanelStrips)
   const int batches = batch_count(product, kPortableBatchRows);
   if (blockIdx.x >= batches * tiled.panels * tiled.splits) return;
   const Item item = item_at(tiled, blockIdx.x, batches, kPortableBatchRows);
-  const bool grouped = has_group_scales<kType>(weight);
+  const bool grouped = Reader::grouped(weight);
   const int tile =
       item.batch.expert * weight.tiles + min(item.panel * kPanelTiles + 2 * warp_id(), weight.tiles - 2);
 
@@ -45,12 +45,14 @@ __global__ void __launch_bounds__(32 * kPanelStrips)
     }
     commit_copies();
   };
-  Fragment<kType> fragments[2];
+  Reader fragments[2];
   const auto fetch_weights = [&](int block) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      fragments[half].load(weight.data + (int64_t{tile + half} * weight.blocks + block) * block_bytes(kType));
-      if (grouped) fragments[half].load_scales(weight, tile + half, block);
+      const std::byte* own =
+          weight.data + (int64_t{tile + half} * weight.blocks + block) * Reader::stride(weight);
+      fragments[half].load(own);
+      if (grouped) fragments[half].load_scales(weight, own, tile + half, block);
     }
   };
 
@@ -61,7 +63,7 @@ __global__ void __launch_bounds__(32 * kPanelStrips)
   for (int block = item.first_block; block < item.end_block; ++block) {
     uint32_t left[2][kSteps][4];
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) fragments[i % 2].decode(i / 2, grouped, left[i % 2][i / 2]);
+    for (int i = 0; i < 2 * kSteps; ++i) fragments[i % 2].decode(weight, i / 2, grouped, left[i % 2][i / 2]);
     await_copies<kStages - 2>();
     __syncthreads();
     fetch_inputs(block + kStages - 1);
@@ -103,9 +105,9 @@ __global__ void add_splits(Multiplication product, const float2* sums, int split
 int batch_rows(const Context& context) { return context.hopper ? kHopperBatchRows : kPortableBatchRows; }
 
 void launch_portable(Context& context, const TiledProduct& tiled, int item_bound) {
-  with_packed_type(tiled.product.weight.type, [&](auto tag) {
-    launch(context, multiply_panel<tag()>, {dim3(item_bound), 32 * kPanelStrips, kStages * kStageBytes},
-           tiled);
+  with_fragment(tiled.product.weight, [&](auto tag) {
+    launch(context, multiply_panel<typename decltype(tag)::type>,
+           {dim3(item_bound), 32 * kPanelStrips, kStages * kStageBytes}, tiled);
   });
 }
 

@@ -16,11 +16,11 @@ constexpr int kGroupThreads = 32 * kGroupWarps;
 constexpr int kSwizzleBytes = 1024;
 
 // A stage holds a block of columns: the batch's rows, swizzled, then each tile's weights, then their scales.
-template <DType kType>
+template <typename Reader>
 struct Ring {
   static constexpr int kWeights = kHopperBatchRows * 2 * kBlockCols;
-  static constexpr int kScales = kWeights + kPanelTiles * block_bytes(kType);
-  static constexpr int kStageBytes = kScales + kPanelTiles * kScaleBytes;
+  static constexpr int kScales = kWeights + kPanelTiles * Reader::kMostBytes;
+  static constexpr int kStageBytes = kScales + kPanelTiles * Reader::kStagedBytes;
   static constexpr int kStages = (224 << 10) / kStageBytes;
   static constexpr int kNoteBytes = 64;  // for each stage: two barriers, then the item that begins there
   static constexpr int kBytes = kStages * (kStageBytes + kNoteBytes) + kSwizzleBytes;
@@ -54,8 +54,8 @@ __device__ int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // Eight threads copy each sixteenth row of the batch, and each warp a quarter of the panel. The loop must be
 // short, or the tensor cores wait for it.
-template <DType kType>
-__device__ __forceinline__ void produce(const Multiplication& product, const Item& item, Ring<kType>& ring) {
+template <typename Reader>
+__device__ __forceinline__ void produce(const Multiplication& product, const Item& item, Ring<Reader>& ring) {
   constexpr int kRounds = kHopperBatchRows / 16;
   constexpr int kWarpTiles = kPanelTiles / kGroupWarps;
   const WeightView& weight = product.weight;
@@ -74,9 +74,11 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
     sources[i] = 16 * i < rows ? input_row(product, item.batch.first + 16 * i + team) : 0;
   uint32_t col = first_block * kBlockCols + 8 * member;
   const uint32_t input_target = kept(team * 128 + (member ^ team % 8) * 16);
-  // Both halves of a team copy the same scales.
-  const uint32_t scale_target = kept(ring.kScales + team * kScaleBytes + member % 4 * 16);
-  const ScaleCopier scales(weight, min(first_tile + team, last_tile), member % 4);
+  // Where four threads would do, both halves of a team copy the same scales.
+  const int chunk = member % ScaleCopier<Reader>::kChunks;
+  const uint32_t scale_target = kept(ring.kScales + team * Reader::kStagedBytes + chunk * 16);
+  const ScaleCopier<Reader> scales(weight, min(first_tile + team, last_tile), chunk);
+  const int stride = Reader::stride(weight);
   ring.emptied().await(ring.round - 1);
   if (threadIdx.x == 0) ring.item() = item;
   __syncwarp();
@@ -101,16 +103,15 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
           copy_chunk(stage + input_target + 16 * i * 128, addresses[i - first], col < weight.cols);
       }
     }
-    if (has_group_scales<kType>(weight)) scales.copy(stage + scale_target, weight, block);
+    if (Reader::grouped(weight)) scales.copy(stage + scale_target, weight, block);
     ring.filled().arrive_after_copies();
     if (attention::elected()) {
-      ring.filled().arrive_with_bytes(kWarpTiles * block_bytes(kType));
+      ring.filled().arrive_with_bytes(kWarpTiles * stride);
 #pragma unroll
       for (int i = 0; i < kWarpTiles; ++i) {
         const int64_t tile = min(first_tile + warp_tile + i, last_tile);
-        copy_bulk(stage + ring.kWeights + (warp_tile + i) * block_bytes(kType),
-                  weight.data + (tile * weight.blocks + block) * block_bytes(kType), block_bytes(kType),
-                  ring.filled());
+        copy_bulk(stage + ring.kWeights + (warp_tile + i) * Reader::kMostBytes,
+                  weight.data + (tile * weight.blocks + block) * stride, stride, ring.filled());
       }
     }
     col += kBlockCols;
@@ -119,8 +120,8 @@ __device__ __forceinline__ void produce(const Multiplication& product, const Ite
 
 // Experts' batches differ in height, so their items go to whoever is free. That also starts the items that
 // share weights at nearly the same time, while L2 still holds those.
-template <DType kType>
-__device__ __forceinline__ void produce_all(const TiledProduct& tiled, Ring<kType>& ring) {
+template <typename Reader>
+__device__ __forceinline__ void produce_all(const TiledProduct& tiled, Ring<Reader>& ring) {
   __shared__ int claims[2];
   int32_t* claimed = tiled.product.grouping.claimed;
   const int batches = uniform(batch_count(tiled.product, kHopperBatchRows));
@@ -137,25 +138,26 @@ __device__ __forceinline__ void produce_all(const TiledProduct& tiled, Ring<kTyp
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-template <int kRows, DType kType>
-__device__ __forceinline__ void consume(const Multiplication& product, const Item& item, Ring<kType>& ring) {
+template <int kRows, typename Reader>
+__device__ __forceinline__ void consume(const Multiplication& product, const Item& item, Ring<Reader>& ring) {
   const int strip = warp_id() - kGroupWarps;
-  const bool grouped = has_group_scales<kType>(product.weight);
+  const bool grouped = Reader::grouped(product.weight);
   float sums[2][kRows / 2] = {};
   pin(sums);
-  Fragment<kType> fragments[2];
+  Reader fragments[2];
   uint32_t left[2][2][4];  // one step's operands are decoded while the last one's products run
   const auto decode = [&](int step) {
-    constexpr int kStepsInPiece = kSteps / Fragment<kType>::kPieces;
+    constexpr int kStepsInPiece = kSteps / Reader::kPieces;
     if (step == 0) ring.filled().await(ring.round);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int tile = 2 * strip + half;
-      if (step % kStepsInPiece == 0)
-        fragments[half].load_piece(ring.data() + ring.kWeights + tile * block_bytes(kType),
-                                   step / kStepsInPiece);
-      if (step == 0 && grouped) fragments[half].load_scales(ring.data() + ring.kScales + tile * kScaleBytes);
-      fragments[half].decode(step, grouped, left[step % 2][half]);
+      const std::byte* block = ring.data() + ring.kWeights + tile * Reader::kMostBytes;
+      if (step % kStepsInPiece == 0) fragments[half].load_piece(block, step / kStepsInPiece);
+      if (step == 0 && grouped)
+        fragments[half].load_scales(product.weight, block,
+                                    ring.data() + ring.kScales + tile * Reader::kStagedBytes);
+      fragments[half].decode(product.weight, step, grouped, left[step % 2][half]);
 #pragma unroll
       for (uint32_t& word : left[step % 2][half]) asm volatile("" : "+r"(word)::"memory");
     }
@@ -176,13 +178,13 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
   store_strip(product, item, strip, sums);
 }
 
-template <DType kType>
+template <typename Reader>
 __global__ void __launch_bounds__(3 * kGroupThreads, 1)
     multiply_panels(const __grid_constant__ TiledProduct tiled, bool staggered) {
   extern __shared__ __align__(16) std::byte memory[];
-  Ring<kType> ring{memory + -shared_address(memory) % kSwizzleBytes};
+  Ring<Reader> ring{memory + -shared_address(memory) % kSwizzleBytes};
   if (threadIdx.x < ring.kStages) {
-    const Ring<kType> own{ring.memory, static_cast<int>(threadIdx.x)};
+    const Ring<Reader> own{ring.memory, static_cast<int>(threadIdx.x)};
     own.filled().init(kGroupThreads + kGroupWarps);
     own.emptied().init(kPanelStrips);
     attention::publish_stores();
@@ -204,10 +206,12 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
       const Item item = ring.item();
       const int rows = uniform(item.batch.rows);
       if (rows == 0) break;
-      if (rows > 144) {
+      // Each height of each format takes seconds to compile.
+      constexpr int kThird = Reader::kAffine ? 96 : 144;
+      if (rows > kThird) {
         consume<kHopperBatchRows>(tiled.product, item, ring);
-      } else if (rows > 96) {
-        consume<144>(tiled.product, item, ring);
+      } else if (!Reader::kAffine && rows > 96) {
+        consume<kThird>(tiled.product, item, ring);
       } else if (rows > 48) {
         consume<96>(tiled.product, item, ring);
       } else {
@@ -220,9 +224,10 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1)
 }  // namespace
 
 void launch_hopper(Context& context, const TiledProduct& tiled, int item_bound) {
-  with_packed_type(tiled.product.weight.type, [&](auto tag) {
-    launch(context, multiply_panels<tag()>,
-           {dim3(std::min(item_bound, context.sm_count)), 3 * kGroupThreads, Ring<tag()>::kBytes}, tiled,
+  with_fragment(tiled.product.weight, [&](auto tag) {
+    using Reader = typename decltype(tag)::type;
+    launch(context, multiply_panels<Reader>,
+           {dim3(std::min(item_bound, context.sm_count)), 3 * kGroupThreads, Ring<Reader>::kBytes}, tiled,
            item_bound > 2 * context.sm_count);
   });
 }

@@ -1,5 +1,5 @@
 // Reading rows back out of weights: for embeddings, and for cuBLAS.
-#include "backend/cuda/products/blocks.cuh"
+#include "backend/cuda/products/affine.cuh"
 
 namespace hysparse::cuda {
 namespace {
@@ -8,16 +8,27 @@ __device__ float packed_element(const WeightView& weight, int row, int col) {
   const int bits = bits_of(weight.type);
   const int tile = row / kStripRows * 2 + row / 2 % 2;
   const int lane = row % kStripRows / 4 * 4 + col / 2 % 4;
-  const int position = (col % kBlockCols / 8 * 2 + row % 2) * bits;  // in the lane's words' low halves
-  const int word = position / 16;
+  const int pair = col % kBlockCols / 8 * 2 + row % 2;
   const std::byte* block =
-      weight.data + (int64_t{tile} * weight.blocks + col / kBlockCols) * block_bytes(weight.type);
-  const uint32_t codes =
-      reinterpret_cast<const uint32_t*>(block + word / 4 * kPieceBytes)[4 * lane + word % 4];
-  const float value = value_of(weight.type, codes >> (position % 16 + col % 2 * 16) & ((1 << bits) - 1));
-  if (weight.group_scales == nullptr) return weight.scales != nullptr ? value * weight.scales[row] : value;
-  const float2 scales = unpack_pair(group_scales_at(weight, tile, col)[lane / 4]);
-  return value * (row % 2 == 0 ? scales.x : scales.y);
+      weight.data + (int64_t{tile} * weight.blocks + col / kBlockCols) * weight.block_stride;
+  const auto* words = reinterpret_cast<const uint32_t*>(block);
+  const int2 low = place_of(weight.type, pair, col % 2);
+  uint32_t code =
+      words[low.x / 4 * kPieceBytes / 4 + 4 * lane + low.x % 4] >> low.y & ((1 << (bits - bits % 4)) - 1);
+  if (const int2 high = high_place_of(weight.type, pair, col % 2); bits % 4 != 0)
+    code |= (words[kPieceBytes / 4 + bits % 4 * lane + high.x] >> high.y & ((1 << bits % 4) - 1)) << 4;
+  Affine factors{{1, 1}, {0, 0}};
+  if (weight.affine) {
+    factors = StoredAffine::load(weight, block + block_bytes(weight.type), record_at(weight, tile, col),
+                                 lane / 4, pair / 4)
+                  .widen(weight, has_table(weight.type));
+  } else if (weight.group_scales != nullptr) {
+    factors.scale = unpack_pair(group_scales_at(weight, tile, col)[lane / 4]);
+  }
+  const float value = value_of(weight.type, code);
+  return (row % 2 == 0 ? value * factors.scale.x + factors.offset.x
+                       : value * factors.scale.y + factors.offset.y) *
+         (weight.scales != nullptr ? weight.scales[row] : 1);
 }
 
 __global__ void look_up(WeightView table, Embed op) {
@@ -44,14 +55,15 @@ __global__ void unpack_blocks(WeightView weight, DType type, void* target) {
   auto& rows = staged[warp_id()];
   const bool grouped = weight.group_scales != nullptr;
   const float2 scales = type == DType::fp8 ? float2{1, 1} : row_scales_at(weight, tile, lane_id());
-  with_packed_type(weight.type, [&](auto tag) {
-    Fragment<tag()> fragment;
-    fragment.load(weight.data + index * block_bytes(tag()));
-    if (grouped) fragment.load_scales(weight, tile, block);
+  with_fragment(weight, [&](auto tag) {
+    typename decltype(tag)::type fragment;
+    const std::byte* own = weight.data + index * weight.block_stride;
+    fragment.load(own);
+    if (grouped) fragment.load_scales(weight, own, tile, block);
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       uint32_t left[4];
-      fragment.decode(step, grouped, left);
+      fragment.decode(weight, step, grouped, left);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_pair(left[i]);

@@ -1,47 +1,92 @@
 // Making weights: uploading and packing them, or generating them in place.
+#include <algorithm>
+
 #include "backend/cuda/neurons/weight.h"
-#include "backend/cuda/products/blocks.cuh"
+#include "backend/cuda/products/affine.cuh"
 
 namespace hysparse::cuda {
 namespace {
 
+enum class Packing { none, simple, affine };
+
 class DeviceWeight final : public Weight {
  public:
-  DeviceWeight(MatrixShape shape, MatrixFormat format, WeightUse use, bool packed) : Weight(shape, format) {
+  DeviceWeight(MatrixShape shape, MatrixFormat format, WeightUse use, Packing packing)
+      : Weight(shape, format) {
+    const bool packed = packing != Packing::none;
+    const bool added = format.offsets == Offsets::added;
     view = {.type = packed && !format.quantized() ? DType::bf16 : format.type,
             .rows = shape.rows,
             .cols = shape.cols,
             .tiles = 2 * ceil_div(shape.rows, kStripRows),
             .blocks = round_up(ceil_div(shape.cols, kBlockCols), blocks_in_turn(format.type)),
             .packed = packed,
-            .gated = is_gate_up(use)};
+            .gated = is_gate_up(use),
+            .affine = packing == Packing::affine,
+            .record_bytes = added                                    ? 64
+                            : format.offsets == Offsets::zero_points ? 48
+                                                                     : 32,
+            .subgroup = format.subgroup,
+            .offsets = format.offsets,
+            .lift = added ? static_cast<float>(centre_of(format.type)) : 0};
     if (format.quantized()) {
       view.group = format.group;
       view.groups = shape.cols / format.group;
       view.group_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 32, format.group));
     }
-    const int64_t tiles = int64_t{shape.count} * view.tiles;
-    const bool paired = packed && (view.groups > 1 || bits_of(view.type) == 4);
-    data_bytes = packed ? tiles * view.blocks * block_bytes(view.type)
-                        : shape.total_rows() * bytes_of(view.type, shape.cols);
-    scale_words = (packed ? tiles * kTileRows : shape.total_rows()) * view.groups / (paired ? 2 : 1);
-    Layout layout;
-    layout.add(data_bytes);
-    const int64_t scales = layout.add(4 * scale_words);
-    memory_ = allocate_device(layout.bytes());
-    view.data = memory_.get();
-    if (paired) {
-      view.group_scales = at_offset<uint32_t>(view.data, scales);
-    } else if (format.quantized()) {
-      view.scales = at_offset<float>(view.data, scales);
-    }
+    if (format.subgroup != 0) view.block_stride += (added ? 2 : 1) * kTileRows * kBlockCols / format.subgroup;
+    if (has_table(format.type)) fill_table();
+    packed ? allocate_packed() : allocate_plain();
   }
+
+  int64_t tile_count() const { return int64_t{shape().count} * view.tiles; }
+  int64_t scale_count() const { return shape().total_rows() * view.groups; }
 
   WeightView view;
   int64_t data_bytes = 0;
-  int64_t scale_words = 0;
 
  private:
+  void fill_table() {
+    for (int code = 0; code < 16; ++code) {
+      const float level = view.type == DType::fp4 ? kDoubledFp4[code] / 2.0F : kNonlinear4[code];
+      const auto bits = std::bit_cast<uint32_t>(level);
+      view.table[code / 4] |= (bits >> 16 & 0xff) << code % 4 * 8;
+      view.table[4 + code / 4] |= bits >> 24 << code % 4 * 8;
+    }
+  }
+
+  void allocate_packed() {
+    const bool records = view.affine || view.groups > 1 || view.type == DType::int4;
+    const bool row_scales = view.affine || (view.groups == 1 && !records);
+    data_bytes = tile_count() * view.blocks * view.block_stride;
+    Layout layout;
+    layout.add(data_bytes);
+    const int64_t first_record = layout.add(records ? tile_count() * view.groups * view.record_bytes : 0);
+    const int64_t scales = layout.add(row_scales ? 4 * tile_count() * kTileRows : 0);
+    memory_ = allocate_device(layout.bytes());
+    view.data = memory_.get();
+    if (records) view.group_scales = view.data + first_record;
+    if (row_scales) view.scales = at_offset<float>(view.data, scales);
+  }
+
+  void allocate_plain() {
+    const int64_t subgroups = view.subgroup != 0 ? shape().elements() / view.subgroup : 0;
+    data_bytes = shape().total_rows() * bytes_of(view.type, view.cols);
+    Layout layout;
+    layout.add(data_bytes);
+    const int64_t scales = layout.add(4 * scale_count());
+    const int64_t offsets = layout.add(view.offsets != Offsets::none ? 4 * scale_count() : 0);
+    const int64_t subscales = layout.add(subgroups);
+    const int64_t suboffsets = layout.add(view.offsets == Offsets::added ? subgroups : 0);
+    memory_ = allocate_device(layout.bytes());
+    view.data = memory_.get();
+    if (view.groups > 0) view.scales = at_offset<float>(view.data, scales);
+    if (view.offsets != Offsets::none) view.plain_offsets = at_offset<float>(view.data, offsets);
+    if (subgroups > 0) view.subscales = at_offset<int8_t>(view.data, subscales);
+    if (subgroups > 0 && view.offsets == Offsets::added)
+      view.suboffsets = at_offset<int8_t>(view.data, suboffsets);
+  }
+
   Buffer memory_;
 };
 
@@ -56,62 +101,106 @@ __device__ int64_t plain_row(const WeightView& plain, int64_t packed_row) {
   return row < plain.rows ? packed_row / plain.padded_rows() * plain.rows + plain.source_row(row) : -1;
 }
 
-__global__ void pack_words(WeightView plain, WeightView packed, int64_t count) {
+// Each thread writes a lane's share of a block.
+__global__ void pack_blocks(WeightView plain, WeightView packed, int64_t count) {
   await_inputs();
-  const int64_t index = thread_id();
+  const int64_t index = thread_id() / 32;
   if (index >= count) return;
+  const int lane = lane_id();
   const int bits = bits_of(packed.type);
-  const int block_words = block_bytes(packed.type) / 4;
-  const int64_t block = index / block_words;
-  const int lane = index / 4 % 32;
-  const int word = index % block_words / 128 * 4 + index % 4;
-  const int first_row = first_row_of(block / packed.blocks, lane);
-  const int64_t rows[] = {plain_row(plain, first_row), plain_row(plain, first_row + 1)};
-  uint32_t result = 0;
-  for (int shift = 0; shift < 32; shift += bits) {
-    const int pair = (16 * word + shift % 16) / bits;
-    const int64_t row = pair % 2 == 0 ? rows[0] : rows[1];
-    const int col = block % packed.blocks * kBlockCols + pair / 2 * 8 + lane % 4 * 2 + shift / 16;
+  const int first_col = index % packed.blocks * kBlockCols;
+  const int first_row = first_row_of(index / packed.blocks, lane);
+  uint32_t words[16] = {};
+  uint32_t high[2] = {};
+  for (int element = 0; element < 32; ++element) {
+    const int pair = element / 2;
+    const int64_t row = plain_row(plain, first_row + pair % 2);
+    const int col = first_col + pair / 2 * 8 + lane % 4 * 2 + element % 2;
     if (row < 0 || col >= plain.cols) continue;
-    const uint32_t code = plain_code(plain, row, col);
-    result |= (plain.type == packed.type ? code : pack_pair(value_of(plain.type, code), 0)) << shift;
+    uint32_t code = plain_code(plain, row, col);
+    if (plain.type != packed.type) code = pack_pair(value_of(plain.type, code), 0);
+    const int2 place = place_of(packed.type, pair, element % 2);
+    words[place.x] |= (bits % 4 != 0 ? code & 15 : code) << place.y;
+    if (const int2 rest = high_place_of(packed.type, pair, element % 2); bits % 4 != 0)
+      high[rest.x] |= code >> 4 << rest.y;
   }
-  reinterpret_cast<uint32_t*>(packed.data)[index] = result;
+  std::byte* block = packed.data + index * packed.block_stride;
+  for (int piece = 0; piece < bits / 4; ++piece) {
+    const uint32_t* own = words + 4 * piece;
+    reinterpret_cast<uint4*>(block + piece * kPieceBytes)[lane] = {own[0], own[1], own[2], own[3]};
+  }
+  for (int word = 0; word < bits % 4; ++word)
+    reinterpret_cast<uint32_t*>(block + kPieceBytes)[bits % 4 * lane + word] = high[word];
+
+  const int subgroups = plain.subgroup != 0 ? kBlockCols / plain.subgroup : 0;
+  auto* tail = reinterpret_cast<int8_t*>(block + block_bytes(packed.type)) + lane % 4 * 16 + lane / 4 * 2;
+  for (int second = 0; second < 2 && lane % 4 < subgroups; ++second) {
+    const int64_t row = plain_row(plain, first_row + second);
+    const int col = first_col + lane % 4 * plain.subgroup;
+    const int64_t source = row >= 0 && col < plain.cols ? (row * plain.cols + col) / plain.subgroup : -1;
+    tail[second] = source >= 0 ? plain.subscales[source] : 0;
+    if (plain.suboffsets != nullptr)
+      tail[16 * subgroups + second] = source >= 0 ? plain.suboffsets[source] : 0;
+  }
 }
 
-__global__ void pack_scales(WeightView plain, WeightView packed, int64_t count) {
-  await_inputs();
-  const int64_t index = thread_id();
-  if (index >= count) return;
-  const auto scale = [&](int64_t packed_row, int group) {
-    const int64_t row = plain_row(plain, packed_row);
-    return row < 0 ? 0 : plain.scales[row * plain.groups + group];
-  };
-  if (packed.scales != nullptr) {
-    packed.scales[index] = scale(index, 0);
-  } else {
-    const int row = first_row_of(index / 8 / packed.groups, index % 8 * 4);
-    const int group = index / 8 % packed.groups;
-    packed.group_scales[index] = pack_pair(scale(row, group), scale(row + 1, group));
-  }
-}
-
-__global__ void fill_scales(WeightView weight, int64_t count, float scale) {
+// A row's only scale, or else a power of two that brings its largest factor to the top of f16's range.
+__global__ void pack_row_scales(WeightView plain, WeightView packed, int64_t count) {
   await_inputs();
   if (thread_id() >= count) return;
-  if (weight.scales != nullptr) {
-    weight.scales[thread_id()] = scale;
-  } else {
-    weight.group_scales[thread_id()] = pack_pair(scale, scale);
+  const int64_t row = plain_row(plain, thread_id());
+  const bool added = plain.offsets == Offsets::added;
+  float largest = 0;
+  for (int64_t i = row * plain.groups; row >= 0 && i < (row + 1) * plain.groups; ++i)
+    largest = fmaxf(largest, fmaxf(fabsf(plain.scales[i]), added ? fabsf(plain.plain_offsets[i]) : 0));
+  const float power = fmaxf(__uint_as_float(__float_as_uint(largest) & 0x7f800000) * 0x1p-15F, 0x1p-126F);
+  packed.scales[thread_id()] = row >= 0 && plain.groups == 1 && !added ? plain.scales[row] : power;
+}
+
+// Each thread writes the two rows of a lane.
+__global__ void pack_records(WeightView plain, WeightView packed, int64_t count) {
+  await_inputs();
+  const int64_t index = thread_id() / 8;
+  if (index >= count) return;
+  const int pair = thread_id() % 8;
+  auto* halves = reinterpret_cast<uint16_t*>(packed.group_scales + index * packed.record_bytes);
+  for (int second = 0; second < 2; ++second) {
+    const int packed_row = first_row_of(index / packed.groups, 4 * pair) + second;
+    const int64_t row = plain_row(plain, packed_row);
+    const auto source = [&](const float* values) {
+      return row < 0 ? 0 : values[row * plain.groups + index % plain.groups];
+    };
+    const auto half = [&](float value) {
+      return __half_as_ushort(__float2half(value != 0 ? value / packed.scales[packed_row] : 0));
+    };
+    const int at = 2 * pair + second;
+    halves[at] = packed.affine ? half(source(plain.scales)) : pack_pair(source(plain.scales), 0);
+    if (plain.offsets == Offsets::added) halves[16 + at] = half(-source(plain.plain_offsets));
+    if (plain.offsets == Offsets::zero_points)
+      reinterpret_cast<int8_t*>(halves + 16)[at] = __float2int_rn(source(plain.plain_offsets));
   }
 }
 
-// Uniform within ±limit, for INT4 within ±7, and for FP4 over its codes.
+// Neighbours differ in sign, so that codes with a mean give weights with none.
+__global__ void fill_factors(WeightView plain, int64_t count, float scale) {
+  await_inputs();
+  const int64_t index = thread_id();
+  if (index >= count) return;
+  plain.scales[index] = index % 2 == 0 ? scale : -scale;
+  if (plain.plain_offsets != nullptr) plain.plain_offsets[index] = -plain.lift * plain.scales[index];
+  const int subgroups = plain.subgroup != 0 ? plain.group / plain.subgroup : 0;
+  for (int64_t at = index * subgroups; at < (index + 1) * subgroups; ++at) {
+    plain.subscales[at] = plain.type == DType::fp4 ? 0x38 : 1;
+    if (plain.suboffsets != nullptr) plain.suboffsets[at] = 1;
+  }
+}
+
+// Uniform within ±limit, for INT4 within ±7, and for the other narrow types over their codes.
 __global__ void fill_words(uint64_t* target, DType type, int64_t count, uint64_t seed, float limit) {
   await_inputs();
   if (thread_id() >= count) return;
   const uint64_t random = random_bits(seed, thread_id());
-  if (type == DType::fp4) {
+  if (bits_of(type) < 8 && type != DType::int4) {
     target[thread_id()] = random;
     return;
   }
@@ -135,34 +224,50 @@ __global__ void fill_words(uint64_t* target, DType type, int64_t count, uint64_t
   target[thread_id()] = word;
 }
 
+// It waits for its kernels, since products fetch weights without awaiting earlier ones.
+std::unique_ptr<Weight> finish(Context& context, DType activations, std::unique_ptr<DeviceWeight> plain,
+                               WeightUse use, bool scales_fit_bf16) {
+  std::unique_ptr<DeviceWeight> packed;
+  if (packs(activations, plain->shape())) {
+    const MatrixFormat format = plain->format();
+    const bool by_row = bits_of(format.type) == 8 && plain->view.groups == 1;
+    const bool simple = format.simple() && (scales_fit_bf16 || by_row || format.type == DType::fp8);
+    packed = std::make_unique<DeviceWeight>(plain->shape(), format, use,
+                                            simple ? Packing::simple : Packing::affine);
+    const WeightView& view = packed->view;
+    const int64_t blocks = packed->tile_count() * view.blocks;
+    const int64_t rows = view.scales != nullptr ? packed->tile_count() * kTileRows : 0;
+    const int64_t records = view.group_scales != nullptr ? packed->tile_count() * view.groups : 0;
+    launch(context, pack_blocks, grid_for(32 * blocks), plain->view, view, blocks);
+    launch(context, pack_row_scales, grid_for(rows), plain->view, view, rows);
+    launch(context, pack_records, grid_for(8 * records), plain->view, view, records);
+  }
+  check(cudaStreamSynchronize(context.stream));
+  return packed ? std::move(packed) : std::move(plain);
+}
+
 }  // namespace
 
 const WeightView& view_of(const Weight* weight) { return static_cast<const DeviceWeight*>(weight)->view; }
 
-// Both makers wait for their kernels, since products fetch weights without awaiting earlier kernels.
 std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, const Matrix& matrix,
                                        WeightUse use) {
   if (is_for_skipping(use))
     return arrange_by_neuron(context, activations,
                              *prepare_weight(context, DType::f32, matrix, WeightUse::product), use);
-  std::unique_ptr<DeviceWeight> packed;
-  if (packs(activations, matrix.shape))
-    packed = std::make_unique<DeviceWeight>(matrix.shape, matrix.format, use, true);
-  auto plain = std::make_unique<DeviceWeight>(matrix.shape, matrix.format, use, false);
-  check(cudaMemcpyAsync(plain->view.data, matrix.data.get(), plain->data_bytes, cudaMemcpyHostToDevice,
-                        context.stream));
-  if (matrix.format.quantized()) {
-    check(cudaMemcpyAsync(plain->view.scales, matrix.scales.data(), 4 * plain->scale_words,
-                          cudaMemcpyHostToDevice, context.stream));
-  }
-  if (packed) {
-    const int64_t words = packed->data_bytes / 4;
-    launch(context, pack_words, grid_for(words), plain->view, packed->view, words);
-    launch(context, pack_scales, grid_for(packed->scale_words), plain->view, packed->view,
-           packed->scale_words);
-  }
-  check(cudaStreamSynchronize(context.stream));
-  return packed ? std::move(packed) : std::move(plain);
+  auto plain = std::make_unique<DeviceWeight>(matrix.shape, matrix.format, use, Packing::none);
+  const auto upload = [&](void* target, auto source) {
+    if (!source.empty())
+      check(cudaMemcpyAsync(target, source.data(), source.size_bytes(), cudaMemcpyHostToDevice,
+                            context.stream));
+  };
+  upload(plain->view.data, std::span(matrix.data.get(), plain->data_bytes));
+  upload(plain->view.scales, std::span(matrix.scales));
+  upload(plain->view.plain_offsets, std::span(matrix.offsets));
+  upload(plain->view.subscales, std::span(matrix.subscales));
+  upload(plain->view.suboffsets, std::span(matrix.suboffsets));
+  const auto fits_bf16 = [](float scale) { return (std::bit_cast<uint32_t>(scale) & 0xffff) == 0; };
+  return finish(context, activations, std::move(plain), use, std::ranges::all_of(matrix.scales, fits_bf16));
 }
 
 std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, MatrixShape shape,
@@ -173,12 +278,12 @@ std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, 
         make_random_weight(context, DType::f32, shape, format, WeightUse::product, deviation, seed);
     return arrange_by_neuron(context, activations, *plain, use);
   }
-  auto weight = std::make_unique<DeviceWeight>(shape, format, use, packs(activations, shape));
-  const WeightView& view = weight->view;
-  const float stored = fill_random(context, view.data, view.type, weight->data_bytes, seed, deviation);
-  launch(context, fill_scales, grid_for(weight->scale_words), view, weight->scale_words, deviation / stored);
-  check(cudaStreamSynchronize(context.stream));
-  return weight;
+  auto plain = std::make_unique<DeviceWeight>(shape, format, use, Packing::none);
+  const float stored =
+      fill_random(context, plain->view.data, format.type, plain->data_bytes, seed, deviation);
+  launch(context, fill_factors, grid_for(plain->scale_count()), plain->view, plain->scale_count(),
+         deviation / stored);
+  return finish(context, activations, std::move(plain), use, true);
 }
 
 float fill_random(Context& context, void* target, DType type, int64_t bytes, uint64_t seed, float deviation) {
@@ -186,9 +291,14 @@ float fill_random(Context& context, void* target, DType type, int64_t bytes, uin
   const int64_t words = ceil_div(bytes, 8);
   launch(context, fill_words, grid_for(words), static_cast<uint64_t*>(target), type, words,
          random_bits(seed, 0), limit);
-  return type == DType::int4  ? std::sqrt(17.5F)
-         : type == DType::fp4 ? std::sqrt(8.5625F)
-                              : limit / std::sqrt(3.0F);
+  switch (type) {
+    case DType::int4: return std::sqrt(17.5F);
+    case DType::int5: return std::sqrt(85.5F);
+    case DType::int6: return std::sqrt(341.5F);
+    case DType::fp4: return std::sqrt(8.5625F);
+    case DType::nonlinear4: return 67.44F;
+    default: return limit / std::sqrt(3.0F);
+  }
 }
 
 }  // namespace hysparse::cuda

@@ -16,14 +16,15 @@ constexpr int kBlockCols = 64;
 constexpr int block_bytes(DType type) { return kTileRows * kBlockCols * bits_of(type) / 8; }
 
 // The blocks that the thin kernel takes at once. A tile has a multiple of them.
-constexpr int blocks_in_turn(DType type) { return bits_of(type) == 4 ? 2 : 1; }
+constexpr int blocks_in_turn(DType type) { return bits_of(type) < 8 ? 2 : 1; }
 
 struct WeightView {
   std::byte* data = nullptr;
-  // [row, group], unless there are `group_scales`.
+  // [row, group]. If packed, at most one for each row, which multiplies its sums.
   float* scales = nullptr;
-  // If packed, and in four bits or several groups: [tile, group, 8], the bf16 scales of a lane's two rows.
-  uint32_t* group_scales = nullptr;
+  // If packed, and in under 8 bits or several groups: [tile, group] records. Unless `affine`, one has the
+  // bf16 scales of each lane's two rows.
+  std::byte* group_scales = nullptr;
   DType type = DType::f32;
   int rows = 0;  // of each matrix
   int cols = 0;
@@ -34,6 +35,17 @@ struct WeightView {
   int blocks = 0;       // of a tile
   bool packed = false;  // for the tensor cores; else it lies as in a Matrix
   bool gated = false;   // products see each gate row followed by its up row
+  bool affine = false;  // see affine.cuh
+  int block_stride = block_bytes(type);
+  int record_bytes = 32;
+  int subgroup = 0;
+  Offsets offsets = Offsets::none;
+  float lift = 0;          // the codes' centre, if offsets are added
+  uint32_t table[8] = {};  // the low bytes of the levels in bf16, then the high ones
+  // As in a Matrix, if not packed.
+  float* plain_offsets = nullptr;
+  int8_t* subscales = nullptr;
+  int8_t* suboffsets = nullptr;
 
   // Where the Matrix has the row that products see as `row`.
   constexpr int source_row(int row) const { return gated ? row % 2 * (rows / 2) + row / 2 : row; }
@@ -42,7 +54,7 @@ struct WeightView {
 
 const WeightView& view_of(const Weight* weight);
 
-// With bf16 activations, weights in f32 and f16 are rounded to bf16, and so are the scales of groups.
+// With bf16 activations, weights in f32 and f16 are rounded to bf16, and scales in f32 to 16 bits.
 std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, const Matrix& matrix,
                                        WeightUse use);
 std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, MatrixShape shape,

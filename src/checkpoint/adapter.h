@@ -1,0 +1,51 @@
+// A LoRA adapter, as PEFT saves it.
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/family.h"
+
+namespace hysparse {
+
+// What is added to a matrix: up · down.
+struct LowRank {
+  Matrix down;  // [rank, cols]
+  Matrix up;    // [rows, rank]
+};
+
+class Adapter {
+ public:
+  // Checks that each of its tensors belongs to one of the plan's. `model` must outlive it.
+  Adapter(const std::filesystem::path& folder, const ModelConfig& model,
+          const std::vector<TensorSpec>& tensors);
+
+  bool changes(const std::string& name) const { return changes_.contains(name); }
+  // Nothing if it leaves the tensor alone, or changes it in another way.
+  std::optional<LowRank> low_rank(const TensorSpec& tensor) const;
+  // The changed tensor, in f32.
+  Matrix merged(const TensorSpec& tensor, const Matrix& base) const;
+
+  const Json& settings() const { return settings_; }
+  const StoredTensors& stored() const { return files_.all(); }
+
+ private:
+  struct Change {
+    TensorSource source;
+    const StoredTensor* whole = nullptr;  // replaces the tensor
+    const StoredTensor* down = nullptr;
+    const StoredTensor* up = nullptr;
+    const StoredTensor* magnitudes = nullptr;  // of DoRA
+    const StoredTensor* bias = nullptr;        // added to a bias
+    bool transposed = false;                   // as for embeddings
+    float scale = 1;
+  };
+
+  float scale_of(const std::string& module, int64_t rank) const;
+  static LowRank factors_of(const Change& change, MatrixShape stored);
+
+  Json settings_;
+  Safetensors files_;
+  std::map<std::string, Change> changes_;
+};
+
+}  // namespace hysparse
