@@ -3,7 +3,7 @@
 //   engine_bench MODEL [SETTING=VALUE]... SCENARIO...
 //
 // Settings: device, dtype, prefill, kv, dense, experts, group, activations=1, portable=1, threads, chunk,
-// reuse, rope (JSON).
+// context, reuse, rope (JSON).
 // A MODEL that is not a folder or a GGUF gets random weights. Scenarios, with N tokens:
 //   prefill:N    time to the first token
 //   decode:N:B   B different contexts decode together; shared:N:B is the same with one context read B times

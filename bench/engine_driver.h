@@ -49,6 +49,8 @@ inline void set(EngineOptions& options, const std::string& key, const std::strin
     options.rope_scaling = value;
   else if (key == "threads")
     options.threads = std::stoi(value);
+  else if (key == "context")
+    options.max_context = std::stoll(value);
   else if (key == "chunk")
     options.chunk_size = std::stoi(value);
   else

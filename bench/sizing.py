@@ -7,7 +7,7 @@ from pathlib import Path
 from hysparse import EngineOptions, _native
 from hysparse.cli.options import parse_size, parse_tokens
 
-FORMATS = EngineOptions(kv_dtype="fp8", quantize="fp8", quantize_experts="int4")
+FORMATS = EngineOptions(kv_dtype="fp8", quantize="fp8", quantize_experts="int4", group_size=128)
 MILLION = 2**20
 EIGHTH = MILLION // 8
 

@@ -44,7 +44,7 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
       reach_(options.reuse >= Reuse::full && !policy.depends_on_positions() ? entry_reach(plan)
                                                                             : std::nullopt),
       cache_type_(cache_type_for(options, backend.traits().cache_type)),
-      chunk_rows_(chunk_rows_for(backend.traits(), options, policy)),
+      chunk_rows_(chunk_rows_for(backend, plan, options, policy)),
       model_(backend, plan, std::move(weights), chunk_rows_, options.token_count),
       limits_(divide_memory(backend, freezing_plan_, options, chunk_rows_, opening_tokens(policy))),
       contexts_(limits_.growing_pages, limits_.window_pages, reach_, limits_.cells, limits_.state_slots),

@@ -10,8 +10,8 @@
 namespace hysparse {
 namespace {
 
-// What is free, less the back end's scratch for FFNs and selection.
-int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
+// The back end's, for FFNs and selection.
+int64_t scratch_bytes(const Plan& plan, int chunk_rows) {
   constexpr int64_t kSelectionWords = 16384;  // for each row
   int64_t ffn_words = 0;
   for (const LayerPlan& layer : plan.layers) {
@@ -19,8 +19,11 @@ int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
     ffn_words = std::max(ffn_words, int64_t{ffn.routing.chosen} * (plan.hidden + ffn.expert_width) +
                                         int64_t{3} * ffn.dense_width);
   }
-  const int64_t scratch = bytes_of(DType::f32, std::max(ffn_words, kSelectionWords) * chunk_rows);
-  const int64_t free = std::max<int64_t>(0, backend.free_bytes() - scratch);
+  return bytes_of(DType::f32, std::max(ffn_words, kSelectionWords) * chunk_rows);
+}
+
+int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
+  const int64_t free = std::max<int64_t>(0, backend.free_bytes() - scratch_bytes(plan, chunk_rows));
   // The host's memory also holds prompts and replies, and a workspace that counts only once it is touched.
   constexpr int64_t kHostReserve = int64_t{1} << 30;
   const int64_t reserve = backend.traits().device == Device::cuda ? 0 : std::min(free / 2, kHostReserve);
@@ -42,11 +45,23 @@ void divide_into_cells(int heads, int32_t opening, CacheLimits& limits) {
 
 }  // namespace
 
-// A policy takes some memory for scratch, and perhaps for a predictor. A GPU's steps are so large that
-// halving them more than makes up for it.
-int chunk_rows_for(const BackendTraits& traits, const EngineOptions& options, const Policy& policy) {
+int chunk_rows_for(const Backend& backend, const Plan& plan, const EngineOptions& options,
+                   const Policy& policy) {
+  const BackendTraits& traits = backend.traits();
   if (options.chunk_size > 0) return options.chunk_size;
-  return traits.device == Device::cuda && policy.skips() ? traits.chunk_rows / 2 : traits.chunk_rows;
+  if (traits.device != Device::cuda) return traits.chunk_rows;
+  // A policy takes some memory for scratch, and perhaps for a predictor. A GPU's steps are so large that
+  // halving them more than makes up for it.
+  int rows = traits.chunk_rows / (policy.skips() ? 2 : 1);
+  // On a card that the weights nearly fill, steps give way to the caches. The workspace is about half the
+  // scratch.
+  constexpr int kFewestRows = 1024;
+  const int64_t free = backend.free_bytes();
+  const int64_t wanted = cache_bytes(plan, cache_type_for(options, traits.cache_type), options.max_context) +
+                         2 * recurrent_bytes(plan);
+  const int64_t spare = std::min(free / 4, free - free / 16 - wanted);
+  while (rows > kFewestRows && scratch_bytes(plan, rows) * 3 / 2 > spare) rows /= 2;
+  return rows;
 }
 
 DType cache_type_for(const EngineOptions& options, DType automatic) {
@@ -77,11 +92,13 @@ CacheLimits divide_memory(const Backend& backend, const Plan& plan, const Engine
   }
   int64_t state_slots = 0;
   if (const int64_t state = recurrent_bytes(plan); state > 0) {
-    // States get a third of the memory; what running sequences leave of that holds snapshots.
+    // States get a third of the memory, or what a context of the size asked for leaves. What running
+    // sequences leave of that holds snapshots.
     constexpr int64_t kMostStates = 2048;
     const int64_t for_sequence = plan.drafter ? 3 : 2;
-    state_slots =
-        std::clamp(budget / 3 / state, for_sequence, std::max(kMostStates, for_sequence * sequences));
+    state_slots = std::clamp(
+        std::min(budget / 3, budget - ceil_div(options.max_context, kPageSlots) * growing_page) / state,
+        for_sequence, std::max(kMostStates, for_sequence * sequences));
     sequences = std::min(sequences, state_slots / for_sequence);
   }
   const int64_t fixed = window_pages * window_page + state_slots * recurrent_bytes(plan);

@@ -20,7 +20,8 @@ struct CacheLimits {
   std::optional<Cells> cells;  // if heads can freeze; they then limit the growing pages in use
 };
 
-int chunk_rows_for(const BackendTraits& traits, const EngineOptions& options, const Policy& policy);
+int chunk_rows_for(const Backend& backend, const Plan& plan, const EngineOptions& options,
+                   const Policy& policy);
 DType cache_type_for(const EngineOptions& options, DType automatic);
 
 // The most pages that a snapshot of the windows may be spread over.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/region.h"
 #include "base/fail.h"
 
 namespace hysparse::cuda {
@@ -51,6 +52,21 @@ Context::Context(const BackendOptions& options) {
 }
 
 Context::~Context() { cudaStreamDestroy(stream); }
+
+Buffer Context::allocate_weight(int64_t bytes) {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total));
+  std::shared_ptr<Region> region = weights_.lock();
+  if (!region) {
+    weights_ = region = reserve_device(*this, static_cast<int64_t>(total));
+    weights_end_ = 0;
+  }
+  const int64_t end = weights_end_ + round_up(bytes, 256);
+  if (end > static_cast<int64_t>(total)) check(cudaErrorMemoryAllocation);
+  region->extend(end);
+  return {region, region->data() + std::exchange(weights_end_, end)};
+}
 
 void* Arena::reserve(int64_t bytes) {
   if (bytes > bytes_ || !buffer_) {

@@ -53,6 +53,10 @@ class Context {
   // Changes when either moves, which spoils recorded graphs.
   int scratch_version() const { return scratch_.moves() + workspace_.moves(); }
 
+  // Memory for a weight. They lie end to end, since each allocation of its own would be rounded up to 2 MB.
+  // None of it is freed until all of them are.
+  Buffer allocate_weight(int64_t bytes);
+
   cudaStream_t stream = nullptr;
   int sm_count = 0;
   int shared_bytes = 0;           // the most dynamic shared memory that a block may have
@@ -62,6 +66,8 @@ class Context {
  private:
   Arena scratch_;
   Arena workspace_;
+  std::weak_ptr<Region> weights_;
+  int64_t weights_end_ = 0;
 };
 
 // Lays out several arrays in one allocation.

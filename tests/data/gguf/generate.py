@@ -6,6 +6,7 @@ Needs torch, transformers and llama-cpp-python. The files have no tokenizer.
 """
 
 import ctypes
+import itertools
 import json
 import random
 import runpy
@@ -112,7 +113,7 @@ def logprobs(path):
     settings.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
     model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
     context, values = llama_cpp.llama_init_from_model(model, settings), []
-    for token, following in zip(PROMPT, PROMPT[1:], strict=False):
+    for token, following in itertools.pairwise(PROMPT):
         llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(ctypes.pointer(llama_cpp.llama_token(token)), 1))
         logits = torch.tensor(llama_cpp.llama_get_logits(context)[:96], dtype=torch.float64)
         values.append(round(logits.log_softmax(-1)[following].item(), 5))

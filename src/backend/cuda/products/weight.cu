@@ -11,7 +11,7 @@ enum class Packing { none, simple, affine };
 
 class DeviceWeight final : public Weight {
  public:
-  DeviceWeight(MatrixShape shape, MatrixFormat format, WeightUse use, Packing packing)
+  DeviceWeight(Context& context, MatrixShape shape, MatrixFormat format, WeightUse use, Packing packing)
       : Weight(shape, format) {
     const bool packed = packing != Packing::none;
     const bool added = format.offsets == Offsets::added;
@@ -36,7 +36,7 @@ class DeviceWeight final : public Weight {
     }
     if (format.subgroup != 0) view.block_stride += (added ? 2 : 1) * kTileRows * kBlockCols / format.subgroup;
     if (has_table(format.type)) fill_table();
-    packed ? allocate_packed() : allocate_plain();
+    packed ? allocate_packed(context) : allocate_plain();
   }
 
   int64_t tile_count() const { return int64_t{shape().count} * view.tiles; }
@@ -55,7 +55,7 @@ class DeviceWeight final : public Weight {
     }
   }
 
-  void allocate_packed() {
+  void allocate_packed(Context& context) {
     const bool records = view.affine || view.groups > 1 || view.type == DType::int4;
     const bool row_scales = view.affine || (view.groups == 1 && !records);
     data_bytes = tile_count() * view.blocks * view.block_stride;
@@ -63,7 +63,7 @@ class DeviceWeight final : public Weight {
     layout.add(data_bytes);
     const int64_t first_record = layout.add(records ? tile_count() * view.groups * view.record_bytes : 0);
     const int64_t scales = layout.add(row_scales ? 4 * tile_count() * kTileRows : 0);
-    memory_ = allocate_device(layout.bytes());
+    memory_ = context.allocate_weight(layout.bytes());
     view.data = memory_.get();
     if (records) view.group_scales = view.data + first_record;
     if (row_scales) view.scales = at_offset<float>(view.data, scales);
@@ -232,7 +232,7 @@ std::unique_ptr<Weight> finish(Context& context, DType activations, std::unique_
     const MatrixFormat format = plain->format();
     const bool by_row = bits_of(format.type) == 8 && plain->view.groups == 1;
     const bool simple = format.simple() && (scales_fit_bf16 || by_row || format.type == DType::fp8);
-    packed = std::make_unique<DeviceWeight>(plain->shape(), format, use,
+    packed = std::make_unique<DeviceWeight>(context, plain->shape(), format, use,
                                             simple ? Packing::simple : Packing::affine);
     const WeightView& view = packed->view;
     const int64_t blocks = packed->tile_count() * view.blocks;
@@ -255,7 +255,7 @@ std::unique_ptr<Weight> prepare_weight(Context& context, DType activations, cons
   if (is_for_skipping(use))
     return arrange_by_neuron(context, activations,
                              *prepare_weight(context, DType::f32, matrix, WeightUse::product), use);
-  auto plain = std::make_unique<DeviceWeight>(matrix.shape, matrix.format, use, Packing::none);
+  auto plain = std::make_unique<DeviceWeight>(context, matrix.shape, matrix.format, use, Packing::none);
   const auto upload = [&](void* target, auto source) {
     if (!source.empty())
       check(cudaMemcpyAsync(target, source.data(), source.size_bytes(), cudaMemcpyHostToDevice,
@@ -278,7 +278,7 @@ std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, 
         make_random_weight(context, DType::f32, shape, format, WeightUse::product, deviation, seed);
     return arrange_by_neuron(context, activations, *plain, use);
   }
-  auto plain = std::make_unique<DeviceWeight>(shape, format, use, Packing::none);
+  auto plain = std::make_unique<DeviceWeight>(context, shape, format, use, Packing::none);
   const float stored =
       fill_random(context, plain->view.data, format.type, plain->data_bytes, seed, deviation);
   launch(context, fill_factors, grid_for(plain->scale_count()), plain->view, plain->scale_count(),
