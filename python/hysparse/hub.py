@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
 from hysparse import _native, gguf
@@ -113,7 +113,7 @@ def _copy_beginning(options: EngineOptions, file: Any, size: int, target: Binary
     url = huggingface_hub.hf_hub_url(options.model_name, file.filename, revision=file.commit_hash)
     headers = build_hf_headers() | {"Range": f"bytes=0-{size - 1}"}
     with _explaining(options), huggingface_hub.get_session().stream("GET", url, headers=headers) as response:
-        hf_raise_for_status(response)
+        huggingface_hub.hf_raise_for_status(response)
         for chunk in response.iter_bytes():
             target.write(chunk)
             if target.tell() >= size:

@@ -64,7 +64,8 @@ Buffer Context::allocate_weight(int64_t bytes) {
   }
   const int64_t end = weights_end_ + round_up(bytes, 256);
   if (end > static_cast<int64_t>(total)) check(cudaErrorMemoryAllocation);
-  region->extend(end);
+  // In large steps, since compute-sanitizer takes a bulk copy that spans two mappings for a fault.
+  region->extend(round_up(end, int64_t{32} << 20));
   return {region, region->data() + std::exchange(weights_end_, end)};
 }
 

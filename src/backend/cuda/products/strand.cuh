@@ -15,8 +15,7 @@ struct Strand {
   int rows = 0;
 };
 
-// A stage holds one turn's weights, then their scales, then the rows, padded to fall in different banks. A
-// ring ends with a chunk of zeros.
+// A stage holds one turn's weights, then their scales, then the rows, padded to fall in different banks.
 constexpr int staged_row_bytes(DType type) { return blocks_in_turn(type) * 2 * kBlockCols + 16; }
 constexpr int stage_bytes(const WeightView& weight, int rows) {
   return blocks_in_turn(weight.type) * (weight.block_stride + (weight.affine ? 2 : 1) * kRecordRoom) +
@@ -24,7 +23,7 @@ constexpr int stage_bytes(const WeightView& weight, int rows) {
 }
 constexpr int ring_stages(DType type) { return type == DType::bf16 || bits_of(type) % 4 != 0 ? 3 : 4; }
 constexpr int ring_bytes(const WeightView& weight, int rows) {
-  return ring_stages(weight.type) * stage_bytes(weight, rows) + 16;
+  return ring_stages(weight.type) * stage_bytes(weight, rows);
 }
 
 // Adds a block's product with one or two rows. The eight columns of the right operand are the two rows at
@@ -46,8 +45,8 @@ __device__ __forceinline__ void add_by_steps(const WeightView& weight, const Rea
   const Affine own = fragment.stored.widen(weight, Reader::kTabled, Reader::kBias);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const float product = products[i] * (i < 2 ? own.scale.x : own.scale.y);
-    sums[i] += Reader::kTabled ? product : fmaf(inputs[i], i < 2 ? own.offset.x : own.offset.y, product);
+    sums[i] = fmaf(products[i], i < 2 ? own.scale.x : own.scale.y, sums[i]);
+    if (!Reader::kTabled) sums[i] = fmaf(inputs[i], i < 2 ? own.offset.x : own.offset.y, sums[i]);
   }
 }
 
@@ -100,7 +99,8 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage)
     fetch_weights(strand.first_block + stage * kTurn, stage * stride);
-  if (kBySteps && lane == 0) *reinterpret_cast<uint4*>(ring + kStages * stride) = {};
+  const uint32_t zeros_at = inputs_at + kRowBytes - 16;  // the first row's padding
+  if (kBySteps && lane < kStages) *reinterpret_cast<uint4*>(ring + lane * stride + zeros_at) = {};
   await_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
@@ -114,7 +114,10 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
     const int row = min(kBySteps ? lane % 2 : 8 * octet + lane % 8, strand.rows - 1);
     rows[octet] = kept(base + inputs_at + row * kRowBytes + lane / 8 * 16);
   }
-  const uint32_t zeros = base + kStages * stride;
+  uint32_t halves[2 * kTurn];  // of the turn's blocks, if by steps
+#pragma unroll
+  for (int i = 0; kBySteps && i < 2 * kTurn; ++i)
+    halves[i] = kept(lane % 8 / 2 == i % 2 * 2 + lane / 16 ? rows[0] + i * kBlockCols : base + zeros_at);
 #pragma unroll 1
   for (int block = strand.first_block, offset = 0; block < strand.end_block; block += kTurn) {
     await_copies<kStages - 1>();
@@ -128,9 +131,9 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
       uint32_t right[kOctets][2][4];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i) {
-        const bool blank = kBySteps && lane % 8 / 2 != 2 * i + lane / 16;
+        const int half = 2 * part + i % 2;
         attention::load_matrices(right[i / 2][i % 2],
-                                 blank ? zeros : rows[i / 2] + offset + (2 * part + i % 2) * kBlockCols);
+                                 offset + (kBySteps ? halves[half] : rows[i / 2] + half * kBlockCols));
       }
       if (part == kTurn - 1) {
         __syncwarp();
@@ -160,6 +163,26 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
     sums[0][i / 2] += __shfl_xor_sync(kAllLanes, sums[0][i / 2], 1 + i % 2);
 }
 
+// Streams a matrix in the layout of Q4_K, Q5_K or Q6_K, or else returns false. The loop waits for its
+// instructions, and has far fewer where the compiler knows the layout.
+template <typename Reader>
+__device__ __forceinline__ bool stream_k_quant(WeightView weight, const Strand& strand, std::byte* ring,
+                                               float (&sums)[1][4]) {
+  constexpr bool kAdded = Reader::kType != DType::int6;
+  constexpr int kGroup = 256;
+  constexpr int kSubgroup = kAdded ? 32 : 16;
+  constexpr Offsets kOffsets = kAdded ? Offsets::added : Offsets::none;
+  if (weight.group != kGroup || weight.subgroup != kSubgroup || weight.offsets != kOffsets) return false;
+  weight.group_reciprocal = (int64_t{1} << 32) / kGroup;
+  weight.subgroup = kSubgroup;
+  weight.offsets = kOffsets;
+  weight.block_stride = block_bytes(Reader::kType) + 64;
+  weight.record_bytes = kAdded ? 64 : 32;
+  weight.lift = kAdded ? centre_of(Reader::kType) : 0;
+  stream_strand<Reader, true>(weight, strand, ring, sums);
+  return true;
+}
+
 // Leaves `factor` times the strand's sums in its ring, as [row, 8] pairs. `kRows` bounds its rows.
 template <int kRows>
 __device__ __forceinline__ void run_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
@@ -169,7 +192,11 @@ __device__ __forceinline__ void run_strand(const WeightView& weight, const Stran
   float sums[kOctets][4] = {};
   with_fragment(weight, [&](auto tag) {
     using Reader = typename decltype(tag)::type;
-    stream_strand<Reader, Reader::kAffine && kRows <= 2>(weight, strand, ring, sums);
+    constexpr bool kBySteps = Reader::kAffine && kRows <= 2;
+    if constexpr (kBySteps && centre_of(Reader::kType) != 0) {
+      if (stream_k_quant<Reader>(weight, strand, ring, sums)) return;
+    }
+    stream_strand<Reader, kBySteps>(weight, strand, ring, sums);
   });
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {

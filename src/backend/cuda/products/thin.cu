@@ -136,7 +136,9 @@ void launch_jobs(Context& context, std::span<const Job> list) {
   // As many warps as lets every tile start at once. If they cannot, short blocks make for a short last wave.
   const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);
   const int resident = std::min((rows <= 8 ? 2 : 1) * kMaxWarps, fitting) / ceil_div(tiles, context.sm_count);
-  const int warps = std::min({resident > 0 ? resident : 4, kMaxWarps, fitting, ceil_div(blocks, 2)});
+  // One warp each would leave half of the room empty, and unpacking needs it full.
+  const int least = list[0].product.weight.affine ? 2 : 1;
+  const int warps = std::min({resident >= least ? resident : 4, kMaxWarps, fitting, ceil_div(blocks, 2)});
   // Blocks that start early go wherever there is room. If there is about one for each multiprocessor, asking
   // for over half of the shared memory keeps two from sharing one while another idles.
   const bool one_each = 2 * tiles > context.sm_count && tiles <= context.sm_count;

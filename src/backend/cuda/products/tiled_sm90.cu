@@ -172,6 +172,7 @@ __device__ __forceinline__ void consume(const Multiplication& product, const Ite
     if (remaining > 1) decode(0);
     // Products left running into the next turn would need more registers than there are.
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    __syncwarp();  // one lane answers for the reads of all
     emptied.arrive_for_warp();
   }
   pin(sums);
