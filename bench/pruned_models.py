@@ -25,7 +25,8 @@ def main() -> None:
         engines = {}
         for name in parser.parse_args().models:
             folder, _, quantize = name.partition("+")
-            engine = hysparse.Engine(folder, device="cpu", threads=1, reuse="off", quantize=quantize or "none")
+            formats = {"quantize": quantize or "none", "group_size": 128}
+            engine = hysparse.Engine(folder, device="cpu", threads=1, reuse="off", **formats)
             engines[name] = stack.enter_context(engine)
         rounds = [{name: rates(engine) for name, engine in engines.items()} for _ in range(ROUNDS)]
         print("| Model | Weights, MB | Prefill, tokens/s | Decode, tokens/s |\n|---|---|---|---|")

@@ -52,7 +52,7 @@ class Engine:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise Error(f"{self.folder} has no tokenizer, so it takes token ids only", "checkpoint")
+            raise Error(f"{self.folder} has no tokenizer.json or vocabulary, so it takes token ids only", "checkpoint")
         return self._tokenizer
 
     def stream(

@@ -19,7 +19,7 @@ def test_cost_gives_the_papers_figures(command):
 
 
 def test_cost_counts_the_contexts_beside_the_weights(command):
-    formats = ["--kv-dtype", "fp8", "--quantize", "fp8", "--quantize-experts", "int4"]
+    formats = ["--kv-dtype", "fp8", "--quantize", "fp8", "--quantize-experts", "int4", "--group-size", "128"]
     cost = command.json("cost", "hysparse2-80b", "--context", "1M", "--memory", "80GiB", *formats)
     assert 40e9 < cost["weight_bytes"] < 50e9
     assert 0 <= 80 * 2**30 - cost["weight_bytes"] - cost["contexts_that_fit"] * cost["cache_bytes"] < 2.69e9

@@ -93,7 +93,7 @@ def test_version_1_still_opens(checkout, name, device):
 def test_quantising_on_loading_keeps_the_zeros(checkout, tmp_path, quantize):
     source = checkout / "tests/data/families/llama"
     folders = [prune(source, tmp_path / str(dense), "two_of_four", dense=dense) for dense in (False, True)]
-    compact, dense = (logprobs(folder, device="cpu", quantize=quantize) for folder in folders)
+    compact, dense = (logprobs(folder, device="cpu", quantize=quantize, group_size=128) for folder in folders)
     assert compact == pytest.approx(dense, abs=1e-3)
 
 

@@ -68,7 +68,7 @@ def test_stop_strings_cut_only_the_answer():
 @pytest.mark.parametrize("choice", ["required", "none", "auto"])
 def test_whatever_the_grammar_allows_is_what_was_asked_for(tokenizer, choice):
     calls = Dialect(tokenizer).calls
-    vocabulary = LLTokenizer(tokenizer.path.read_text(encoding="utf-8"), eos_token=IDS["<|return|>"])
+    vocabulary = LLTokenizer(tokenizer.source(), eos_token=IDS["<|return|>"])
     conversation = Conversation([], [enforced(tool, calls) for tool in TOOLS], choice)
     shape = Shape("json", {"enum": [[1]]}) if choice == "auto" else None
     grammar = reply_grammar(Lark({marker: IDS[marker] for marker in MARKERS}), conversation, shape, calls, None, False)

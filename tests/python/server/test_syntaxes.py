@@ -126,7 +126,7 @@ def random_reply(vocabulary, grammar, generator, end="<|end|>"):
 @pytest.mark.parametrize("choice", ["required", "none", "auto"])
 def test_whatever_the_grammar_allows_is_what_was_asked_for(tmp_path, family, special_markers, choice):
     tokenizer, dialect = dialect_of(tmp_path, family, special_markers)
-    vocabulary = LLTokenizer(tokenizer.path.read_text(encoding="utf-8"), eos_token=IDS["<|end|>"])
+    vocabulary = LLTokenizer(tokenizer.source(), eos_token=IDS["<|end|>"])
     lark = Lark({marker: IDS[marker] for marker in MARKERS if special_markers})
     schema = {"enum": [[1], "two"]} if choice == "auto" else None
     conversation = Conversation([], [enforced(tool, dialect.calls) for tool in TOOLS], choice)
