@@ -29,14 +29,11 @@ Matrix build_matrix(MatrixShape shape, MatrixFormat format, FillRow fill_row) {
     std::vector<float> values(shape.cols);
     for (int64_t row = first; row < end; ++row) {
       fill_row(row, values.data());
-      for (int64_t index = 0; index < groups; ++index) {
+      if (format.subgroup != 0) search_factors(matrix, row, values);
+      for (int64_t index = 0; format.subgroup == 0 && index < groups; ++index) {
         const auto group = std::span(values).subspan(index * format.group, format.group);
-        const bool searches = format.offsets == Offsets::zero_points;
-        const auto [scale, zero] = searches ? search_grid(group, bits_of(format.type))
-                                            : LevelGrid{choose_scale(format.type, group), 0};
-        matrix.scales[row * groups + index] = scale;
-        if (searches) matrix.offsets[row * groups + index] = zero;
-        for (float& value : group) value = searches ? value / scale + zero : value / scale;
+        const float scale = matrix.scales[row * groups + index] = choose_scale(format.type, group);
+        for (float& value : group) value /= scale;
       }
       encode(format.type, values.data(), shape.cols, data + row * matrix.row_bytes());
     }

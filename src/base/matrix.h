@@ -81,8 +81,8 @@ struct Matrix {
 
 std::vector<float> floats_of(const Matrix& matrix);
 
-// Stores floats in a format, choosing the scales, which are exact in bf16. With zero points it searches for
-// those that lose least. It makes no subgroups or added offsets.
+// Stores floats in a format, choosing the scales, which are exact in bf16. Only formats with subgroups
+// get offsets, and they must be of INT4 to INT6.
 Matrix encode_matrix(std::span<const float> values, MatrixShape shape, MatrixFormat format);
 Matrix convert_matrix(const Matrix& source, MatrixFormat format);
 

@@ -10,6 +10,12 @@ namespace hysparse {
 
 using IndexMap = std::function<int64_t(int64_t)>;
 
+// Within each run, the even indices and then the odd ones.
+inline IndexMap evens_first(int run) {
+  return
+      [run](int64_t index) { return index - index % run + index % (run / 2) * 2 + index % run / (run / 2); };
+}
+
 // Consecutive rows from `first` on, as a matrix of this shape. They are not copied.
 Matrix rows_of(const Matrix& matrix, int64_t first, MatrixShape shape);
 

@@ -2,15 +2,12 @@
 
 #include <span>
 
+#include "base/matrix.h"
+
 namespace hysparse {
 
-// Signed integers q stand for (q - zero) * scale.
-struct LevelGrid {
-  float scale = 1;  // exact in bf16
-  float zero = 0;
-};
-
-// A grid of this many bits with little squared error for the values, which are a multiple of four.
-LevelGrid search_grid(std::span<const float> values, int bits);
+// Chooses the factors of one row of a matrix of integers with subgroups, so that it loses little, and
+// replaces the row's values by what they are in units of those.
+void search_factors(Matrix& matrix, int64_t row, std::span<float> values);
 
 }  // namespace hysparse

@@ -60,10 +60,6 @@ Matrix matrix_from(const StoredTensor& tensor, MatrixShape shape, bool transpose
   return encode_matrix(values, shape, {});
 }
 
-MatrixShape stored_shape_of(const TensorSource& source, const TensorSpec& tensor) {
-  return source.rearrange ? source.stored_shape : tensor.shape;
-}
-
 Matrix product_of(const LowRank& factors) {
   const MatrixShape shape{factors.up.shape.rows, factors.down.shape.cols};
   const int rank = factors.down.shape.rows;
@@ -95,7 +91,7 @@ Adapter::Adapter(const fs::path& folder, const ModelConfig& model, const std::ve
     Change change{model.locate(tensor)};
     const std::string& name = change.source.name;
     if (tensor.role == TensorRole::experts || !change.source.factor.empty()) continue;
-    const MatrixShape shape = stored_shape_of(change.source, tensor);
+    const MatrixShape shape = change.source.shape_for(tensor);
     const std::string module = name.substr(0, name.rfind('.'));
     if ((change.whole = find(name)) != nullptr) change.whole->require_shape({shape.rows, shape.cols});
     if (name.ends_with(".bias") && (change.bias = find(module + ".lora_B.bias")) != nullptr)
@@ -110,12 +106,14 @@ Adapter::Adapter(const fs::path& folder, const ModelConfig& model, const std::ve
     if ((change.down == nullptr) != (change.up == nullptr))
       (change.down != nullptr ? change.down : change.up)->refuse("lacks its other half");
     if (change.down != nullptr) {
-      const int64_t rank = std::max<int64_t>(1, std::ssize(change.down->floats()) / shape.cols);
+      const int64_t rank =
+          std::max<int64_t>(1, change.down->bytes / bytes_of(type_of(*change.down), shape.cols));
       change.down->require_shape(change.transposed ? Dimensions{shape.cols, rank}
                                                    : Dimensions{rank, shape.cols});
       change.up->require_shape(change.transposed ? Dimensions{rank, shape.rows}
                                                  : Dimensions{shape.rows, rank});
       if (change.magnitudes != nullptr) change.magnitudes->require_shape({shape.rows});
+      change.rank = static_cast<int>(rank);
       change.scale = scale_of(change.down->name, rank);
     } else if (change.bias != nullptr) {
       change.scale = changes_[replaced(tensor.name, ".bias", ".weight")].scale;
@@ -151,23 +149,26 @@ float Adapter::scale_of(const std::string& tensor_name, int64_t rank) const {
 }
 
 LowRank Adapter::factors_of(const Change& change, MatrixShape stored) {
-  const int rank = static_cast<int>(std::ssize(change.down->floats()) / stored.cols);
-  return {matrix_from(*change.down, {rank, stored.cols}, change.transposed),
-          matrix_from(*change.up, {stored.rows, rank}, change.transposed, change.scale)};
+  return {matrix_from(*change.down, {change.rank, stored.cols}, change.transposed),
+          matrix_from(*change.up, {stored.rows, change.rank}, change.transposed, change.scale)};
 }
 
-std::optional<LowRank> Adapter::low_rank(const TensorSpec& tensor) const {
-  if (!changes(tensor.name) || tensor.role != TensorRole::dense) return std::nullopt;
+bool Adapter::adds_low_rank(const TensorSpec& tensor) const {
+  if (!changes(tensor.name) || tensor.role != TensorRole::dense) return false;
   const Change& change = changes_.at(tensor.name);
-  if (change.whole != nullptr || change.magnitudes != nullptr) return std::nullopt;
-  LowRank factors = factors_of(change, stored_shape_of(change.source, tensor));
+  return change.whole == nullptr && change.magnitudes == nullptr;
+}
+
+LowRank Adapter::low_rank(const TensorSpec& tensor) const {
+  const Change& change = changes_.at(tensor.name);
+  LowRank factors = factors_of(change, change.source.shape_for(tensor));
   factors.up = change.source.apply(factors.up);
   return factors;
 }
 
 Matrix Adapter::merged(const TensorSpec& tensor, const Matrix& base) const {
   const Change& change = changes_.at(tensor.name);
-  const MatrixShape stored = stored_shape_of(change.source, tensor);
+  const MatrixShape stored = change.source.shape_for(tensor);
   std::vector<float> values =
       floats_of(change.whole != nullptr ? change.source.apply(matrix_from(*change.whole, stored)) : base);
   const auto add = [&](const Matrix& more) {

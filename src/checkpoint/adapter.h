@@ -1,8 +1,6 @@
 // A LoRA adapter, as PEFT saves it.
 #pragma once
 
-#include <optional>
-
 #include "checkpoint/family.h"
 
 namespace hysparse {
@@ -20,8 +18,9 @@ class Adapter {
           const std::vector<TensorSpec>& tensors);
 
   bool changes(const std::string& name) const { return changes_.contains(name); }
-  // Nothing if it leaves the tensor alone, or changes it in another way.
-  std::optional<LowRank> low_rank(const TensorSpec& tensor) const;
+  // Whether it changes the tensor, and only so.
+  bool adds_low_rank(const TensorSpec& tensor) const;
+  LowRank low_rank(const TensorSpec& tensor) const;
   // The changed tensor, in f32.
   Matrix merged(const TensorSpec& tensor, const Matrix& base) const;
 
@@ -37,6 +36,7 @@ class Adapter {
     const StoredTensor* magnitudes = nullptr;  // of DoRA
     const StoredTensor* bias = nullptr;        // added to a bias
     bool transposed = false;                   // as for embeddings
+    int rank = 0;
     float scale = 1;
   };
 

@@ -57,17 +57,13 @@ Checkpoint::Checkpoint(const std::string& model, Plan described, const std::stri
 Checkpoint::~Checkpoint() = default;
 
 MatrixFormat Checkpoint::format_of(const TensorSpec& tensor) const {
-  const bool merges = adapter_ && adapter_->changes(tensor.name) && !adapter_->low_rank(tensor);
+  const bool merges = adapter_ && adapter_->changes(tensor.name) && !has_low_rank(tensor);
   return merges ? MatrixFormat{} : tensors_.at(tensor.name).format;
 }
 
 Matrix Checkpoint::read(const TensorSpec& tensor) const {
-  Matrix base = tensors_.at(tensor.name).read();
+  Matrix base = read_base(tensor);
   return adapter_ && adapter_->changes(tensor.name) ? adapter_->merged(tensor, base) : std::move(base);
-}
-
-std::optional<LowRank> Checkpoint::low_rank(const TensorSpec& tensor) const {
-  return adapter_ ? adapter_->low_rank(tensor) : std::nullopt;
 }
 
 Matrix Checkpoint::read_base(const TensorSpec& tensor) const { return tensors_.at(tensor.name).read(); }

@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -35,7 +34,8 @@ class Checkpoint {
   // With any adapter merged into it.
   Matrix read(const TensorSpec& tensor) const;
   // If an adapter only adds a low rank to a projection, the two can be kept apart.
-  std::optional<LowRank> low_rank(const TensorSpec& tensor) const;
+  bool has_low_rank(const TensorSpec& tensor) const { return adapter_ && adapter_->adds_low_rank(tensor); }
+  LowRank low_rank(const TensorSpec& tensor) const { return adapter_->low_rank(tensor); }
   Matrix read_base(const TensorSpec& tensor) const;
   // As far as that can be told without reading it, and with any low rank kept apart.
   MatrixFormat format_of(const TensorSpec& tensor) const;

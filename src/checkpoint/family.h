@@ -25,6 +25,7 @@ struct TensorSource {
   // That of a projection only moves rows, of any length.
   std::function<Matrix(const Matrix&)> rearrange;
 
+  MatrixShape shape_for(const TensorSpec& tensor) const { return rearrange ? stored_shape : tensor.shape; }
   Matrix apply(Matrix matrix) const;
   // The plan's tensor, from the stored matrices that go into it.
   StoredMatrix applied_to(std::vector<StoredMatrix> parts, MatrixShape shape) const;

@@ -1,5 +1,7 @@
 #include "checkpoint/quantization_scheme.h"
 
+#include "checkpoint/stored_mixture.h"
+
 namespace hysparse {
 namespace {
 
@@ -75,13 +77,16 @@ QuantizationScheme read_quantization_scheme(const Json& config) {
   const Json settings = config["quantization_config"];
   if (!settings) return {};
   QuantizationScheme scheme{.quantized = true};
-  const std::vector<std::string_view> methods{"fp8",     "compressed-tensors", "mxfp4", "awq", "gptq",
-                                              "modelopt"};
+  const std::vector<std::string_view> methods{"fp8",  "compressed-tensors", "mxfp4",       "awq",
+                                              "gptq", "modelopt",           kMixtureMethod};
   const std::string_view method = methods[settings["quant_method"].choice(methods)];
   if (method == "awq") return read_awq(settings);
   if (method == "gptq") return read_gptq(settings);
   if (method == "modelopt" && settings["quant_algo"])
     settings["quant_algo"].choice({"NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"});
+  if (const int version = method == kMixtureMethod ? settings["version"].size() : 0;
+      version > kMixtureVersion)
+    settings["version"].refuse(version, " needs a newer hysparse; this one reads version ", kMixtureVersion);
   if (method == "fp8") {
     if (settings["fmt"]) settings["fmt"].choice({"e4m3"});
     read_block(settings["weight_block_size"], scheme);

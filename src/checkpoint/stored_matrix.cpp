@@ -5,6 +5,7 @@
 #include "base/codes.h"
 #include "checkpoint/stored_fp4.h"
 #include "checkpoint/stored_integers.h"
+#include "checkpoint/stored_mixture.h"
 #include "checkpoint/stored_sparse.h"
 
 namespace hysparse {
@@ -105,6 +106,7 @@ StoredMatrix open_layout(const Safetensors& files, const QuantizationScheme& sch
     const StoredSparse sparse(files, scheme.sparsity, name, shape);
     return {sparse.format(), [sparse] { return sparse.read(); }};
   }
+  if (has_mixture_codes(files, name)) return open_mixture_codes(files, name, shape);
   if (has_qweight(files, name)) return open_qweight(files, scheme, name, shape);
   if (const std::optional<StoredMatrix> fp4 = open_fp4(files, name, shape)) return *fp4;
   const bool packed = files.has(name + "_packed");
@@ -135,7 +137,7 @@ StoredMatrix open_layout(const Safetensors& files, const QuantizationScheme& sch
 
 bool has_matrix(const Safetensors& files, const std::string& name) {
   return files.has(name) || files.has(name + "_packed") || has_qweight(files, name) ||
-         has_mxfp4_blocks(files, name) || StoredSparse::exists(files, name);
+         has_mixture_codes(files, name) || has_mxfp4_blocks(files, name) || StoredSparse::exists(files, name);
 }
 
 StoredMatrix open_matrix(const Safetensors& files, const QuantizationScheme& scheme, const std::string& name,

@@ -5,8 +5,6 @@
 #include <map>
 #include <set>
 
-#include "base/codes.h"
-
 namespace hysparse {
 namespace {
 
@@ -15,38 +13,17 @@ constexpr std::string_view kWeight = ".weight";
 // INT8 is packed too, since vLLM reads unpacked INT8 only together with quantised activations.
 bool is_packed(MatrixFormat format) { return format.type != DType::fp8; }
 
-int64_t words_for(int64_t count, DType type) { return ceil_div(bytes_of(type, count), 4); }
-
-// Adds number `index` to those that lie end to end in the words first[0], first[stride] and so on.
-void put_field(uint32_t* first, int64_t stride, int bits, int64_t index, uint32_t value) {
-  const auto shift = static_cast<int>(index * bits % 32);
-  uint32_t* word = first + index * bits / 32 * stride;
-  *word |= value << shift;
-  if (shift + bits > 32) word[stride] |= value >> (32 - shift);
+int64_t packed_row_bytes(const NewWeight& weight) {
+  return round_up(bytes_of(weight.format.type, weight.shape.cols), 4);
 }
 
-std::vector<uint32_t> pack(const Matrix& matrix) {
-  const DType type = matrix.format.type;
-  const int64_t across = words_for(matrix.shape.cols, type);
-  const uint8_t sign_flip = type == DType::int8 ? 0x80 : 0;
-  std::vector<uint32_t> words(matrix.shape.rows * across);
-  std::vector<uint8_t> codes(matrix.shape.cols);
+std::vector<std::byte> pack(const NewWeight& weight, const Matrix& matrix) {
+  const int64_t stride = packed_row_bytes(weight);
+  const std::byte sign_flip{matrix.format.type == DType::int8 ? uint8_t{0x80} : uint8_t{0}};
+  std::vector<std::byte> words(matrix.shape.rows * stride);
   for (int row = 0; row < matrix.shape.rows; ++row) {
-    unpack_codes(type, matrix.row(row), matrix.shape.cols, codes.data());
-    for (int col = 0; col < matrix.shape.cols; ++col)
-      put_field(&words[row * across], 1, bits_of(type), col, codes[col] ^ sign_flip);
-  }
-  return words;
-}
-
-// These are packed along the rows.
-std::vector<uint32_t> pack_zero_points(const Matrix& matrix) {
-  const DType type = matrix.format.type;
-  const int groups = matrix.groups();
-  std::vector<uint32_t> words(words_for(matrix.shape.rows, type) * groups);
-  for (int64_t index = 0; index < std::ssize(matrix.offsets); ++index) {
-    put_field(&words[index % groups], groups, bits_of(type), index / groups,
-              static_cast<int>(matrix.offsets[index]) + centre_of(type));
+    std::transform(matrix.row(row), matrix.row(row + 1), &words[row * stride],
+                   [&](std::byte value) { return value ^ sign_flip; });
   }
   return words;
 }
@@ -65,10 +42,9 @@ std::string scheme_of(const NewWeight& weight) {
                            ? R"("input_activations": {"symmetric": true, "dynamic": true, "num_bits": 8,
                                                       "type": "float", "strategy": "token"}, )"
                            : "";
-  return concat(inputs, R"("format": ")", layout_of(format), R"(", "weights": {"symmetric": )",
-                format.offsets == Offsets::none ? "true" : "false", R"(, "dynamic": false, "num_bits": )",
-                bits_of(format.type), R"(, "type": )", is_packed(format) ? "\"int\"" : "\"float\"",
-                R"(, "strategy": )",
+  return concat(inputs, R"("format": ")", layout_of(format),
+                R"(", "weights": {"symmetric": true, "dynamic": false, "num_bits": )", bits_of(format.type),
+                R"(, "type": )", is_packed(format) ? "\"int\"" : "\"float\"", R"(, "strategy": )",
                 is_grouped(format) ? concat(R"("group", "group_size": )", format.group) : "\"channel\"", "}");
 }
 
@@ -111,21 +87,16 @@ std::vector<SafetensorsWriter::Entry> entries_of(const NewWeight& weight) {
   const int64_t cols = weight.shape.cols;
   const SafetensorsWriter::Entry scales = scales_entry_of(weight);
   if (!is_packed(weight.format)) return {scales, {weight.name, "F8_E4M3", {rows, cols}, rows * cols}};
-  const auto words = [&](const char* ending, int64_t down, int64_t across) {
-    return SafetensorsWriter::Entry{weight.name + ending, "I32", {down, across}, 4 * down * across};
-  };
-  std::vector entries{scales, words("_packed", rows, words_for(cols, weight.format.type)),
-                      SafetensorsWriter::Entry{weight.name + "_shape", "I64", {2}, 2 * sizeof(int64_t)}};
-  if (weight.format.offsets == Offsets::zero_points)
-    entries.push_back(words("_zero_point", words_for(rows, weight.format.type), cols / weight.format.group));
-  return entries;
+  const int64_t stride = packed_row_bytes(weight);
+  return {scales,
+          {weight.name + "_packed", "I32", {rows, stride / 4}, rows * stride},
+          {weight.name + "_shape", "I64", {2}, 2 * sizeof(int64_t)}};
 }
 
 void write_weight(SafetensorsWriter& writer, const NewWeight& weight, const Matrix& matrix) {
   write_scales(writer, weight, matrix);
   if (!is_packed(weight.format)) return writer.write(weight.name, matrix.data.get());
-  writer.write(weight.name + "_packed", pack(matrix).data());
-  if (!matrix.offsets.empty()) writer.write(weight.name + "_zero_point", pack_zero_points(matrix).data());
+  writer.write(weight.name + "_packed", pack(weight, matrix).data());
   writer.write(weight.name + "_shape", std::array<int64_t, 2>{weight.shape.rows, weight.shape.cols}.data());
 }
 

@@ -21,10 +21,14 @@ inline SafetensorsWriter::Entry scales_entry_of(const NewWeight& weight) {
   return {weight.name + "_scale", "BF16", {weight.shape.rows, groups}, weight.shape.rows * groups * 2};
 }
 
+inline void write_in_bf16(SafetensorsWriter& writer, const std::string& name, std::span<const float> values) {
+  std::vector<uint16_t> encoded(values.size());
+  encode(DType::bf16, values.data(), std::ssize(values), encoded.data());
+  writer.write(name, encoded.data());
+}
+
 inline void write_scales(SafetensorsWriter& writer, const NewWeight& weight, const Matrix& matrix) {
-  std::vector<uint16_t> scales(matrix.scales.size());
-  encode(DType::bf16, matrix.scales.data(), std::ssize(scales), scales.data());
-  writer.write(weight.name + "_scale", scales.data());
+  write_in_bf16(writer, weight.name + "_scale", matrix.scales);
 }
 
 }  // namespace hysparse

@@ -9,6 +9,7 @@
 #include "base/rearranging.h"
 #include "checkpoint/gguf/file.h"
 #include "checkpoint/stored_sparse.h"
+#include "compress/mixture_tensors.h"
 #include "compress/sparse_tensors.h"
 
 namespace hysparse {
@@ -44,6 +45,7 @@ void write_config(const fs::path& path, const Json& config) {
 
 std::vector<SafetensorsWriter::Entry> entries_for(const NewWeight& weight) {
   if (weight.format.sparse()) return sparse_entries_of(weight);
+  if (weight.format.subgroup != 0) return mixture_entries_of(weight);
   if (weight.format.quantized()) return entries_of(weight);
   const DType type = weight.format.type;
   const char* dtype = type == DType::f32 ? "F32" : type == DType::f16 ? "F16" : "BF16";
@@ -53,6 +55,7 @@ std::vector<SafetensorsWriter::Entry> entries_for(const NewWeight& weight) {
 
 void write_matrix(SafetensorsWriter& writer, const NewWeight& weight, const Matrix& matrix) {
   if (weight.format.sparse()) return write_sparse_weight(writer, weight, matrix);
+  if (weight.format.subgroup != 0) return write_mixture_weight(writer, weight, matrix);
   if (weight.format.quantized()) return write_weight(writer, weight, matrix);
   writer.write(weight.name, matrix.data.get());
 }
@@ -68,7 +71,11 @@ void write_files(const TensorStore& store, Json config, const std::vector<Conver
       for (const SafetensorsWriter::Entry& entry : entries_for(weight)) entries.push_back(entry);
     }
   }
-  if (!quantized.empty()) config = config.with("quantization_config", describe_quantization(quantized, kept));
+  const bool mixed =
+      std::ranges::any_of(quantized, [](const NewWeight& each) { return each.format.subgroup != 0; });
+  if (!quantized.empty())
+    config = config.with("quantization_config",
+                         mixed ? describe_mixture() : describe_quantization(quantized, kept));
   write_config(folder / "config.json", config);
 
   SafetensorsWriter writer(folder / "model.safetensors", entries);

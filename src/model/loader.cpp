@@ -84,20 +84,21 @@ const Weight* Loader::matrix(const std::string& name, WeightUse use, const std::
 bool Loader::needs_extras(const std::string& name) const {
   const TensorSpec* tensor = find(name);
   return tensor != nullptr && checkpoint_ != nullptr &&
-         (checkpoint_->low_rank(*tensor) || checkpoint_->is_reordered(*tensor));
+         (checkpoint_->has_low_rank(*tensor) || checkpoint_->is_reordered(*tensor));
 }
 
 const Weight* Loader::linear(const std::string& name) {
   if (matrices_.contains(name) || !needs_extras(name)) return matrix(name);
   const TensorSpec& tensor = tensors_.at(name);
-  const std::optional<LowRank> low_rank = checkpoint_->low_rank(tensor);
+  const bool low_rank = checkpoint_->has_low_rank(tensor);
   Matrix stored = formatted(tensor, low_rank ? checkpoint_->read_base(tensor) : checkpoint_->read(tensor),
                             WeightUse::product);
   Extras extras;
   if (!stored.order.empty()) extras.order = put(std::exchange(stored.order, {}));
   if (low_rank) {
-    extras.down = put(low_rank->down);
-    extras.up = put(low_rank->up);
+    const LowRank factors = checkpoint_->low_rank(tensor);
+    extras.down = put(factors.down);
+    extras.up = put(factors.up);
   }
   const Weight* weight = keep(name, backend_.prepare(stored, WeightUse::product));
   owner_.extras[weight] = extras;

@@ -62,6 +62,10 @@ Rows Pass::read_input(const Junction& junction, int rows, bool wanted, Rows& uni
 }
 
 void Pass::linear(const Rows& input, std::span<const Product> products) {
+  if (weights.extras.empty()) {
+    backend.linear({input, products});
+    return after(Linear{input, products});
+  }
   std::vector<Product> plain;
   for (const Product& product : products) {
     const auto found = weights.extras.find(product.weight);

@@ -41,7 +41,7 @@ bool can_skip_neurons(const Checkpoint& checkpoint, const WeightFormats& formats
   return std::ranges::all_of(tensors_of(checkpoint.plan()), [&](const TensorSpec& tensor) {
     const bool of_ffn = tensor.role == TensorRole::dense && tensor.name.find(".mlp.") != std::string::npos;
     return !of_ffn || (simple_format_for(format_for(tensor, formats, checkpoint.format_of(tensor))) &&
-                       !checkpoint.low_rank(tensor) && !checkpoint.is_reordered(tensor));
+                       !checkpoint.has_low_rank(tensor) && !checkpoint.is_reordered(tensor));
   });
 }
 

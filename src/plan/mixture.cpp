@@ -17,13 +17,16 @@ struct Classes {
   std::map<int, Members, std::greater<>> ffns;  // by layer, from the last
 };
 
-MatrixFormat format_with(const TensorSpec& tensor, int bits, int group) {
-  if (bits == 8) return {DType::int8, tensor.shape.cols};
+// The layouts of Q4_K, Q5_K and Q6_K, which have the fastest kernels.
+MatrixFormat format_with(const TensorSpec& tensor, int bits) {
+  const int cols = tensor.shape.cols;
+  if (bits == 8) return {DType::int8, cols};
   return {.type = bits == 4   ? DType::int4
                   : bits == 5 ? DType::int5
                               : DType::int6,
-          .group = std::gcd(group, tensor.shape.cols),
-          .offsets = Offsets::zero_points};
+          .group = cols % 256 == 0 ? 256 : cols,
+          .subgroup = bits == 6 ? 16 : 32,
+          .offsets = bits == 6 ? Offsets::none : Offsets::added};
 }
 
 // Q4_K_M gives six bits to the head, and to half of the values' and down projections. Rows that are not a
@@ -57,7 +60,7 @@ void choose_mixture(const Plan& plan, std::vector<TensorSpec>& tensors) {
     tensor.mixed = {looked_up ? DType::int8 : DType::int4, tensor.shape.cols};
     if (tensor.shape.cols % 32 != 0) continue;
     const bool is_head = tensor.name == head_name(plan);
-    tensor.mixed = format_with(tensor, is_head ? 6 : 4, is_head ? 64 : looked_up ? 32 : 128);
+    tensor.mixed = format_with(tensor, is_head ? 6 : 4);
     class_of(tensor, is_head, classes).push_back(&tensor);
     room += bits_in_q4_k_m(tensor, is_head) / 8 * static_cast<double>(tensor.shape.elements()) -
             static_cast<double>(matrix_bytes(tensor.shape, tensor.mixed));
@@ -65,11 +68,10 @@ void choose_mixture(const Plan& plan, std::vector<TensorSpec>& tensors) {
   const auto raise = [&](const Members& members, int bits) {
     int64_t more = 0;
     for (const TensorSpec* each : members)
-      more +=
-          matrix_bytes(each->shape, format_with(*each, bits, 128)) - matrix_bytes(each->shape, each->mixed);
+      more += matrix_bytes(each->shape, format_with(*each, bits)) - matrix_bytes(each->shape, each->mixed);
     if (static_cast<double>(more) > room) return;
     room -= static_cast<double>(more);
-    for (TensorSpec* each : members) each->mixed = format_with(*each, bits, 128);
+    for (TensorSpec* each : members) each->mixed = format_with(*each, bits);
   };
   const auto raise_ffns = [&](int bits) {
     if (classes.ffns.contains(0)) raise(classes.ffns[0], bits);

@@ -61,7 +61,7 @@ constexpr const char* kEmbeddingsName = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 inline const char* head_name(const Plan& plan) { return plan.tied_embeddings ? kEmbeddingsName : kHeadName; }
 
-// For uses that cannot take the mixture, which has zero points and several widths.
+// For uses that cannot take the mixture, which has offsets and several widths.
 WeightFormats without_mixture(WeightFormats formats);
 
 // The format that `formats` asks for this tensor, or `stored` if it leaves the tensor alone.

@@ -89,8 +89,21 @@ TEST(Quantize, TheSearchLosesLessThanPlainRounding) {
         values.begin(), values.end(), floats_of(encode_matrix(values, source.shape, format)).begin(), 0.0,
         std::plus(), [](float one, float other) { return std::pow(one - other, 2); });
   };
-  for (const DType type : {DType::int4, DType::int5, DType::int6})
-    EXPECT_LT(loss({.type = type, .group = 64, .offsets = Offsets::zero_points}), 0.95 * loss({type, 64}));
+  for (const DType type : {DType::int4, DType::int5, DType::int6}) {
+    EXPECT_LT(loss({.type = type, .group = 256, .subgroup = 32, .offsets = Offsets::added}),
+              0.85 * loss({type, 32}));
+    EXPECT_LT(loss({.type = type, .group = 256, .subgroup = 16}), 0.85 * loss({type, 32}));
+  }
+}
+
+TEST(Quantize, TheSearchKeepsConstantAndTinyRows) {
+  for (const float value : {0.0F, -0.25F, 3.0F, 1e-38F}) {
+    for (const Offsets offsets : {Offsets::none, Offsets::added}) {
+      const MatrixFormat format{.type = DType::int5, .group = 64, .subgroup = 32, .offsets = offsets};
+      EXPECT_THAT(floats_of(encode_matrix(std::vector(64, value), {1, 64}, format)),
+                  testing::Each(testing::FloatNear(value, std::fabs(value) / 100 + 1e-37F)));
+    }
+  }
 }
 
 TEST(Quantize, CopiesTheTokenizerAndReportsProgress) {

@@ -18,7 +18,7 @@ PROMPT = list(range(40))
     [
         ("llama", "fp8", None),
         ("llama", "int8", None),
-        ("llama", "int4", None),
+        ("llama", "int4:32", None),
         ("qwen3", "int4:128", None),
         ("gemma3-multimodal", "int8", None),
         ("qwen3.5", "int8", None),
@@ -29,7 +29,7 @@ PROMPT = list(range(40))
         ("mimo-resaved", "none", "fp8"),
     ],
 )
-def test_transformers_computes_the_same(checkout, tmp_path, monkeypatch, family, dense, experts):
+def test_transformers_computes_the_same(checkout, tmp_path, family, dense, experts):
     source = checkout / "tests" / "data" / "families" / family
     dense, _, group = dense.partition(":")
     formats = (
@@ -38,12 +38,6 @@ def test_transformers_computes_the_same(checkout, tmp_path, monkeypatch, family,
     _native.quantize_checkpoint(str(source), str(tmp_path), formats, lambda *_: None)
     assert "quantization_config" in json.loads((tmp_path / "config.json").read_text())
 
-    if dense == "int4" and not group:  # it looks for the floats of a packed embedding, to initialise them
-        monkeypatch.setattr(
-            transformers.PreTrainedModel,
-            "initialize_weights",
-            lambda model: model.model.rotary_emb.__init__(model.config),
-        )
     reader = transformers.AutoModelForImageTextToText if family == "qwen3.5" else transformers.AutoModelForCausalLM
     model = reader.from_pretrained(tmp_path, dtype=torch.float32)
     with torch.no_grad():

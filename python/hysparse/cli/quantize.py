@@ -25,7 +25,7 @@ def quantize(
     encoding: Encoding = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a checkpoint with quantised weights, in the compressed-tensors layout."""
+    """Write a checkpoint with quantised weights."""
     options = dataclasses.replace(options, model=model)
     source = locate(options)
     ids = held_out_ids(source, text, text_tokens, encoding)

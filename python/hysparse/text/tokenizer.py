@@ -32,10 +32,8 @@ class Tokenizer:
     def __init__(self, model: Path, gguf_settings: Mapping[str, Any] | None = None) -> None:
         """Of a folder or a GGUF, whose settings may have been read already."""
         self.model = model
-        self._source: str | None = None
         if gguf.is_gguf(model):
             self._backend, config = build_tokenizer(str(model), gguf_settings or gguf.read_settings(model))
-            self._source = self._backend.to_str()
         else:
             config = read_settings(model / "special_tokens_map.json") | read_settings(model / "tokenizer_config.json")
             self._backend = _load(model / "tokenizer.json", config)
@@ -59,7 +57,9 @@ class Tokenizer:
 
     def source(self) -> str:
         """The text of its tokenizer.json."""
-        return self._source or (self.model / "tokenizer.json").read_text(encoding="utf-8")
+        if gguf.is_gguf(self.model):
+            return str(build_tokenizer(str(self.model), gguf.read_settings(self.model))[0].to_str())
+        return (self.model / "tokenizer.json").read_text(encoding="utf-8")
 
     def chat_template(self, *, tools: bool = False) -> str | None:
         """The template's source. A few models have another one for conversations with tools."""

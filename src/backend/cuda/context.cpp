@@ -54,16 +54,15 @@ Context::Context(const BackendOptions& options) {
 Context::~Context() { cudaStreamDestroy(stream); }
 
 Buffer Context::allocate_weight(int64_t bytes) {
-  size_t free = 0;
-  size_t total = 0;
-  check(cudaMemGetInfo(&free, &total));
   std::shared_ptr<Region> region = weights_.lock();
   if (!region) {
-    weights_ = region = reserve_device(*this, static_cast<int64_t>(total));
+    size_t free = 0;
+    check(cudaMemGetInfo(&free, &weights_room_));
+    weights_ = region = reserve_device(*this, static_cast<int64_t>(weights_room_));
     weights_end_ = 0;
   }
   const int64_t end = weights_end_ + round_up(bytes, 256);
-  if (end > static_cast<int64_t>(total)) check(cudaErrorMemoryAllocation);
+  if (end > static_cast<int64_t>(weights_room_)) check(cudaErrorMemoryAllocation);
   // In large steps, since compute-sanitizer takes a bulk copy that spans two mappings for a fault.
   region->extend(round_up(end, int64_t{32} << 20));
   return {region, region->data() + std::exchange(weights_end_, end)};

@@ -67,6 +67,7 @@ class Context {
   Arena scratch_;
   Arena workspace_;
   std::weak_ptr<Region> weights_;
+  size_t weights_room_ = 0;
   int64_t weights_end_ = 0;
 };
 

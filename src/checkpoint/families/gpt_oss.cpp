@@ -39,11 +39,7 @@ Matrix transposed(const Matrix& all) {
 }
 
 // From rows that alternate between the gate and the up projection.
-Matrix gates_first(const Matrix& all) {
-  return gather_rows(all, all.shape, [rows = all.shape.rows](int64_t row) {
-    return row - row % rows + row % (rows / 2) * 2 + row % rows / (rows / 2);
-  });
-}
+Matrix gates_first(const Matrix& all) { return gather_rows(all, all.shape, evens_first(all.shape.rows)); }
 
 }  // namespace
 

@@ -16,6 +16,10 @@ struct File {
   explicit File(const std::filesystem::path& any_part);
 
   bool has(const std::string& name) const { return tensors.contains(name); }
+  const StoredTensor& at(const std::string& name) const {
+    if (!has(name)) fail(ErrorKind::checkpoint, path.string(), ": tensor ", name, " is missing");
+    return tensors.at(name);
+  }
 
   std::filesystem::path path;  // of the first part
   Json settings;               // an object with a member for each key

@@ -45,7 +45,7 @@ class Translation {
               {"num_attention_heads", heads},
               {"num_key_value_heads", of_layer("attention.head_count_kv", 0).size_or(heads)},
               {"head_dim", head_dim_},
-              {"vocab_size", tensor("token_embd.weight").dimensions.front()},
+              {"vocab_size", file_.at("token_embd.weight").dimensions.front()},
               {"max_position_embeddings", key("context_length").size(1 << 30)},
               {"rms_norm_eps", key("attention.layer_norm_rms_epsilon").positive()},
               {"tie_word_embeddings", !file.has("output.weight")},
@@ -163,11 +163,6 @@ class Translation {
   bool has(int layer, const char* name) const { return file_.has(concat("blk.", layer, ".", name)); }
   bool is_routed(int layer) const { return has(layer, "ffn_gate_inp.weight"); }
 
-  const StoredTensor& tensor(const std::string& name) const {
-    if (!file_.has(name)) fail(ErrorKind::checkpoint, file_.path.string(), ": tensor ", name, " is missing");
-    return file_.tensors.at(name);
-  }
-
   // Of a key that has one value, or one for each layer.
   Json of_layer(const std::string& name, int layer) const {
     if (!key(name).is_list()) return key(name);
@@ -213,7 +208,7 @@ class Translation {
     Object rope{{"partial_rotary_factor", rotated_share()}, {"rope_type", "default"}};
     if (key("rope.freq_base")) rope["rope_theta"] = key("rope.freq_base").positive();
     if (file_.has("rope_freqs.weight")) {
-      const StoredTensor& divisors = tensor("rope_freqs.weight");
+      const StoredTensor& divisors = file_.at("rope_freqs.weight");
       divisors.require("F32", {key("rope.dimension_count").size_or(head_dim_, head_dim_) / 2});
       rope.update({{"rope_type", "rope_freqs"}, {"divisors", divisors.floats()}});
       return rope;

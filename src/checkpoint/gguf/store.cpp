@@ -85,9 +85,7 @@ Store::Share Store::share_for(const std::string& name, int layer) const {
 }
 
 StoredMatrix Store::open_rows(const Share& share, MatrixShape shape) const {
-  if (!file_.has(share.name))
-    fail(ErrorKind::checkpoint, file_.path.string(), ": tensor ", share.name, " is missing");
-  const StoredTensor& tensor = file_.tensors.at(share.name);
+  const StoredTensor& tensor = file_.at(share.name);
   tensor.require_shape({shape.count, share.before + shape.rows + share.after, shape.cols});
   const BlockType& type = supported_type(tensor);
   if (shape.cols % type.size != 0) tensor.refuse("must be stored as floats");
@@ -139,9 +137,7 @@ StoredMatrix Store::in_original_order(StoredMatrix stored, const std::string& na
                                       MatrixShape shape) const {
   // These rotate neighbouring dimensions, where the checkpoint rotates a head's two halves.
   if (is({"llama", "mistral3", "smollm3"}) && (is_module(name, "attn_q") || is_module(name, "attn_k"))) {
-    const int dim = plan_.caches.front().key.dim;
-    return with_rows_from(
-        stored, [dim](int64_t row) { return row - row % dim + row % (dim / 2) * 2 + row % dim / (dim / 2); });
+    return with_rows_from(stored, evens_first(plan_.caches.front().key.dim));
   }
   const auto* rule =
       layer >= 0 && layer < plan_.layer_count() ? plan_.layers[layer].find<DeltaRulePlan>() : nullptr;
@@ -178,7 +174,7 @@ StoredMatrix Store::open(const TensorSpec& tensor) const {
   source.offset = 0;  // the converter has added it
   const std::string name = name_for(source.name, layer);
   if (tensor.optional && !file_.has(name)) return source.applied_to({}, tensor.shape);
-  const MatrixShape shape = source.rearrange ? source.stored_shape : tensor.shape;
+  const MatrixShape shape = source.shape_for(tensor);
   // As a column, a vector is cut and reordered just as its matrix is.
   const bool column =
       shape.rows == 1 && tensor.role != TensorRole::control && tensor.role != TensorRole::dense;

@@ -154,8 +154,7 @@ HWY_NOINLINE void widen_factors(const Panel panel, int first, int depth, int shi
     for (int vector = 0; vector < kPanelVectors; ++vector)
       own_scales[vector] = own_offsets[vector] = splat(1);
     if (format.subgroup != 0) {
-      load_factors(panel, format.type == DType::fp4 ? DType::fp8 : DType::int8, panel.scales.subgroups,
-                   at >> subgroup_shift, own_scales);
+      load_factors(panel, format.subscale_type(), panel.scales.subgroups, at >> subgroup_shift, own_scales);
       if (added) load_factors(panel, DType::int8, panel.offsets.subgroups, at >> subgroup_shift, own_offsets);
     }
 #pragma GCC unroll 4
