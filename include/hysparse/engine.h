@@ -38,8 +38,10 @@ class HYSPARSE_API Generation {
   // Waits for the end, and returns all that `next` has not.
   Update wait();
 
-  // For a masked request: the next token is one whose bit is set, bit `id % 32` of word `id / 32`.
-  void allow(std::vector<uint32_t> mask);
+  // For a masked request: the next token is one of the mask's. To let the step check the update's `guesses`,
+  // also give the masks that would follow the first guess, the first two, and so on, as far as they are
+  // allowed.
+  void allow(Mask mask, std::vector<Mask> after_guesses = {});
 
   // Ends the request, with the reason `stop`, once it has this many tokens.
   void finish_at(int64_t completion_tokens);

@@ -34,8 +34,12 @@ enum class Reuse {
 // Whether an idle engine reads spliced contexts again, to make them exact.
 enum class Repair { on, off };
 
-// Whether a model with a multi-token-prediction layer guesses a token ahead. Both give the same answer.
-enum class Speculation { on, off };
+// Whether steps check guesses at the next tokens. All give the same answer.
+enum class Speculation {
+  on,  // as many as pay
+  off,
+  always,  // all that there are, whatever they cost
+};
 
 // Quantisation applied while loading. It changes the model's output.
 struct WeightFormats {

@@ -9,6 +9,7 @@
 namespace hysparse {
 
 using Token = int32_t;
+using Mask = std::vector<uint32_t>;  // has the tokens whose bit is set: bit `id % 32` of word `id / 32`
 
 constexpr int kMaxTopLogprobs = 128;
 
@@ -66,7 +67,7 @@ struct Usage {
   int64_t cache_bytes = 0;    // of this request's context
   double prefill_seconds = 0;
   double decode_seconds = 0;
-  int64_t drafted_tokens = 0;   // guesses of the multi-token-prediction layer that were checked...
+  int64_t drafted_tokens = 0;   // guesses that were checked...
   int64_t accepted_tokens = 0;  // ...and were right
   Fallback fallback = Fallback::none;
   int64_t spliced_tokens = 0;  // of the cached ones, those whose entries are approximate
@@ -78,7 +79,8 @@ struct Update {
   std::vector<ScoredToken> prompt_logprobs;  // the next ones, from the prompt's second token by default
   std::vector<ScoredToken> tokens;           // the next ones; a stop token is the last of them
   std::optional<FinishReason> finish_reason;
-  Usage usage;  // so far
+  Usage usage;                 // so far
+  std::vector<Token> guesses;  // at what follows `tokens`, if the request is masked
 };
 
 }  // namespace hysparse

@@ -95,7 +95,10 @@ void bind_enumerations(nb::module_& module) {
       .value("full", Reuse::full)
       .value("splice", Reuse::splice);
   nb::enum_<Repair>(module, "Repair").value("on", Repair::on).value("off", Repair::off);
-  nb::enum_<Speculation>(module, "Speculation").value("on", Speculation::on).value("off", Speculation::off);
+  nb::enum_<Speculation>(module, "Speculation")
+      .value("on", Speculation::on)
+      .value("off", Speculation::off)
+      .value("always", Speculation::always);
   nb::enum_<Fallback>(module, "Fallback")
       .value("none", Fallback::none)
       .value("requested", Fallback::requested)
@@ -198,8 +201,15 @@ void bind_update(nb::module_& module) {
       .def_ro("prefilled_tokens", &Update::prefilled_tokens)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
       .def_ro("tokens", &Update::tokens)
+      .def_ro("guesses", &Update::guesses)
       .def_ro("finish_reason", &Update::finish_reason)
       .def_ro("usage", &Update::usage);
+}
+
+Mask mask_from(const nb::bytes& bytes) {
+  Mask words((bytes.size() + 3) / 4);
+  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(words.data()));
+  return words;
 }
 
 void bind_engine(nb::module_& module) {
@@ -211,10 +221,10 @@ void bind_engine(nb::module_& module) {
           },
           WithoutGil())
       .def("allow",
-           [](Generation& self, const nb::bytes& mask) {
-             std::vector<uint32_t> words((mask.size() + 3) / 4);
-             std::copy_n(mask.c_str(), mask.size(), reinterpret_cast<char*>(words.data()));
-             self.allow(std::move(words));
+           [](Generation& self, const nb::bytes& mask, const std::vector<nb::bytes>& after_guesses) {
+             std::vector<Mask> later;
+             std::ranges::transform(after_guesses, std::back_inserter(later), mask_from);
+             self.allow(mask_from(mask), std::move(later));
            })
       .def(
           "missing",

@@ -2,7 +2,7 @@
 
 import enum
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 MAX_TOP_LOGPROBS: int
 
@@ -35,6 +35,7 @@ class Prefill(enum.Enum):
 class Speculation(enum.Enum):
     on = 0
     off = 1
+    always = 2
 
 class Reuse(enum.Enum):
     off = 0
@@ -169,12 +170,13 @@ class Update:
     prefilled_tokens: int
     prompt_logprobs: list[ScoredToken]
     tokens: list[ScoredToken]
+    guesses: list[int]
     finish_reason: FinishReason | None
     usage: Usage
 
 class Generation:
     def next(self, timeout_ms: int) -> Update | None: ...
-    def allow(self, mask: bytes) -> None: ...
+    def allow(self, mask: bytes, after_guesses: Sequence[bytes]) -> None: ...
     def missing(self, timeout_ms: int) -> list[Positions] | None: ...
     def supply(self, first: int, pages: bytes) -> None: ...
     def stop_waiting(self) -> None: ...

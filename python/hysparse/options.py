@@ -53,7 +53,9 @@ class EngineOptions:
     splice_seam: int | None = setting(None, "Tokens that splicing computes again after each edit; by default 16.")
     splice_tail: int | None = setting(None, "The same at the prompt's end; by default 64.")
     repair: Literal["on", "off"] = setting("on", "When idle, read spliced contexts again exactly.")
-    speculation: Literal["on", "off"] = setting("on", "Guess a token ahead, if the model can; same answer for each.")
+    speculation: Literal["on", "off", "always"] = setting(
+        "on", "Guess tokens ahead, if that pays; same answer for each."
+    )
     quantize: WeightFormat = setting("none", "Quantise the weights on loading.")
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
     group_size: int | None = setting(None, "Makes int4 plain: four bits, and a scale for this many columns.")

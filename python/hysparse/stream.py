@@ -21,6 +21,7 @@ class Output:
     usage: Usage = field(default_factory=Usage)  # so far
     finish_reason: str | None = None  # "stop", "length" or "cancelled"
     stop_string: str | None = None  # the one that ended the text
+    guesses: list[int] = field(default_factory=list)  # at what follows `tokens`, if the request is masked
 
     @classmethod
     def join(cls, parts: Iterable["Output"]) -> "Output":
@@ -59,7 +60,7 @@ class Stream:
         update = None if self.finished else self._generation.next(round(timeout * 1000))
         if update is None:
             return None
-        output = Output("", [], update.prompt_logprobs, update.prefilled_tokens, update.usage)
+        output = Output("", [], update.prompt_logprobs, update.prefilled_tokens, update.usage, guesses=update.guesses)
         for token in update.tokens:
             if not self._cut:
                 output.tokens.append(token)
@@ -85,9 +86,12 @@ class Stream:
         with self:
             return Output.join(self)
 
-    def allow(self, mask: bytes) -> None:
-        """For a masked request: the next token is one whose bit is set, bit `id % 8` of byte `id // 8`."""
-        self._generation.allow(mask)
+    def allow(self, mask: bytes, *after_guesses: bytes) -> None:
+        """For a masked request: the next token is one whose bit is set, bit `id % 8` of byte `id // 8`.
+
+        Further masks, for what would follow each of the output's guesses, let one step check those.
+        """
+        self._generation.allow(mask, after_guesses)
 
     def missing(self, timeout: float) -> list[range] | None:
         """For a request that awaits pages: the positions that no cache holds, or None until it starts."""

@@ -37,7 +37,8 @@ struct BackendTraits {
   std::string name;  // of the hardware
   DType activation_type = DType::f32;
   DType cache_type = DType::f32;
-  int chunk_rows = 0;  // the size of step at which it is most efficient
+  int chunk_rows = 0;   // the size of step at which it is most efficient
+  double row_cost = 0;  // about what a further row adds to a dense model's step of one
 };
 
 // The operations of a forward pass. They run in order, perhaps after the call returns; `download` waits.

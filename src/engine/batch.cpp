@@ -57,8 +57,8 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
       placer_(shared_, storage_, disk_.get(), options, reach_.has_value()),
       repairs_(contexts_, chunk_rows_, limits_.context_pages),
       scheduler_(limits_.sequences) {
-  if (plan.drafter)
-    speculator_.emplace(backend, *plan.drafter, model_, limits_.sequences, chunk_rows_, options.token_count);
+  if (options.speculation != Speculation::off)
+    speculator_.emplace(shared_, model_, options, limits_, chunk_rows_);
   follow(policy, options.trace);
 }
 
@@ -287,14 +287,16 @@ bool Batch::run() {
   placer_.reserve_storage();
   const auto started = std::chrono::steady_clock::now();
   auto results = model_.run(segments, storage_);
-  budget_.observe(std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
-  if (speculator_) speculator_->observe(results);
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count();
+  budget_.observe(seconds);
 
   std::vector<Sequence*> running;
   for (size_t i = 0; i < ids.size(); ++i) {
     if (take_results(ids[i], segments[i], std::move(results[i]))) running.push_back(owners[i]);
   }
-  if (speculator_) speculator_->guess(running);
+  // The tokens count already, so a failure costs only the guesses.
+  if (speculator_) failure_of([&] { speculator_->guess(running, seconds); });
+  for (Sequence* sequence : running) sequence->job().report_news();
   return true;
 }
 

@@ -30,6 +30,7 @@ bool Doorbell::wait_for(std::chrono::milliseconds timeout) {
 void merge(Update& all, Update&& more) {
   std::move(more.prompt_logprobs.begin(), more.prompt_logprobs.end(),
             std::back_inserter(all.prompt_logprobs));
+  if (!more.tokens.empty()) all.guesses = std::move(more.guesses);
   std::move(more.tokens.begin(), more.tokens.end(), std::back_inserter(all.tokens));
   all.prefilled_tokens = more.prefilled_tokens;
   all.finish_reason = more.finish_reason;
@@ -46,8 +47,12 @@ std::optional<Update> Channel::next(std::optional<std::chrono::milliseconds> tim
   }
   if (error_ && !has_news_) throw Error(*error_);
   has_news_ = false;
-  return Update{unread_.prefilled_tokens, std::exchange(unread_.prompt_logprobs, {}),
-                std::exchange(unread_.tokens, {}), unread_.finish_reason, unread_.usage};
+  return Update{unread_.prefilled_tokens,
+                std::exchange(unread_.prompt_logprobs, {}),
+                std::exchange(unread_.tokens, {}),
+                unread_.finish_reason,
+                unread_.usage,
+                std::exchange(unread_.guesses, {})};
 }
 
 template <typename Change>
@@ -59,13 +64,14 @@ void Channel::instruct(Change change) {
   doorbell_->ring();
 }
 
-void Channel::allow(std::vector<uint32_t> mask) {
-  mask.resize(ceil_div(token_count_, 32));
-  if (token_count_ % 32 != 0) mask.back() &= (1U << (token_count_ % 32)) - 1;
-  if (std::all_of(mask.begin(), mask.end(), [](uint32_t word) { return word == 0; })) {
-    fail(ErrorKind::invalid_argument, "the mask allows no token of the vocabulary");
+void Channel::allow(std::vector<Mask> masks) {
+  for (Mask& mask : masks) {
+    mask.resize(ceil_div(token_count_, 32));
+    if (token_count_ % 32 != 0) mask.back() &= (1U << (token_count_ % 32)) - 1;
+    if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; }))
+      fail(ErrorKind::invalid_argument, "the mask allows no token of the vocabulary");
   }
-  instruct([&] { mask_ = std::move(mask); });
+  instruct([&] { masks_ = std::move(masks); });
 }
 
 void Channel::finish_at(int64_t completion_tokens) {
@@ -108,9 +114,9 @@ std::optional<FinishReason> Channel::ending(int64_t completion_tokens) {
   return cancelled_ ? std::optional(FinishReason::cancelled) : std::nullopt;
 }
 
-std::vector<uint32_t> Channel::take_mask() {
+std::vector<Mask> Channel::take_masks() {
   const std::lock_guard lock(mutex_);
-  return std::exchange(mask_, {});
+  return std::exchange(masks_, {});
 }
 
 }  // namespace hysparse

@@ -43,7 +43,7 @@ class Channel {
 
   // For the owner.
   std::optional<Update> next(std::optional<std::chrono::milliseconds> timeout);
-  void allow(std::vector<uint32_t> mask);
+  void allow(std::vector<Mask> masks);
   void finish_at(int64_t completion_tokens);
   void cancel();
   void supply(int32_t first, Bytes pages);
@@ -55,7 +55,7 @@ class Channel {
   // Why the owner wants no more than this many tokens, if so.
   std::optional<FinishReason> ending(int64_t completion_tokens);
   // Empty if the owner has allowed nothing since the last call.
-  std::vector<uint32_t> take_mask();
+  std::vector<Mask> take_masks();
 
  private:
   template <typename Change>
@@ -71,7 +71,7 @@ class Channel {
   std::optional<Error> error_;
   bool cancelled_ = false;
   int64_t token_limit_ = std::numeric_limits<int64_t>::max();
-  std::vector<uint32_t> mask_;
+  std::vector<Mask> masks_;
 };
 
 }  // namespace hysparse

@@ -20,7 +20,10 @@ Update Generation::wait() {
   return all;
 }
 
-void Generation::allow(std::vector<uint32_t> mask) { channel_->allow(std::move(mask)); }
+void Generation::allow(Mask mask, std::vector<Mask> after_guesses) {
+  after_guesses.insert(after_guesses.begin(), std::move(mask));
+  channel_->allow(std::move(after_guesses));
+}
 void Generation::finish_at(int64_t completion_tokens) { channel_->finish_at(completion_tokens); }
 void Generation::cancel() { channel_->cancel(); }
 

@@ -99,8 +99,8 @@ void Job::fall_back(Fallback reason) {
 
 bool Job::can_draw() {
   if (!request_.masked || request_.max_tokens == 0) return true;
-  if (mask_.empty()) mask_ = channel_->take_mask();
-  return !mask_.empty();
+  if (masks_.empty()) masks_ = channel_->take_masks();
+  return !masks_.empty();
 }
 
 std::optional<FinishReason> Job::ending() {
@@ -121,26 +121,38 @@ void Job::add_draws(Segment& segment) const {
     const bool last = position + 1 == length();
     segment.draws.push_back(last ? sampler_.draw() : Draw{.forced = tokens_[position + 1]});
     segment.draws.back().top_count = request_.top_logprobs;
-    if (!last) continue;
-    segment.edits = sampler_.edits();
-    segment.mask = mask_;
+    if (last) segment.steerings.push_back({sampler_.edits(), masks_.empty() ? Mask() : masks_.front()});
   }
 }
 
-bool Job::can_use_guess() {
-  return !request_.masked && usage_.completion_tokens + kMostDecodeRows <= request_.max_tokens && !ending();
+int Job::most_guesses(int most) const {
+  if (record_) return 0;
+  return static_cast<int>(std::min<int64_t>(most, request_.max_tokens - usage_.completion_tokens - 1));
 }
 
-void Job::add_draw_after(Token guess, Segment& segment) const {
+void Job::expect(std::vector<Token> guesses) {
+  // A stop token is never run.
+  guesses.erase(std::ranges::find_first_of(guesses, request_.stop_tokens), guesses.end());
+  guesses_ = std::move(guesses);
+}
+
+std::span<const Token> Job::guesses() const {
+  return std::span(guesses_).first(request_.masked ? std::min(guesses_.size(), masks_.size() - 1)
+                                                   : guesses_.size());
+}
+
+void Job::add_draws_after_guesses(Segment& segment, int count) const {
   Sampler ahead = sampler_;
-  ahead.record(guess);
-  segment.draws.emplace_back(ahead.draw()).top_count = request_.top_logprobs;
-  segment.earlier_edits = std::exchange(segment.edits, ahead.edits());
+  for (int index = 0; index < count; ++index) {
+    ahead.record(guesses_[index]);
+    segment.draws.emplace_back(ahead.draw()).top_count = request_.top_logprobs;
+    segment.steerings.push_back({ahead.edits(), request_.masked ? masks_[index + 1] : Mask()});
+  }
 }
 
-void Job::note_guess(bool right) {
-  ++usage_.drafted_tokens;
-  usage_.accepted_tokens += right ? 1 : 0;
+void Job::note_guesses(int checked, int right) {
+  usage_.drafted_tokens += checked;
+  usage_.accepted_tokens += right;
 }
 
 void Job::accept(int32_t position, std::vector<ScoredToken> results) {
@@ -153,33 +165,41 @@ void Job::accept(int32_t position, std::vector<ScoredToken> results) {
   usage_.decode_seconds = elapsed - usage_.prefill_seconds;
   prefilled_ = std::clamp<int64_t>(position, prefilled_, usage_.prompt_tokens);
 
-  std::vector<ScoredToken> output;
   if (position == length()) {
-    if (request_.max_tokens > 0) add_output(output.emplace_back(std::move(results.back())));
+    if (request_.max_tokens > 0) add_output(news_.tokens.emplace_back(std::move(results.back())));
     if (!ending_ && usage_.completion_tokens == request_.max_tokens) ending_ = FinishReason::length;
     results.pop_back();
   }
   scored_ += static_cast<int32_t>(results.size());
-  Update update = status();
-  update.prompt_logprobs = std::move(results);
-  update.tokens = std::move(output);
-  channel_->send(std::move(update));
+  std::ranges::move(results, std::back_inserter(news_.prompt_logprobs));
+}
+
+void Job::report_news() {
+  news_.prefilled_tokens = prefilled_;
+  news_.usage = usage_;
+  if (request_.masked && !news_.tokens.empty()) news_.guesses = guesses_;
+  channel_->send(std::exchange(news_, {}));
 }
 
 void Job::add_output(const ScoredToken& token) {
   tokens_.push_back(token.id);
   ++usage_.completion_tokens;
   sampler_.record(token.id);
-  mask_.clear();
+  guesses_.clear();
+  masks_.clear();
   const auto& stops = request_.stop_tokens;
   if (std::find(stops.begin(), stops.end(), token.id) != stops.end()) ending_ = FinishReason::stop;
 }
 
+void Job::report(const Error& error) {
+  if (!news_.tokens.empty()) report_news();
+  channel_->send(error);
+}
+
 void Job::report_end(int64_t cache_bytes) {
-  Update update = status();
-  update.usage.cache_bytes = cache_bytes;
-  update.finish_reason = ending_.value_or(FinishReason::cancelled);
-  channel_->send(std::move(update));
+  usage_.cache_bytes = cache_bytes;
+  news_.finish_reason = ending_.value_or(FinishReason::cancelled);
+  report_news();
 }
 
 }  // namespace hysparse

@@ -59,28 +59,34 @@ class Job {
   void note_reuse(int64_t cached_tokens, int64_t spliced_tokens);
   void add_draws(Segment& segment) const;
   const Sampler& sampler() const { return sampler_; }
-  // Whether its next step may draw two tokens. The second one's mask could not be known in time.
-  bool can_use_guess();
-  // Adds the draw that would follow if the segment's last one gave `guess`.
-  void add_draw_after(Token guess, Segment& segment) const;
-  void note_guess(bool right);
-  // Takes the results of a segment that ends at `position`, and tells the owner.
+  // How many guesses its next step could use, up to `most`.
+  int most_guesses(int most) const;
+  // Gives it guesses at its next tokens.
+  void expect(std::vector<Token> guesses);
+  // Those that a step can check: a masked request must have the mask that follows each.
+  std::span<const Token> guesses() const;
+  void add_draws_after_guesses(Segment& segment, int count) const;
+  void note_guesses(int checked, int right);
+  // Takes the results of a segment that ends at `position`.
   void accept(int32_t position, std::vector<ScoredToken> results);
+  // Tells the owner what it has accepted, and what it expects.
+  void report_news();
   void report_end(int64_t cache_bytes);
-  void report(const Error& error) { channel_->send(error); }
+  void report(const Error& error);
 
  private:
   using Clock = std::chrono::steady_clock;
 
   void add_output(const ScoredToken& token);
-  Update status() const { return {.prefilled_tokens = prefilled_, .usage = usage_}; }
 
   std::vector<Token> tokens_;
   Request request_;
   std::string salt_ = request_.cache_salt;
   std::shared_ptr<Channel> channel_;
   Sampler sampler_;
-  std::vector<uint32_t> mask_;
+  std::vector<Token> guesses_;
+  std::vector<Mask> masks_;  // for the next token, and after each guess
+  Update news_;
   std::vector<Token> message_ends_;
   int32_t context_;
   int32_t scored_;  // the position whose logits score the next token of the prompt

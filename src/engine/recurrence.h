@@ -18,7 +18,7 @@ class Recurrence {
   std::vector<int32_t> positions() const;
   void resume(int32_t position);
 
-  // Gives the segment the state before it and a stop at its end. A second call is for a guessed row. False if
+  // Gives the segment the state before it and a stop at its end. Later calls are for guessed rows. False if
   // memory is full.
   bool add_stop(Segment& segment);
   // Adds stops where later requests may go on from, as far as memory allows. Call it after every `add_stop`
@@ -26,7 +26,7 @@ class Recurrence {
   void add_snapshots(Segment& segment, const Job& job, int32_t tail);
   // The step has run, and counts up to here.
   void advance(int32_t position);
-  void drop_guess() { pending_.clear(); }
+  void drop_guesses() { pending_.clear(); }
 
   // All its snapshots, with one of the present state.
   SnapshotChain keep(bool branch);

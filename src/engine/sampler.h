@@ -17,6 +17,8 @@ class Sampler {
   Draw draw() const;
   std::vector<LogitEdit> edits() const;
   void record(Token token);
+  // Whether the same logits always give the same tokens.
+  bool repeatable() const { return settings_.seed || draw().temperature == 0; }
 
  private:
   LogitEdit& edit_for(Token token);

@@ -108,18 +108,26 @@ bool Sequence::reserve_window(Segment& segment, int32_t end) {
   return true;
 }
 
-// The guess's entries go to slots that only this sequence holds. If it is wrong they never count as known,
-// and the next step overwrites them.
-bool Sequence::add_guess(Token guess, Segment& segment) {
-  const int32_t end = position_ + kMostDecodeRows;
-  if (!reserve_slots(end)) return false;
+// The guesses' entries go to slots that only this sequence holds. Wrong ones never count as known, and the
+// next step overwrites them.
+int Sequence::add_guesses(Segment& segment, int most) {
+  const std::span<const Token> guesses = job_->guesses();
+  int count = std::min(most, static_cast<int>(guesses.size()));
+  if (count == 0) return 0;
+  const int32_t end = segment.end() + count;
+  const bool fits = reserve_slots(end);
   segment.growing_slots = table_.device();
-  if (!reserve_window(segment, end) || (recurrence_ && !recurrence_->add_stop(segment))) return false;
-  guessed_rows_ = {segment.tokens.front(), guess};
-  segment.tokens = guessed_rows_;
-  segment.store_slots.push_back(table_.host()[position_ + 1]);
-  job_->add_draw_after(guess, segment);
-  return true;
+  if (!fits || !reserve_window(segment, end)) return 0;
+  guessed_rows_ = {segment.tokens.front()};
+  for (const Token guess : guesses.first(count)) {
+    if (recurrence_ && !recurrence_->add_stop(segment)) break;
+    segment.store_slots.push_back(table_.host()[segment.end()]);
+    guessed_rows_.push_back(guess);
+    segment.tokens = guessed_rows_;
+  }
+  count = segment.end() - position_ - 1;
+  job_->add_draws_after_guesses(segment, count);
+  return count;
 }
 
 void Sequence::add_snapshots(Segment& segment, int32_t tail) {
@@ -128,11 +136,12 @@ void Sequence::add_snapshots(Segment& segment, int32_t tail) {
 
 void Sequence::advance(int32_t rows, std::vector<ScoredToken> results) {
   if (position_ + rows <= job_->length()) return move_on(rows, std::move(results));
-  const bool right = results.front().id == guessed_rows_.back();
-  job_->note_guess(right);
-  move_on(1, {std::move(results.front())});
-  if (right && !job_->ending()) move_on(1, {std::move(results.back())});
-  if (recurrence_) recurrence_->drop_guess();
+  int right = 0;
+  while (right + 1 < rows && results[right].id == guessed_rows_[right + 1]) ++right;
+  job_->note_guesses(rows - 1, right);
+  for (int row = 0; row <= right && (row == 0 || !job_->ending()); ++row)
+    move_on(1, {std::move(results[row])});
+  if (recurrence_) recurrence_->drop_guesses();
 }
 
 void Sequence::move_on(int32_t rows, std::vector<ScoredToken> results) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 #include "cache/storage.h"
 #include "engine/job.h"
 #include "engine/kept_heads.h"
+#include "engine/prompt_lookup.h"
 #include "engine/recurrence.h"
 #include "model/drafter.h"
 #include "model/skipping.h"
@@ -30,8 +30,11 @@ struct Shared {
 };
 
 struct Guessing {
+  PromptLookup lookup;
+  // Of the model's own drafter.
   DraftWindow window;
-  std::optional<Token> guess;  // at the next token
+  std::optional<Token> drafted;
+  Acceptance acceptance{0.75};
 };
 
 // A running job: its cache, and the passes that remain before its next token.
@@ -51,8 +54,8 @@ class Sequence {
   std::optional<Claim> claim();
   // Nothing if memory is full.
   std::optional<Segment> segment(int32_t rows);
-  // Adds a row to its segment of one. False if memory is full.
-  bool add_guess(Token guess, Segment& segment);
+  // Adds rows for the job's guesses to its segment of one, as far as memory allows, and returns how many.
+  int add_guesses(Segment& segment, int most);
   // Once all segments of the step are made: has it leave snapshots of recurrent state.
   void add_snapshots(Segment& segment, int32_t tail);
   void advance(int32_t rows, std::vector<ScoredToken> results);
@@ -89,10 +92,10 @@ class Sequence {
   std::optional<Recurrence> recurrence_;
   std::deque<Demand> passes_;
   Guessing guessing_;
-  std::array<Token, kMostDecodeRows> guessed_rows_{};
-  int32_t first_new_ = 0;  // of the entries that its last pass computed
-  int32_t position_ = 0;   // of the next row
-  bool decoding_ = false;  // all windows are complete at `position_`
+  std::vector<Token> guessed_rows_;  // of the step
+  int32_t first_new_ = 0;            // of the entries that its last pass computed
+  int32_t position_ = 0;             // of the next row
+  bool decoding_ = false;            // all windows are complete at `position_`
 };
 
 }  // namespace hysparse

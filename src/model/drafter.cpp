@@ -7,7 +7,7 @@
 namespace hysparse {
 
 Drafter::Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int chunk_rows, int windows,
-                 int at_once, int token_count)
+                 int token_count)
     : backend_(backend),
       plan_(*plan.plan),
       source_(plan.source),
@@ -16,7 +16,8 @@ Drafter::Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int ch
       states_{memory_.get(), backend.traits().activation_type},
       window_(longest_window(plan_)),
       ring_pages_(ceil_div(window_ + kMostDecodeRows - 1, kPageSlots)),
-      model_(backend, plan_, *model.weights().drafter, kMostDecodeRows * at_once, token_count),
+      model_(backend, plan_, *model.weights().drafter, std::min(chunk_rows, kMostDecodeRows * windows),
+             token_count),
       pages_(windows * ring_pages_),
       storage_(backend, plan_, backend.traits().cache_type, 0, int64_t{windows} * ring_pages_ * kPageSlots) {
   model.attach(*this);
@@ -26,7 +27,6 @@ Rows Drafter::keep_input(const Pass& pass, int rows) {
   return pass.layer == source_ ? states_(rows, plan_.hidden) : Rows();
 }
 
-// Rows of wrong guesses run too, so that steps keep their shape and can be replayed.
 std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
   std::vector<Demand> demands;
   demands.reserve(inputs.size());
@@ -42,8 +42,8 @@ std::vector<Token> Drafter::guess(std::span<const DraftInput> inputs) {
 
   std::vector<Token> guesses;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    guesses.push_back(results[i][inputs[i].kept - 1].id);
-    inputs[i].window->position += inputs[i].kept;
+    guesses.push_back(results[i].back().id);
+    inputs[i].window->position += static_cast<int32_t>(inputs[i].drawn.size());
   }
   return guesses;
 }
@@ -74,10 +74,10 @@ Segment Drafter::segment_of(const DraftInput& input, const Demand& demand) {
                   .tokens = input.drawn,
                   .store_slots = std::vector(input.drawn.size(), kNoSlot),
                   .window_start = std::max(0, window.position - window_ + 1),
-                  .draws = std::vector(input.drawn.size(), input.draw)};
+                  .draws = std::vector(input.drawn.size(), input.draw),
+                  .steerings = {{input.edits}}};
   for (int32_t position = segment.window_start; position < segment.end(); ++position)
     segment.window_slots.push_back(window.ring[position % window.ring.size()]);
-  (input.kept == std::ssize(input.drawn) ? segment.edits : segment.earlier_edits) = input.edits;
   return segment;
 }
 

@@ -20,23 +20,22 @@ struct DraftWindow {
 struct DraftInput {
   DraftWindow* window = nullptr;
   int first_row = 0;
-  std::vector<Token> drawn;  // from each row
-  int kept = 0;              // the rows after these ran on a wrong guess
-  Draw draw;                 // how the token to be guessed will be chosen
+  std::span<const Token> drawn;  // from each row that counts
+  Draw draw;                     // how the token to be guessed will be chosen
   std::vector<LogitEdit> edits;
 };
 
 // Runs a model's multi-token-prediction layer, as a small model with a cache of its own.
 class Drafter final : public Hooks {
  public:
-  // The model must outlive it, and it the windows. At most `windows` exist, and `at_once` run together.
-  Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int chunk_rows, int windows, int at_once,
+  // The model must outlive it, and it the windows. At most `windows` exist.
+  Drafter(Backend& backend, const DrafterPlan& plan, Model& model, int chunk_rows, int windows,
           int token_count);
 
   bool replayable() const override { return true; }
   Rows keep_input(const Pass& pass, int rows) override;
 
-  // For each input, the token after the last one kept.
+  // For each input, the token after the last one drawn.
   std::vector<Token> guess(std::span<const DraftInput> inputs);
 
  private:

@@ -71,9 +71,11 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
     Pass pass{backend_, skipping ? skipping->plan() : plan_, weights_, workspace_, storage, step, hooks};
     run_forward(pass, token_count_);
   };
-  const size_t most_rows = skipping ? 1 : kMostDecodeRows;
-  const auto decodes = [&](const Segment& segment) { return segment.tokens.size() <= most_rows; };
-  if (std::ranges::all_of(segments, decodes) && step.output_rows == step.total_rows() &&
+  // Steps whose sequences differ in their rows have too many shapes to be worth recording.
+  const size_t rows = segments.front().tokens.size();
+  const size_t most_rows = skipping ? 1 : plan_.recurrent.empty() ? kMostDecodeRows : Scans::kReplayedRows;
+  const auto is_alike = [&](const Segment& segment) { return segment.tokens.size() == rows; };
+  if (rows <= most_rows && std::ranges::all_of(segments, is_alike) && step.output_rows == step.total_rows() &&
       std::ranges::all_of(hooks, &Hooks::replayable)) {
     backend_.run_repeatable(decode_key(step_owner_, step, phase), forward);
   } else {

@@ -118,10 +118,10 @@ void StepBuilder::begin(std::span<const Segment> segments, size_t span_count) {
   for (const Segment& segment : segments) {
     fixed_bytes +=
         (6 + lookups_per_token(plan_)) * segment.tokens.size_bytes() + segment.draws.size() * sizeof(Draw);
-    varying_bytes += (segment.window_slots.size() + segment.mask.size()) * sizeof(int32_t) +
-                     (segment.edits.size() + segment.earlier_edits.size()) * sizeof(LogitEdit) +
-                     plan_.layers.size() * sizeof(uint64_t) + segment.stops.size() * sizeof(Stop) +
-                     6 * kAlignment;
+    varying_bytes += std::span(segment.window_slots).size_bytes() + plan_.layers.size() * sizeof(uint64_t) +
+                     std::span(segment.stops).size_bytes() + 3 * kAlignment;
+    for (const auto& [edits, mask] : segment.steerings)
+      varying_bytes += std::span(edits).size_bytes() + std::span(mask).size_bytes() + 2 * kAlignment;
   }
   next_ = round_up(fixed_bytes, kAlignment);
   host_.resize(next_ + varying_bytes);
@@ -174,13 +174,12 @@ Step StepBuilder::build(std::span<const Segment> segments) {
         std::max(step.context_bound, static_cast<int32_t>(std::bit_ceil<uint32_t>(segment.end())));
     if (segment.draws.empty()) continue;
     draws.insert(draws.end(), segment.draws.begin(), segment.draws.end());
-    const auto edit = [&](Draw& draw, const std::vector<LogitEdit>& edits) {
-      draw.edit_count = static_cast<int32_t>(edits.size());
-      draw.edits = stage(edits);
-    };
-    edit(draws.back(), segment.edits);
-    if (!segment.earlier_edits.empty()) edit(draws[draws.size() - 2], segment.earlier_edits);
-    draws.back().mask = stage(segment.mask);
+    auto draw = draws.end() - std::ssize(segment.steerings);
+    for (const auto& [edits, mask] : segment.steerings) {
+      draw->edit_count = static_cast<int32_t>(edits.size());
+      draw->edits = stage(edits);
+      draw++->mask = stage(mask);
+    }
     step.result_stride = std::max(step.result_stride, 1 + draws.back().top_count);
   }
 
@@ -209,7 +208,7 @@ Step StepBuilder::build(std::span<const Segment> segments) {
     if (!segment.window_slots.empty())
       append(window_slots, segment.window_slots, run.begin - segment.window_start, count);
     for (int32_t position = run.begin; position < run.end; ++position) positions.push_back(position);
-    add_ngram_rows(plan_, segment.sequence, run.begin, run.end, lookups);
+    add_ngram_rows(plan_, std::bind_front(&Segment::token_at, &segment), run.begin, run.end, lookups);
   }
   add_layer_input_rows(plan_, tokens, lookups);
   next_ = 0;

@@ -12,31 +12,37 @@
 
 namespace hysparse {
 
-// Of one sequence in a step: its last token, and a guess at the next.
-constexpr int kMostDecodeRows = 2;
-static_assert(kMostDecodeRows <= Scans::kReplayedRows);
+// Of one sequence in a step: its last token, and guesses at the next ones.
+constexpr int kMostDecodeRows = 16;
+
+// What a request adds to a draw.
+struct Steering {
+  std::vector<LogitEdit> edits;
+  Mask mask;
+};
 
 // Consecutive rows of one sequence's pass.
 struct Segment {
   const Demand* demand = nullptr;
   int32_t first_position = 0;
   std::span<const Token> tokens;
-  std::span<const Token> sequence;   // from its first token on; only n-grams need it
+  std::span<const Token> sequence;   // up to those, at least; only n-grams need it
   std::vector<int32_t> store_slots;  // for each row: in the growing caches, or kNoSlot if the entry is there
   const int32_t* growing_slots = nullptr;  // the sequence's table, in the back end's memory
   int32_t window_start = 0;
   std::vector<int32_t> window_slots;  // from `window_start` to the last row; empty without windows
   int32_t state = kNoSlot;            // the recurrent state before the first row, or zeros...
   std::vector<Stop> stops;            // ...and where it goes; empty if the plan has none
-  std::vector<Draw> draws;            // for each output row; the last one takes the edits and the mask
-  std::vector<LogitEdit> edits;
-  std::vector<uint32_t> mask;
-  std::vector<LogitEdit> earlier_edits;  // of the draw before the last
+  std::vector<Draw> draws;            // for each output row
+  std::vector<Steering> steerings;    // for the last of them
   Phase phase = Phase::exact;
   SkipRecord* record = nullptr;      // unless the phase is exact
   std::vector<float> tokens_wanted;  // for each row, if it selects a share of its context
 
   int32_t end() const { return first_position + static_cast<int32_t>(tokens.size()); }
+  Token token_at(int32_t position) const {
+    return position < first_position ? sequence[position] : tokens[position - first_position];
+  }
 };
 
 // What moves with a row when others leave.

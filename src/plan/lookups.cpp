@@ -13,10 +13,10 @@ constexpr uint64_t kSeed = 0x6a09e667f3bcc909;
 constexpr uint64_t kOrderSalt = 0x243f6a8885a308d3;
 constexpr uint64_t kSlotSalt = 0xd6e8feb86659fd93;
 
-uint64_t hash_ngram(std::span<const Token> sequence, int32_t last, int order, Token padding) {
+uint64_t hash_ngram(const TokenAt& token_at, int32_t last, int order, Token padding) {
   uint64_t hash = kSeed;
   for (int32_t position = last - order + 1; position <= last; ++position) {
-    hash = (hash ^ static_cast<uint64_t>(position < 0 ? padding : sequence[position])) * kGolden;
+    hash = (hash ^ static_cast<uint64_t>(position < 0 ? padding : token_at(position))) * kGolden;
     hash ^= hash >> 29;
   }
   return scramble(hash ^ kOrderSalt * (order + 1));
@@ -45,7 +45,7 @@ void add_layer_input_rows(const Plan& plan, std::span<const Token> tokens, std::
   }
 }
 
-void add_ngram_rows(const Plan& plan, std::span<const Token> sequence, int32_t begin, int32_t end,
+void add_ngram_rows(const Plan& plan, const TokenAt& token_at, int32_t begin, int32_t end,
                     std::vector<int32_t>& rows) {
   if (plan.find<NgramPlan>() == nullptr) return;
   const NgramPlan& ngrams = *plan.find<NgramPlan>();
@@ -53,7 +53,7 @@ void add_ngram_rows(const Plan& plan, std::span<const Token> sequence, int32_t b
   for (int32_t position = begin; position < end; ++position) {
     for (size_t index = 0; index < ngrams.orders.size(); ++index) {
       const int order = ngrams.orders[index];
-      const uint64_t hash = hash_ngram(sequence, position, order, plan.vocab_size);
+      const uint64_t hash = hash_ngram(token_at, position, order, plan.vocab_size);
       for (int group = 0; group < ngrams.heads / ngrams.page_heads; ++group) {
         const uint64_t page_hash = scramble(hash ^ kGolden * (1 + 64 * order + group));
         const uint64_t slot_hash = scramble(page_hash ^ kSlotSalt);

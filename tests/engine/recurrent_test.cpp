@@ -64,6 +64,7 @@ TEST_P(RecurrentProperties, NoHistoryChangesAnExactAnswer) {
     options.chunk_size = between(random, 3, 90);
     options.reuse = seed % 3 == 1 ? Reuse::full : Reuse::splice;
     options.splice_seam = options.splice_tail = 2;
+    options.speculation = Speculation::always;
     // So little that snapshots and contexts are evicted.
     if (seed % 2 == 1)
       options.memory_bytes =

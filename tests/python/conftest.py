@@ -81,6 +81,31 @@ def needle():
         yield engine
 
 
+@pytest.fixture(scope="session")
+def drafts():
+    """Dictates a reply that takes up every other guess. Gives it with the prompt, and the guess at each position."""
+
+    def dictate(engine, prompt, length=40):
+        ids, guesses = list(prompt), {}
+        unused = (token for token in range(engine.info.vocab_size) if token not in ids)
+
+        def only(token):
+            return (1 << token).to_bytes(token // 8 + 1, "little")
+
+        greedy = hysparse.Sampling(temperature=0, repetition_penalty=1)
+        with engine.stream(prompt, max_tokens=length, masked=True, ignore_eos=True, sampling=greedy) as stream:
+            stream.allow(only(next(unused)))
+            for output in (output for output in stream if output.tokens):
+                ids += [token.id for token in output.tokens]
+                guesses |= dict(zip([len(ids)], output.guesses, strict=False))
+                # No pair of tokens comes twice, so the context suggests nothing.
+                stream.allow(*map(only, [*output.guesses[: len(guesses) % 2], next(unused)]))
+        assert output.usage.accepted_tokens > 5 and len(guesses) > 15
+        return ids, guesses
+
+    return dictate
+
+
 @pytest.fixture
 def model_copy(tmp_path):
     return Path(shutil.copytree(BUNDLED_MODEL, tmp_path / "model"))

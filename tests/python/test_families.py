@@ -95,18 +95,8 @@ def drafted_logits(folder, ids, first):
 
 
 @torch.no_grad()
-def test_qwens_drafter_guesses_as_in_pytorch():
-    """With few tokens to choose from, the count of right guesses shows what was guessed."""
-    with hysparse.Engine(FAMILIES / "qwen3.5", device="reference") as engine:
-        for choices in [5, 6], [20, 21], [7, 50, 90], [1, 2, 3]:
-            sampling = hysparse.Sampling(temperature=0, logit_bias=dict.fromkeys(choices, 50))
-            output = engine.generate(PROMPT[:9], max_tokens=60, sampling=sampling)
-            reply = [token.id for token in output.tokens]
-            logits = drafted_logits(FAMILIES / "qwen3.5", torch.tensor([PROMPT[:9] + reply]), 8)
-            guesses = [choices[index] for index in logits[:, choices].argmax(-1)]
-            row = accepted = 0
-            for _ in range(output.usage.drafted_tokens):
-                right = guesses[row] == reply[row + 1]
-                row, accepted = row + 1 + right, accepted + right
-            assert row >= 57
-            assert accepted == output.usage.accepted_tokens
+def test_qwens_drafter_guesses_as_in_pytorch(drafts):
+    with hysparse.Engine(FAMILIES / "qwen3.5", device="reference", speculation="always") as engine:
+        ids, guesses = drafts(engine, PROMPT[:9])
+    logits = drafted_logits(FAMILIES / "qwen3.5", torch.tensor([ids]), 8)
+    assert guesses == {position: logits[position - 10].argmax().item() for position in guesses}

@@ -82,6 +82,10 @@ class Constraint:
         self._matcher.consume_tokens(tokens)
         self._check()
 
+    def take_back(self, count: int) -> None:
+        self._matcher.rollback(count)
+        self._check()
+
     @property
     def complete(self) -> bool:
         return self._matcher.is_stopped()

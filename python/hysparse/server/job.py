@@ -35,7 +35,7 @@ class Job:
                     return
                 if self.masks.needed and output.tokens and not output.finish_reason and not self.parser.complete:
                     self.masks.advance([token.id for token in output.tokens])
-                    self._allow_next()
+                    self._allow_next(output.guesses)
                 if index == 0:
                     yield Started(output.usage.cached_tokens, output.usage.spliced_tokens)
                     yield from self._echo()
@@ -48,11 +48,11 @@ class Job:
         self._parts += self.parser.feed(text)
         return self.parser.complete
 
-    def _allow_next(self) -> None:
+    def _allow_next(self, guesses: Sequence[int] = ()) -> None:
         if not self.masks.needed:
             return
-        if mask := self.masks.next():
-            self.stream.allow(mask)
+        if masks := self.masks.next(guesses):
+            self.stream.allow(*masks)
         else:
             self.stream.finish()
 

@@ -1,6 +1,6 @@
 """Which tokens may come next."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from hysparse.server.conversation import Settings
 from hysparse.server.errors import ApiError
@@ -25,16 +25,27 @@ class Masks:
         if self._constraint:
             self._constraint.advance(tokens)
 
-    def next(self) -> bytes | None:
-        """None if the reply is complete."""
-        bits = self._allowed
-        if self._constraint:
-            if self._constraint.complete:
-                return None
-            bits &= int.from_bytes(self._constraint.mask(), "little")
-        if self._missing > 0:
-            bits = bits & ~self._ends or bits
-        return bits.to_bytes(self._size, "little")
+    def next(self, guesses: Sequence[int] = ()) -> list[bytes]:
+        """For the next token, and after each of the guesses while they are allowed. Empty if the reply is complete."""
+        masks: list[bytes] = []
+        taken = 0
+        while not (self._constraint and self._constraint.complete):
+            bits = self._allowed
+            if self._constraint:
+                bits &= int.from_bytes(self._constraint.mask(), "little")
+            if self._missing > taken:
+                bits = bits & ~self._ends or bits
+            if taken and not bits:
+                break
+            masks.append(bits.to_bytes(self._size, "little"))
+            if taken == len(guesses) or not bits >> guesses[taken] & 1:
+                break
+            if self._constraint:
+                self._constraint.advance([guesses[taken]])
+            taken += 1
+        if self._constraint and taken:
+            self._constraint.take_back(taken)
+        return masks
 
     def _bits(self, tokens: Iterable[int]) -> int:
         mask = bytearray(self._size)

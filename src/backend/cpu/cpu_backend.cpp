@@ -12,9 +12,10 @@ constexpr int kChunkRows = 512;
 CpuBackend::CpuBackend(const BackendOptions& options)
     : kernels_(choose_kernels(options.portable_kernels)),
       pool_(options.threads),
-      traits_{Device::cpu,
-              concat(kernels_.name, ", ", pool_.size(), pool_.size() == 1 ? " thread" : " threads"),
-              DType::f32, options.precision == Precision::bf16 ? DType::bf16 : DType::f32, kChunkRows},
+      traits_{
+          Device::cpu, concat(kernels_.name, ", ", pool_.size(), pool_.size() == 1 ? " thread" : " threads"),
+          DType::f32,  options.precision == Precision::bf16 ? DType::bf16 : DType::f32,
+          kChunkRows,  0.3},
       products_(kernels_, pool_, options.quantize_activations),
       neuron_ffn_(kernels_, pool_, products_),
       attention_(kernels_, pool_),

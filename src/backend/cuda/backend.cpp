@@ -25,7 +25,7 @@ class CudaBackend final : public Backend, public Streamed {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, 0));
     const DType type = options.precision == Precision::f32 ? DType::f32 : DType::bf16;
-    traits_ = {Device::cuda, properties.name, type, type, kChunkRows};
+    traits_ = {Device::cuda, properties.name, type, type, kChunkRows, 0.03};
   }
 
   ~CudaBackend() override { context_.stream = own_stream_; }

@@ -91,7 +91,7 @@ Vector gated_ffn(const GatedWeights& weights, Activation activation, const Vecto
 
 ReferenceBackend::ReferenceBackend(const BackendOptions& options) {
   const DType type = options.precision == Precision::bf16 ? DType::bf16 : DType::f32;
-  traits_ = {Device::reference, "plain loops", type, type, 64};
+  traits_ = {Device::reference, "plain loops", type, type, 64, 1};
 }
 
 DeviceLimits ReferenceBackend::measure_limits() {
