@@ -8,7 +8,7 @@ namespace hysparse {
 namespace {
 
 // `entropy` and `frozen` are full attention that also reports entropies, or has every other KV head frozen.
-enum class Kind { full, select, sparse, window, entropy, frozen };
+enum class Kind { full, select, sparse, overlapping, window, entropy, frozen };
 
 struct Shape {
   int heads, kv_heads, key_dim, value_dim;
@@ -30,6 +30,8 @@ struct Case {
   int rows;
   int length;
   int sequences = 1;
+
+  bool is_sparse() const { return kind == Kind::sparse || kind == Kind::overlapping; }
 };
 
 const std::vector<Case> kCases{
@@ -40,6 +42,7 @@ const std::vector<Case> kCases{
     {"select 1024 x 128k", Kind::select, kHySparse2, 1024, 1 << 17},
     {"sparse 4096 x 1152 of 16k", Kind::sparse, kHySparse2, 4096, 1 << 14},
     {"sparse 4096 x 1152 of 128k", Kind::sparse, kHySparse2, 4096, 1 << 17},
+    {"sparse 4096 x 1152 of 128k, overlapping", Kind::overlapping, kHySparse2, 4096, 1 << 17},
     {"sparse 1 x 1152", Kind::sparse, kHySparse2, 1, 1 << 17},
     {"window 16k", Kind::window, kHySparse2, 1 << 14, 1 << 14},
     {"window 1", Kind::window, kHySparse2, 1, 1 << 14},
@@ -61,8 +64,9 @@ const std::vector<Case> kCases{
     {"64 window 64k", Kind::window, kNeedle, 1 << 16, 1 << 16},
 };
 
-// Each row draws one token from each equal part of its context, whatever the others drew, and its recent
-// ones.
+// Each row draws one token from each equal part of its context, and has its recent ones. If rows overlap, each keeps
+// this share of the choices of the one before.
+constexpr double kOverlap = 0.6;
 SelectionView random_selection(Inputs& inputs, const Case& test) {
   const SelectionPlan& plan = test.shape.plan;
   const int lists = test.rows * test.sequences * test.shape.kv_heads;
@@ -71,7 +75,10 @@ SelectionView random_selection(Inputs& inputs, const Case& test) {
   for (int list = 0; list < lists; ++list) {
     const int candidates = test.length - test.rows + list / test.shape.kv_heads % test.rows + 1 - plan.recent;
     const int part = candidates / plan.tokens;
-    for (int i = 0; i < plan.tokens; ++i) slots.push_back(i * part + static_cast<int>(random() % part));
+    for (int i = 0; i < plan.tokens; ++i) {
+      const bool keeps = test.kind == Kind::overlapping && list > 0 && std::bernoulli_distribution(kOverlap)(random);
+      slots.push_back(keeps ? slots[slots.size() - plan.capacity()] : i * part + static_cast<int>(random() % part));
+    }
     for (int i = 0; i < plan.recent; ++i) slots.push_back(candidates + i);
   }
   return {inputs.put(slots), inputs.put(std::vector<int32_t>(lists, plan.capacity())), plan.capacity()};
@@ -103,8 +110,8 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
   if (test.kind == Kind::window) op.window = kWindow;
   if (test.kind == Kind::frozen) op.frozen = {0, 4, kWindow};
   if (test.kind == Kind::entropy) op.entropies = inputs.normal(DType::f32, rows, shape.heads);
-  if (test.kind == Kind::sparse) op.selection = random_selection(inputs, test);
-  if (test.kind == Kind::window || test.kind == Kind::sparse) {
+  if (test.is_sparse()) op.selection = random_selection(inputs, test);
+  if (test.kind == Kind::window || test.is_sparse()) {
     op.sinks = inputs.normal(DType::f32, 1, shape.heads).as<float>();
     op.gates = inputs.normal(DType::bf16, rows, shape.heads);
   }
@@ -115,7 +122,7 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
 void report(const Case& test, const Attend& op, const std::string& kernels, double ms) {
   const Shape& shape = test.shape;
   const int reach = test.kind == Kind::window   ? kWindow
-                    : test.kind == Kind::sparse ? shape.plan.capacity()
+                    : test.is_sparse() ? shape.plan.capacity()
                                                 : test.length;
   double reads = 0;
   for (int position = test.length - test.rows; position < test.length; ++position)

@@ -33,6 +33,8 @@ inline void set(EngineOptions& options, const std::string& key, const std::strin
     options.prefill = choose<Prefill>(value, {"demand", "exit", "all"});
   else if (key == "reuse")
     options.reuse = choose<Reuse>(value, {"off", "prefix", "full", "splice"});
+  else if (key == "speculation")
+    options.speculation = choose<Speculation>(value, {"on", "off", "always"});
   else if (key == "kv")
     options.kv_dtype = choose<CachePrecision>(value, {"auto", "fp8"});
   else if (key == "dense")

@@ -20,7 +20,7 @@ from hysparse.server.masks import Masks
 from hysparse.server.vocabulary import Vocabulary
 
 SOURCE = "".join(inspect.getsource(textwrap.TextWrapper._wrap_chunks).splitlines(keepends=True)[:100])
-EDIT = f"```python\n{textwrap.dedent(SOURCE)}```\nRename the variable `indent` to `margin`, and write the whole file again."
+EDIT = f"```python\n{textwrap.dedent(SOURCE)}```\nRename `indent` to `margin`, and write the whole file again."
 SCHEMA = {"type": "object", "properties": {"file": {"type": "string"}}, "required": ["file"]}
 SUBJECTS = ["a lighthouse", "a violin", "a glacier", "a bakery", "a comet", "a library", "a ferry", "an orchard"]
 

@@ -217,35 +217,36 @@ TEST_P(GpuProducts, LargeLinear) {
   }
 }
 
-// Enough work for Hopper's pairs of blocks, at each height of batch. Every row is one of a few, so that the
-// reference computes only those.
-TEST_P(GpuProducts, ManyRowsOfBf16) {
+// Enough work for Hopper's pairs of blocks. Every row is one of a few, so that the reference computes only those.
+Floats run_many_rows(Rig& rig, int rows, int hidden, int width, DType type) {
   constexpr int kDistinct = 7;
-  constexpr int kHidden = 328;
+  const auto repeated = [&](const Floats& few) {
+    Floats many = join(std::vector(ceil_div(rows, kDistinct), few));
+    many.resize(few.size() / kDistinct * rows);
+    return many;
+  };
+  const auto weight = [&](MatrixShape shape, WeightUse use) {
+    return rig.weight(shape, {type, type == DType::fp8 ? shape.cols : 0}, use);
+  };
+  const bool whole = rig->traits().device != Device::reference;
+  const Rows few = rig.input(kDistinct, hidden);
+  const Rows input = whole ? rig.rows(repeated(rig.get(few)), hidden, rig.activation_type()) : few;
+  const FeedForward op{
+      .input = input,
+      .dense = {weight({2 * width, hidden}, WeightUse::gate_up), weight({hidden, width}, WeightUse::product)},
+      .output = rig.output(input.rows, hidden)};
+  const std::array products{Product{weight({2 * width, hidden}, WeightUse::product), rig.put(rig.normal(2 * width)),
+                                    rig.output(input.rows, 2 * width)}};
+  rig->feed_forward(op);
+  rig->linear({input, products});
+  const auto all = [&](const Rows& output) { return whole ? rig.get(output) : repeated(rig.get(output)); };
+  return join({all(op.output), all(products[0].output)});
+}
+
+TEST_P(GpuProducts, ManyRowsOfBf16) {
   for (const auto& [rows, width] : {std::pair{1030, 2110}, {1500, 2810}, {2300, 2810}, {2700, 1402}}) {
     SCOPED_TRACE(concat(rows, "x", width));
-    expect_agreement(12, [&](Rig& rig) {
-      const auto repeated = [&](const Floats& few) {
-        Floats many = join(std::vector(ceil_div(rows, kDistinct), few));
-        many.resize(few.size() / kDistinct * rows);
-        return many;
-      };
-      const bool whole = rig->traits().device != Device::reference;
-      const Rows few = rig.input(kDistinct, kHidden);
-      const Rows input = whole ? rig.rows(repeated(rig.get(few)), kHidden, rig.activation_type()) : few;
-      const FeedForward op{.input = input,
-                           .dense = {rig.weight({2 * width, kHidden}, {DType::bf16}, WeightUse::gate_up),
-                                     rig.weight({kHidden, width}, {DType::bf16})},
-                           .output = rig.output(input.rows, kHidden)};
-      const std::array products{Product{rig.weight({2 * width, kHidden}, {DType::bf16}),
-                                        rig.put(rig.normal(2 * width)), rig.output(input.rows, 2 * width)}};
-      rig->feed_forward(op);
-      rig->linear({input, products});
-      const auto all = [&](const Rows& output) {
-        return whole ? rig.get(output) : repeated(rig.get(output));
-      };
-      return join({all(op.output), all(products[0].output)});
-    });
+    expect_agreement(12, [&](Rig& rig) { return run_many_rows(rig, rows, 328, width, DType::bf16); });
   }
 }
 
@@ -253,10 +254,13 @@ TEST_P(GpuProducts, QuantizedActivationsStayWithinTheirRounding) {
   BackendOptions options = GetParam().options;
   options.quantize_activations = true;
   const auto quantizing = open_backend(Device::cuda, options);
-  Rig rig(*quantizing, quantizing->traits());
-  const auto run = [](Rig& own) { return run_large_linear(own, {DType::fp8, 1056}); };
-  // E4M3 has four bits fewer than bf16.
-  expect_close(run(rig), both(run).second, 16 * tolerance(1));
+  for (const auto& [rows, hidden, width] : {std::array{1030, 304, 2110}, {1500, 1456, 2816}, {2700, 816, 9008}}) {
+    SCOPED_TRACE(concat(rows, "x", width));
+    Rig rig(*quantizing, quantizing->traits());
+    const auto run = [&](Rig& own) { return run_many_rows(own, rows, hidden, width, DType::fp8); };
+    // E4M3 has four bits fewer than bf16.
+    expect_close(run(rig), both(run).second, 16 * tolerance(3));
+  }
 }
 
 TEST_P(GpuProducts, FeedForward) {

@@ -1,4 +1,4 @@
-"""Cache directories and checkpoints that earlier releases wrote still open. Add a folder for each new version, and change none."""
+"""What earlier releases wrote still opens. Add a folder for each new version, and change none."""
 
 import shutil
 

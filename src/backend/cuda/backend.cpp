@@ -52,7 +52,7 @@ class CudaBackend final : public Backend, public Streamed {
     const double copying =
         best_seconds([&] { copy_by_kernel(context_, target.get(), source.get(), kCopyBytes); });
     const double multiplying = best_seconds([&] {
-      products_.blas().multiply(context_, {factors.slice(0, kSide)}, {factors.slice(kSide, kSide)},
+      products_.blas().multiply(context_, factors.slice(0, kSide), factors.slice(kSide, kSide),
                                 {target.get(), type, kSide, kSide});
     });
     return {2.0 * kSide * kSide * kSide / multiplying, 2.0 * kCopyBytes / copying};

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backend/cuda/elements.cuh"
 #include "backend/cuda/rows.h"
 
@@ -30,19 +32,28 @@ __global__ void copy_words(const uint4* source, uint4* target) {
   target[thread_id()] = source[thread_id()];
 }
 
-__global__ void quantize_row(Rows input, void* output, float* scales) {
+// A thread takes 16 columns at a time, and keeps its first ones in registers.
+__global__ void round_row(Rows input, void* output, float* scales) {
   constexpr float kLargestFp8 = 448;
+  constexpr int kRun = 16;
   await_inputs();
   const int64_t origin = int64_t{blockIdx.x} * input.cols;
+  const int first = kRun * threadIdx.x;
+  const auto read = [&](int col) { return load<kRun>(input.data, DType::bf16, origin + col); };
+  const Floats<kRun> own = first < input.cols ? read(first) : Floats<kRun>{};
   float largest = 0;
-  for (int col = 8 * threadIdx.x; col < input.cols; col += 8 * blockDim.x) {
-    for (const float value : load<8>(input.data, DType::bf16, origin + col).at)
-      largest = fmaxf(largest, fabsf(value));
+  for (int col = first; col < input.cols; col += kRun * blockDim.x) {
+    for (const float value : (col == first ? own : read(col)).at) largest = fmaxf(largest, fabsf(value));
   }
   const float scale = fmaxf(max_over_block(largest), 1e-30F) / kLargestFp8;
   if (threadIdx.x == 0) scales[blockIdx.x] = scale;
-  for (int col = 8 * threadIdx.x; col < input.cols; col += 8 * blockDim.x)
-    store(output, DType::fp8, origin + col, load<8>(input.data, DType::bf16, origin + col) * (1 / scale));
+  for (int col = first; col < input.cols; col += kRun * blockDim.x) {
+    const Floats<kRun> values = (col == first ? own : read(col)) * (1 / scale);
+    Floats<kRun> ordered;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) ordered.at[i] = values.at[i / 4 * 2 + i % 2 + i / 2 % 2 * 8];
+    store(output, DType::fp8, origin + col, ordered);
+  }
 }
 
 }  // namespace
@@ -63,9 +74,9 @@ void copy_by_kernel(Context& context, void* target, const void* source, int64_t 
          static_cast<uint4*>(target));
 }
 
-void quantize_rows(Context& context, const Rows& input, const Rows& output, float* scales) {
-  launch(context, quantize_row, {dim3(input.rows), input.cols > 4096 ? 512 : 128}, input, output.data,
-         scales);
+void round_rows(Context& context, const Rows& input, const Rows& output, float* scales) {
+  const int threads = std::min(512, round_up(input.cols / 16, 32));
+  launch(context, round_row, {dim3(input.rows), threads}, input, output.data, scales);
 }
 
 }  // namespace hysparse::cuda

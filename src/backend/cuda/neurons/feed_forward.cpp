@@ -66,7 +66,7 @@ class NeuronRunner {
       weights.data = context_.workspace(bytes_of(DType::bf16, int64_t{matrix.neurons} * matrix.hidden));
       expand_neurons(context_, matrix, weights.data);
     }
-    products_.blas().multiply(context_, {input}, {.values = weights, .transposed = matrix.down}, output);
+    products_.blas().multiply(context_, input, weights, output, matrix.down);
   }
 
   Context& context_;

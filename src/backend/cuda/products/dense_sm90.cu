@@ -1,4 +1,4 @@
-// Large bf16 products on Hopper. The two blocks of a cluster multiply the same panel by neighbouring batches,
+// Large bf16 and FP8 products on Hopper. The two blocks of a cluster multiply the same panel by neighbouring batches,
 // and each fetches half of the panel for both, so that L2 delivers 30% less than to the tiled kernel. One
 // thread of each drives the copy engine, and two warpgroups multiply.
 #include <algorithm>
@@ -23,9 +23,10 @@ struct DenseProduct {
   Multiplication product;
   int panels;
   int batch_pairs;
+  int turns;  // of a stage each
 };
 
-// A stage holds a block of columns: the batch's rows, swizzled, then each tile's weights.
+// A stage holds a block of columns, or two in FP8: the batch's rows, swizzled, then each tile's weights.
 template <int kRows>
 struct DenseStages {
   static constexpr int kWeights = kRows * 2 * kBlockCols;
@@ -72,7 +73,7 @@ template <int kRows>
 __device__ __forceinline__ void fetch(const DenseProduct& dense, const Item& item,
                                       DenseStages<kRows>& stages) {
   const int half = blockIdx.x % kPair * kHalfPanelTiles;
-  for (int block = 0; block < dense.product.weight.blocks; ++block, ++stages.use) {
+  for (int block = 0; block < dense.turns; ++block, ++stages.use) {
     const uint32_t stage = shared_address(stages.data());
     stages.emptied().await(stages.round() - 1);
     stages.filled().arrive_with_bytes(stages.kStageBytes);
@@ -86,7 +87,7 @@ __device__ __forceinline__ void fetch(const DenseProduct& dense, const Item& ite
   }
 }
 
-template <int kRows>
+template <int kRows, bool kFp8>
 __device__ __forceinline__ void multiply_item(const DenseProduct& dense, const Item& item,
                                               DenseStages<kRows>& stages) {
   const int strip = warp_id() - 4;
@@ -101,28 +102,32 @@ __device__ __forceinline__ void multiply_item(const DenseProduct& dense, const I
           attention::load_shared(shared_address(stages.data()) + stages.kWeights +
                                  (2 * strip + half) * kBf16BlockBytes + step * kPieceBytes + lane_id() * 16);
       uint32_t(&operand)[4] = left[step % 2][half];
-      operand[0] = words.x;
-      operand[1] = words.y;
-      operand[2] = words.z;
-      operand[3] = words.w;
+      // Two rows' bytes alternate, and a lane's columns are in the order that `round_rows` gives the inputs.
+      operand[0] = kFp8 ? __byte_perm(words.x, words.y, 0x6420) : words.x;
+      operand[1] = kFp8 ? __byte_perm(words.x, words.y, 0x7531) : words.y;
+      operand[2] = kFp8 ? __byte_perm(words.z, words.w, 0x6420) : words.z;
+      operand[3] = kFp8 ? __byte_perm(words.z, words.w, 0x7531) : words.w;
+#pragma unroll
+      for (uint32_t& word : operand) asm volatile("" : "+r"(word)::"memory");
     }
   };
   load_step(0);
 #pragma unroll 1
-  for (int remaining = dense.product.weight.blocks; remaining > 0; --remaining) {
+  for (int remaining = dense.turns; remaining > 0; --remaining) {
     const attention::Operand inputs(shared_address(stages.data()), 16);
     const attention::Barrier emptied = stages.emptied();
-    multiply_block<kSteps>(sums, left, inputs, load_step);
+    multiply_block<kSteps, kFp8>(sums, left, inputs, load_step);
     ++stages.use;
     if (remaining > 1) load_step(0);
     asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
     arrive_in_both(emptied);
   }
   pin(sums);
+  if constexpr (kFp8) scale_by_inputs(dense.product, item, sums);
   store_strip(dense.product, item, strip, sums);
 }
 
-template <int kRows>
+template <int kRows, bool kFp8>
 __global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_constant__ DenseProduct dense) {
   extern __shared__ __align__(1024) std::byte dense_stages[];
   DenseStages<kRows> stages{dense_stages};
@@ -150,7 +155,7 @@ __global__ void __launch_bounds__(3 * 128, 1) multiply_in_pairs(const __grid_con
       stages.filled().await(0);
       __nanosleep(1000);
     }
-    each_item<kRows>(dense, [&](const Item& item) { multiply_item(dense, item, stages); });
+    each_item<kRows>(dense, [&](const Item& item) { multiply_item<kRows, kFp8>(dense, item, stages); });
   }
 }
 
@@ -161,25 +166,27 @@ struct Height {
 };
 
 template <int kRows>
-Height height() {
-  return {kRows, multiply_in_pairs<kRows>, DenseStages<kRows>::kBytes};
+Height height(bool fp8) {
+  return {kRows, fp8 ? multiply_in_pairs<kRows, true> : multiply_in_pairs<kRows, false>, DenseStages<kRows>::kBytes};
 }
 
 }  // namespace
 
 void multiply_dense(Context& context, const Multiplication& product) {
   const WeightView& weight = product.weight;
+  const bool fp8 = weight.type == DType::fp8;
+  const int per_pair = fp8 ? 2 : 1;  // of bytes
   const int panels = ceil_div(weight.tiles, kPanelTiles);
   const int clusters = context.sm_count / kPair;
   const auto pairs = [&](const Height& h) { return ceil_div(product.output.rows, kPair * h.rows); };
   // A turn costs its rows, and about 16 more for its weights.
   const auto cost = [&](const Height& h) { return ceil_div(pairs(h) * panels, clusters) * (h.rows + 16); };
-  const Height best = std::ranges::min({height<192>(), height<176>(), height<128>()}, {}, cost);
+  const Height best = std::ranges::min({height<192>(fp8), height<176>(fp8), height<128>(fp8)}, {}, cost);
   const DenseProduct arguments{
-      tensor_map(product.input.data, 2, {product.output.rows, weight.cols}, {best.rows, kBlockCols}),
-      tensor_map(weight.data, kBoxWordBytes, {weight.tiles, int64_t{weight.blocks} * kBoxWords},
+      tensor_map(product.input.data, 2, {product.output.rows, weight.cols / per_pair}, {best.rows, kBlockCols}),
+      tensor_map(weight.data, kBoxWordBytes, {weight.tiles, int64_t{weight.blocks} * kBoxWords / per_pair},
                  {kHalfPanelTiles, kBoxWords}),
-      product, panels, pairs(best)};
+      product, panels, pairs(best), ceil_div(weight.blocks, per_pair)};
   const int blocks = kPair * std::min(clusters, pairs(best) * panels);
   launch(context, best.kernel, {dim3(blocks), 3 * 128, best.shared_bytes, kPair}, arguments);
 }

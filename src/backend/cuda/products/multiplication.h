@@ -31,6 +31,7 @@ struct Multiplication {
   const float* bias = nullptr;               // for each row of each matrix, as products see them
   Activation activation = Activation::silu;  // of a gated weight; relu_squared applies to any
   Grouping grouping;
+  const float* input_scales = nullptr;  // of each row, if the input is in FP8
 };
 
 constexpr int kThinRows = 16;
@@ -54,7 +55,7 @@ struct TiledProduct;
 void multiply_tiled(Context& context, const Multiplication& product,
                     const std::function<void(Context&, const TiledProduct&, int item_bound)>& launch_items);
 
-// Many rows on Hopper, with packed bf16 weights whose rows come in fours, and no experts.
+// Many rows on Hopper, with no experts, and packed weights whose rows come in fours. They have the input's type.
 void multiply_dense(Context& context, const Multiplication& product);
 
 // Any rows, with plain weights, in f32.

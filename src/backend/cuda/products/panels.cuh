@@ -44,6 +44,19 @@ __device__ inline Item item_at(const TiledProduct& tiled, int index, int batches
           blocks * split / tiled.splits, blocks * (split + 1) / tiled.splits};
 }
 
+// For inputs that `round_rows` has made.
+template <int kSums>
+__device__ __forceinline__ void scale_by_inputs(const Multiplication& product, const Item& item,
+                                                float (&sums)[2][kSums]) {
+#pragma unroll
+  for (int i = 0; i < kSums / 2; ++i) {
+    const int row = item.batch.first + i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
+    const float scale = __ldg(product.input_scales + input_row(product, min(row, product.output.rows - 1)));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) sums[j / 2][i / 2 * 4 + j % 2 * 2 + i % 2] *= scale;
+  }
+}
+
 // A lane has four consecutive rows of the weights, for two rows of each eight in the batch.
 template <int kSums>
 __device__ __forceinline__ void store_strip(const Multiplication& product, const Item& item, int strip,

@@ -1,5 +1,6 @@
 #include "backend/cuda/products/products.h"
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -15,12 +16,13 @@ bool suits_thin(const Multiplication& product) {
   return product.weight.packed && product.grouping.batches == nullptr && product.output.rows <= kThinRows;
 }
 
-bool suits_dense(const Context& context, const Multiplication& product) {
+// Whether the dense kernel would fill at least one `part` of the GPU.
+bool is_large(const Context& context, const Multiplication& product, int part = 1) {
   constexpr int64_t kOutputsForEachSm = 128 * 256;
   const WeightView& weight = product.weight;
-  return context.hopper && weight.type == DType::bf16 && product.grouping.batches == nullptr &&
-         weight.rows % 4 == 0 && product.output.rows >= 1024 &&
-         int64_t{product.output.rows} * weight.rows >= kOutputsForEachSm * context.sm_count;
+  return context.hopper && product.grouping.batches == nullptr && weight.rows % 4 == 0 &&
+         product.output.rows * part >= 1024 &&
+         int64_t{product.output.rows} * weight.rows * part >= kOutputsForEachSm * context.sm_count;
 }
 
 bool aligned(const Rows& rows) {
@@ -53,22 +55,33 @@ bool Products::suits_blas(const Multiplication& product) const {
 
 void Products::multiply_by_blas(const Multiplication& product) {
   const WeightView& weight = product.weight;
-  const bool fp8 = Blas::kScalesRows && quantize_activations_ && context_.hopper &&
-                   weight.type == DType::fp8 && weight.scales != nullptr &&
-                   product.output.type == DType::bf16;
-  Blas::Operand input{product.input.slice(0, product.output.rows)};
-  const int quantized_rows = fp8 ? input.values.rows : 0;
+  const Rows unpacked{context_.workspace(bytes_of(DType::bf16, int64_t{weight.rows} * weight.cols)), DType::bf16,
+                      weight.rows, weight.cols};
+  unpack(context_, weight, unpacked.data);
+  blas_.multiply(context_, product.input.slice(0, product.output.rows), unpacked, product.output);
+}
+
+bool Products::suits_rounding(const Multiplication& product) const {
+  const WeightView& weight = product.weight;
+  return quantize_activations_ && weight.packed && weight.type == DType::fp8 && weight.group_scales == nullptr &&
+         weight.cols % 16 == 0 && is_large(context_, product, 2);
+}
+
+void Products::multiply_rounded(std::span<const Multiplication> products) {
+  if (products.empty()) return;
+  int rows = 0;
+  for (const Multiplication& product : products) rows = std::max(rows, product.output.rows);
+  const Rows input = products.front().input.slice(0, rows);
   Layout layout;
-  const Planned unpacked(layout, fp8 ? DType::fp8 : DType::bf16, weight.rows, weight.cols);
-  const Planned quantized(layout, DType::fp8, quantized_rows, weight.cols);
-  const Planned scales(layout, DType::f32, quantized_rows, 1);
+  const Planned rounded(layout, DType::fp8, rows, input.cols);
+  const Planned scales(layout, DType::f32, rows, 1);
   void* memory = context_.workspace(layout.bytes());
-  unpack(context_, weight, unpacked.rows.type, unpacked.in(memory).data);
-  if (fp8) {
-    quantize_rows(context_, input.values, quantized.in(memory), scales.in(memory).as<float>());
-    input = {quantized.in(memory), scales.in(memory).as<float>()};
+  round_rows(context_, input, rounded.in(memory), scales.in(memory).as<float>());
+  for (Multiplication product : products) {
+    product.input = rounded.in(memory);
+    product.input_scales = scales.in(memory).as<float>();
+    multiply_dense(context_, product);
   }
-  blas_.multiply(context_, input, {unpacked.in(memory), fp8 ? weight.scales : nullptr}, product.output);
 }
 
 void Products::multiply(const Multiplication& product) {
@@ -77,7 +90,9 @@ void Products::multiply(const Multiplication& product) {
     multiply_plain(context_, product);
   } else if (suits_thin(product)) {
     multiply_thin(context_, {&product, 1});
-  } else if (suits_dense(context_, product)) {
+  } else if (suits_rounding(product)) {
+    multiply_rounded({&product, 1});
+  } else if (product.weight.type == DType::bf16 && is_large(context_, product)) {
     multiply_dense(context_, product);
   } else if (suits_blas(product)) {
     multiply_by_blas(product);
@@ -89,16 +104,20 @@ void Products::multiply(const Multiplication& product) {
 void Products::linear(const Linear& op) {
   sparse_.linear(op);
   std::vector<Multiplication> thin;
+  std::vector<Multiplication> rounded;
   for (const Product& part : op.products) {
     if (sparse_view_of(part.weight) != nullptr) continue;
     const Multiplication product{view_of(part.weight), op.input, part.output, part.bias};
     if (part.output.rows > 0 && suits_thin(product)) {
       thin.push_back(product);
+    } else if (suits_rounding(product)) {
+      rounded.push_back(product);
     } else {
       multiply(product);
     }
   }
   multiply_thin(context_, thin);
+  multiply_rounded(rounded);
 }
 
 void Products::route(const Route& op) {

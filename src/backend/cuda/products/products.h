@@ -21,6 +21,9 @@ class Products {
 
  private:
   void multiply(const Multiplication& product);
+  bool suits_rounding(const Multiplication& product) const;
+  // They share an input.
+  void multiply_rounded(std::span<const Multiplication> products);
   bool suits_blas(const Multiplication& product) const;
   void multiply_by_blas(const Multiplication& product);
 

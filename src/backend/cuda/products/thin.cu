@@ -47,8 +47,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kRows <= 8 ? 2 : 1)
   const Job& job = jobs.at[which];
   const WeightView weight = job.product.weight;
   const int index = blockIdx.x - (which > 0 ? jobs.at[which - 1].end : 0);
-  const int tile = index % weight.tiles;
-  const int first_row = index / weight.tiles;
+  // Rows that chose the same expert read each tile at about the same time, and so only one reads it from memory.
+  const int choices = job.experts != nullptr ? job.product.output.rows : 1;
+  const int tile = index / choices;
+  const int first_row = index % choices;
   Strand strand = share_of(weight, tile, warp_id(), warp_count());
   strand.input = job.product.input.data;
   strand.rows = job.strand_rows();
@@ -82,8 +84,8 @@ struct Downs {
 
 __global__ void __launch_bounds__(32 * kMaxWarps, 2) add_downs(const __grid_constant__ Downs downs) {
   extern __shared__ __align__(16) std::byte rings[];
-  const int tile = blockIdx.x;
-  const int row = blockIdx.y;
+  const int row = blockIdx.x;
+  const int tile = blockIdx.y;
   const bool routed = warp_id() < downs.chosen;
   const Multiplication& product = routed ? downs.experts : downs.dense;
   const WeightView weight = product.weight;
@@ -173,7 +175,7 @@ bool suits_thin_experts(const Context& context, const FeedForward& op) {
   // Rows that choose the same expert read it once each, so many choices are better grouped.
   const int choices = op.input.rows * op.chosen;
   return packed(op.dense) && packed(op.experts) && op.input.rows <= kThinRows &&
-         choices <= std::max(op.experts.down->shape().count, 4 * op.chosen) && op.chosen < kMaxWarps &&
+         choices <= (getenv("HC") ? atoi(getenv("HC")) : std::max(op.experts.down->shape().count, 4 * op.chosen)) && op.chosen < kMaxWarps &&
          (op.chosen + 1) * down_ring_bytes(op) <= context.shared_bytes;
 }
 
@@ -199,7 +201,7 @@ void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidde
        op.chosen});
   launch_jobs(context, jobs);
   launch(context, add_downs,
-         {dim3(downs.experts.weight.tiles, op.input.rows), 32 * warps, warps * downs.ring_bytes}, downs);
+         {dim3(op.input.rows, downs.experts.weight.tiles), 32 * warps, warps * downs.ring_bytes}, downs);
 }
 
 }  // namespace hysparse::cuda

@@ -45,7 +45,7 @@ __global__ void look_up(WeightView table, Embed op) {
 constexpr int kUnpackWarps = 8;
 
 // Each warp takes a block, and turns it into rows in shared memory.
-__global__ void unpack_blocks(WeightView weight, DType type, void* target) {
+__global__ void unpack_blocks(WeightView weight, void* target) {
   __shared__ __align__(16) float staged[kUnpackWarps][kTileRows][kBlockCols + 8];
   await_inputs();
   const int64_t index = thread_id() / 32;
@@ -54,7 +54,7 @@ __global__ void unpack_blocks(WeightView weight, DType type, void* target) {
   if (tile >= weight.tiles) return;
   auto& rows = staged[warp_id()];
   const bool grouped = weight.group_scales != nullptr;
-  const float2 scales = type == DType::fp8 ? float2{1, 1} : row_scales_at(weight, tile, lane_id());
+  const float2 scales = row_scales_at(weight, tile, lane_id());
   with_fragment(weight, [&](auto tag) {
     typename decltype(tag)::type fragment;
     const std::byte* own = weight.data + index * weight.block_stride;
@@ -79,15 +79,15 @@ __global__ void unpack_blocks(WeightView weight, DType type, void* target) {
   for (int i = lane_id() / 8; i < kTileRows; i += 4) {
     const int64_t row = first_row_of(tile, i % 8 * 4) + i / 8;
     if (row < weight.rows && block * kBlockCols + col < weight.cols)
-      store(target, type, row * weight.cols + block * kBlockCols + col, load<8>(rows[i], col));
+      store(target, DType::bf16, row * weight.cols + block * kBlockCols + col, load<8>(rows[i], col));
   }
 }
 
 }  // namespace
 
-void unpack(Context& context, const WeightView& weight, DType type, void* target) {
+void unpack(Context& context, const WeightView& weight, void* target) {
   launch(context, unpack_blocks, grid_for(int64_t{32} * weight.tiles * weight.blocks, 32 * kUnpackWarps),
-         weight, type, target);
+         weight, target);
 }
 
 void embed(Context& context, const Embed& op) {

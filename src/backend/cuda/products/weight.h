@@ -64,8 +64,8 @@ std::unique_ptr<Weight> make_random_weight(Context& context, DType activations, 
 // Fills memory with values of mean zero, and returns their standard deviation.
 float fill_random(Context& context, void* target, DType type, int64_t bytes, uint64_t seed, float deviation);
 
-// Writes a packed matrix row-major: in bf16 and scaled, or in FP8 as it is stored.
-void unpack(Context& context, const WeightView& weight, DType type, void* target);
+// Writes a packed matrix row-major, in bf16.
+void unpack(Context& context, const WeightView& weight, void* target);
 
 void embed(Context& context, const Embed& op);
 

@@ -23,14 +23,18 @@ namespace hysparse::cuda {
 #define HYSPARSE_FIRST_88 \
   HYSPARSE_FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
 #define HYSPARSE_FIRST_96 HYSPARSE_FIRST_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define HYSPARSE_WGMMA(rows, names, operands, ...)                                                  \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32.bf16.bf16 {" names "}, " operands \
-               ", 1, 1, 1, 0;"                                                                      \
-               : __VA_ARGS__                                                                        \
+#define HYSPARSE_WGMMA_OF(shape, ending, names, operands, ...)                           \
+  asm volatile("wgmma.mma_async.sync.aligned." shape " {" names "}, " operands ending \
+               : __VA_ARGS__                                                          \
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
+#define HYSPARSE_WGMMA(rows, ...)                                               \
+  if constexpr (kFp8)                                                           \
+    HYSPARSE_WGMMA_OF("m64n" #rows "k32.f32.e4m3.e4m3", ", 1, 1, 1;", __VA_ARGS__); \
+  else                                                                          \
+    HYSPARSE_WGMMA_OF("m64n" #rows "k16.f32.bf16.bf16", ", 1, 1, 1, 0;", __VA_ARGS__)
 
-// sums += left[64, 16] * right[2 * kSums, 16] transposed
-template <int kSums>
+// sums += left[64, 16] * right[2 * kSums, 16] transposed; in FP8, with twice the columns
+template <bool kFp8, int kSums>
 __device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint32_t (&left)[4],
                                                uint64_t right) {
   if constexpr (kSums == 24) {
@@ -56,14 +60,14 @@ __device__ __forceinline__ void multiply_batch(float (&sums)[kSums], const uint3
 
 // Starts the products of one block of columns, all but the last of which have ended when it returns.
 // load(step) fills left[step % 2], and has been called for step 0.
-template <int kSteps, int kSums, typename Load>
+template <int kSteps, bool kFp8 = false, int kSums, typename Load>
 __device__ __forceinline__ void multiply_block(float (&sums)[2][kSums], const uint32_t (&left)[2][2][4],
                                                const attention::Operand& inputs, Load load) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     attention::begin_products();
-    multiply_batch(sums[0], left[step % 2][0], inputs.at(32 * step));
-    multiply_batch(sums[1], left[step % 2][1], inputs.at(32 * step));
+    multiply_batch<kFp8>(sums[0], left[step % 2][0], inputs.at(32 * step));
+    multiply_batch<kFp8>(sums[1], left[step % 2][1], inputs.at(32 * step));
     attention::commit_products();
     if (step > 0) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
     if (step + 1 < kSteps) load(step + 1);
@@ -87,5 +91,6 @@ __device__ __forceinline__ void pin(float (&sums)[2][kSums]) {
 #undef HYSPARSE_FIRST_88
 #undef HYSPARSE_FIRST_96
 #undef HYSPARSE_WGMMA
+#undef HYSPARSE_WGMMA_OF
 
 }  // namespace hysparse::cuda
