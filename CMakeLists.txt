@@ -5,7 +5,7 @@ include(CheckLanguage)
 include(GNUInstallDirs)
 include(cmake/Targets.cmake)
 
-option(HYSPARSE_CPU "Build the cpu back end (needs oneDNN and Highway)" ON)
+option(HYSPARSE_CPU "Build the cpu back end (needs Highway)" ON)
 set(HYSPARSE_CUDA AUTO CACHE STRING "Build the cuda back end: ON, OFF, or AUTO if there is a CUDA compiler")
 option(HYSPARSE_TESTS "Build the tests and benchmarks" OFF)
 option(HYSPARSE_PYTHON "Build the Python module (needs nanobind)" OFF)

@@ -9,9 +9,9 @@ export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # pip is told not to compile Python modules, most of which are never used. Those that are must be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
-BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libdnnl-dev ocl-icd-opencl-dev libhwy-dev \
+BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev \
                   nlohmann-json3-dev libxxhash-dev libyaml-cpp-dev libgtest-dev libgmock-dev
-LINT_PACKAGES := clang-format clang-tidy libomp-dev
+LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check

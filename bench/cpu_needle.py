@@ -32,7 +32,7 @@ def main() -> None:
     exit_and_demand = best_seconds(64 * K, 1, prefill="exit"), best_seconds(64 * K, 2)
     print_ratio("prefill of 1M : of 128k", (long.prefill_seconds, short), "s")
     print_ratio("exit : demand, at 64k", exit_and_demand, "s")
-    print_ratio("useful work at 1M : oneDNN's product", (useful / 1e9, library / 1e9), "GFLOP/s")
+    print_ratio("useful work at 1M : a large product", (useful / 1e9, library / 1e9), "GFLOP/s")
     print_ratio("one thread : two, at 128k", (best_seconds(128 * K, 2, threads=1), short), "s")
     print_ratio("peak at 1M : weights + cache", (long.peak_bytes / MB, needed / MB), "MB")
 

@@ -25,6 +25,14 @@ using Cpu = OperationTest;
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Cpu);
 INSTANTIATE_TEST_SUITE_P(On, Cpu, testing::ValuesIn(cpu_targets()), target_name);
 
+std::vector<Target> bf16_targets() {
+  std::vector<Target> targets = tuned_targets();
+  std::erase_if(targets, [](const Target& target) { return target.name != "cpu_bf16"; });
+  return targets;
+}
+
+HYSPARSE_SUITE_ON(CpuInBf16, OperationTest, bf16_targets());
+
 // Rows that INT8 holds exactly, with another scale in each group of 32. The first two are at its limits.
 Rows whole_number_input(Rig& rig, int rows, int cols) {
   Floats values;
@@ -50,7 +58,7 @@ Matrix integer_matrix(MatrixShape shape, MatrixFormat format, float scale_factor
 }
 
 TEST_P(Cpu, IntegerProductsAreExactOnInputsThatFit) {
-  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {1, 576}, {7, 576}, {271, 32}}) {
+  for (const auto& [rows, cols] : {std::pair{1, 256}, {2, 45}, {1, 576}, {9, 576}, {271, 32}}) {
     for (const MatrixFormat format : all_formats_for(cols)) {
       if (!format.quantized() || format.type == DType::fp8) continue;
       for (const float scale_factor : {1.0F, 1.001F}) {  // the second leaves scales that bf16 cannot hold
@@ -63,6 +71,20 @@ TEST_P(Cpu, IntegerProductsAreExactOnInputsThatFit) {
           return rig.get(product.output);
         });
       }
+    }
+  }
+}
+
+// They reach the tiles, blocks and slices of bf16 products, where the processor has those.
+TEST_P(CpuInBf16, LongProductsOfManyRows) {
+  for (const auto& [rows, cols] : {std::pair{3, 96}, {21, 45}, {35, 2336}, {290, 64}}) {
+    for (const MatrixFormat format : all_formats_for(cols)) {
+      SCOPED_TRACE(concat(rows, "x", cols, " ", format_name(format)));
+      expect_agreement(4, [&, rows = rows, cols = cols](Rig& rig) {
+        const Product product{rig.weight({38, cols}, format), nullptr, rig.output(rows, 38)};
+        rig->linear({rig.input(rows, cols), {&product, 1}});
+        return rig.get(product.output);
+      });
     }
   }
 }

@@ -265,6 +265,7 @@ TEST_P(GpuProducts, QuantizedActivationsStayWithinTheirRounding) {
 
 TEST_P(GpuProducts, FeedForward) {
   for (const FfnCase shape : {FfnCase{1, 576, 1056, 12, 10, 96},
+                              {2, 768, 256, 40, 4, 256},
                               {7, 192, 40, 40, 4, 1056},
                               {12, 96, 200, 0, 0, 0},
                               {500, 288, 96, 4, 2, 160},

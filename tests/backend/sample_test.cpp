@@ -14,8 +14,13 @@ std::vector<Alternative> run_sample(Rig& rig, const Floats& logits, int token_co
                                     const std::vector<Draw>& draws, float cap = 0) {
   const int64_t count = std::ssize(draws) * kStride;
   Alternative* results = rig.put(std::vector<Alternative>(count));
-  rig->sample({rig.rows(logits, static_cast<int>(logits.size() / draws.size()), DType::f32), cap, token_count,
-               rig.put(draws), results, kStride});
+  const Rows rows = rig.rows(logits, static_cast<int>(logits.size() / draws.size()), DType::f32);
+  // A GPU spreads each of a few rows over several blocks.
+  const int at_once = cap != 0 ? 12 : rows.rows;
+  for (int first = 0; first < rows.rows; first += at_once) {
+    rig->sample({rows.slice(first, std::min(at_once, rows.rows - first)), cap, token_count, rig.put(draws) + first,
+                 results + ptrdiff_t{first} * kStride, kStride});
+  }
   return rig.get(results, count);
 }
 

@@ -10,7 +10,7 @@ constexpr int kChunkRows = 512;
 }  // namespace
 
 CpuBackend::CpuBackend(const BackendOptions& options)
-    : kernels_(choose_kernels(options.portable_kernels)),
+    : kernels_(choose_kernels(options.portable_kernels, options.precision == Precision::bf16)),
       pool_(options.threads),
       traits_{
           Device::cpu, concat(kernels_.name, ", ", pool_.size(), pool_.size() == 1 ? " thread" : " threads"),

@@ -56,7 +56,7 @@ class CpuBackend final : public HostBackend {
 
   void group_by_expert(const FeedForward& op);
 
-  const Kernels& kernels_;
+  const Kernels kernels_;
   Pool pool_;
   BackendTraits traits_;
   WeightArena arena_;

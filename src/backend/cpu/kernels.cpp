@@ -7,6 +7,7 @@
 #include <limits>
 #include <utility>
 
+#include "backend/cpu/features.h"
 #include "base/codes.h"
 
 // Every further target is another compilation of this file. Scalable vectors cannot be kept in arrays.
@@ -30,6 +31,8 @@
 #include "backend/cpu/kernels/codes-inl.h"
 #include "backend/cpu/kernels/product-inl.h"
 #include "backend/cpu/kernels/integer_product-inl.h"
+#include "backend/cpu/kernels/byte_dots-inl.h"
+#include "backend/cpu/kernels/bf16_product-inl.h"
 #include "backend/cpu/kernels/neurons-inl.h"
 #include "backend/cpu/kernels/sparse_product-inl.h"
 #include "backend/cpu/kernels/neuron_tiles-inl.h"
@@ -41,8 +44,8 @@
 
 namespace hysparse::cpu::HWY_NAMESPACE {
 
-const Kernels* kernel_table() {
-  static const Kernels table{
+void fill_table([[maybe_unused]] Features features, Kernels* target) {
+  [[maybe_unused]] Kernels& table = *target = {
       .name = hwy::TargetName(HWY_TARGET),
       .sum_of_squares = sum_of_squares,
       .dots = dots,
@@ -74,7 +77,20 @@ const Kernels* kernel_table() {
       .convolve_silu = convolve_silu,
       .delta_rule = delta_rule,
   };
-  return &table;
+#ifdef HYSPARSE_BYTE_DOTS
+  if (features.byte_dots) {
+    table.name += HWY_ARCH_X86 ? " with VNNI" : " with dot products";
+    table.multiply_quantized = multiply_by_dots;
+  }
+#endif
+#if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX3
+  if (features.bf16_dots) {
+    table.name += features.amx ? " and AMX" : " and bf16";
+    table.round_row = round_row;
+    table.multiply_rounded = features.amx ? multiply_rounded<Amx> : multiply_rounded<Bf16Dots>;
+    table.rounded_beats_quantized = features.amx;
+  }
+#endif
 }
 
 }  // namespace hysparse::cpu::HWY_NAMESPACE
@@ -82,10 +98,25 @@ const Kernels* kernel_table() {
 #if HWY_ONCE
 namespace hysparse::cpu {
 
-HWY_EXPORT(kernel_table);
+HWY_EXPORT(fill_table);
 
-const Kernels& choose_kernels(bool portable) {
-  return portable ? *HWY_STATIC_DISPATCH(kernel_table)() : *HWY_DYNAMIC_DISPATCH(kernel_table)();
+Kernels choose_kernels(bool portable, bool bf16) {
+  Kernels table{};
+  Features features = portable ? Features() : find_features(bf16);
+  if (portable) {
+    HWY_STATIC_DISPATCH(fill_table)(features, &table);
+    return table;
+  }
+#if HWY_ARCH_X86 && (HWY_TARGETS & HWY_AVX2)
+  // Highway may have no kernels for the widest vectors, or they may not be wanted.
+  if (features.avx512 && (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX3) == 0) features = {};
+  if (!features.avx512 && (hwy::SupportedTargets() & HWY_AVX2) != 0) {
+    N_AVX2::fill_table(features, &table);
+    return table;
+  }
+#endif
+  HWY_DYNAMIC_DISPATCH(fill_table)(features, &table);
+  return table;
 }
 
 }  // namespace hysparse::cpu

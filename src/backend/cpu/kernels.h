@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
 
 #include "backend/cpu/scratch.h"
 #include "backend/cpu/sparse_kernels.h"
@@ -21,6 +22,13 @@ constexpr int kDotRows = 3;       // that `dots` takes at once
 constexpr int kNeuronTile = 64;   // neurons that share a mask
 constexpr int kNeuronGroup = 16;  // neurons that NeuronSkipping may take together
 constexpr int kNeuronStrip = 64;  // outputs in a tile of the down projection
+
+constexpr int kMostProductRows = 264;  // in one call
+
+// Inputs in bf16 lie in tiles, as [rows / kRoundedRows, group, row, kInputGroup].
+constexpr int kRoundedRows = 16;
+constexpr int kRoundedTile = kRoundedRows * kInputGroup;
+constexpr int kRoundedSlice = 2048;  // so many inputs of the most rows fit in the second cache
 
 struct FloatRows {
   const float* data = nullptr;
@@ -164,7 +172,7 @@ struct DeltaTask {
 };
 
 struct Kernels {
-  const char* name;
+  std::string name;
 
   float (*sum_of_squares)(const float* input, int size);
   // output[l, r] = left[l] · right[r]
@@ -189,6 +197,12 @@ struct Kernels {
   void (*quantize)(const float* input, int size, int8_t* values, InputScale* scales);
   void (*multiply_quantized)(const QuantizedRows& input, int rows, const Panel& panel, float* output,
                              int64_t stride);
+  // Null unless inputs are to be rounded to bf16, and the processor multiplies that. The product takes the inputs
+  // [first, end), a slice or all, and adds to the output unless they are the first.
+  void (*round_row)(const float* input, int size, uint16_t* target);
+  void (*multiply_rounded)(const uint16_t* input, int rows, const Panel& panel, int first, int end, float* output,
+                           int64_t stride);
+  bool rounded_beats_quantized;  // for many rows
   // Leaves each row's 32 sums in a tile like `activate`'s. Those of a gated panel go half to either side.
   void (*multiply_sparse)(const SparseInput& input, const SparsePanel& panel, float* tile);
 
@@ -227,6 +241,6 @@ struct Kernels {
 };
 
 // The best that this CPU runs, or those that any does.
-const Kernels& choose_kernels(bool portable);
+Kernels choose_kernels(bool portable, bool bf16);
 
 }  // namespace hysparse::cpu

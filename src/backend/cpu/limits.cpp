@@ -1,14 +1,9 @@
-// The only file that uses oneDNN and OpenMP.
-#include <dnnl.h>
-#include <omp.h>
-
 #include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <vector>
 
 #include "backend/cpu/cpu_backend.h"
-#include "base/fail.h"
 
 namespace hysparse::cpu {
 namespace {
@@ -25,21 +20,15 @@ double best_seconds(const Work& work) {
   return best.count();
 }
 
-double product_flops_per_second(int threads) {
-  constexpr int64_t kSize = 2048;
-  std::vector<float> input(kSize * kSize);
-  for (size_t index = 0; index < input.size(); ++index) input[index] = random_unit(1, index) - 0.5F;
+double product_flops_per_second(Backend& backend) {
+  constexpr int kSize = 2048;
+  const Matrix factor = random_matrix({kSize, kSize}, {DType::bf16}, 1, 1);
+  const std::unique_ptr<Weight> weight = backend.prepare(factor, WeightUse::product);
+  std::vector<float> input = floats_of(factor);
   std::vector<float> output(input.size());
-  const int earlier = omp_get_max_threads();
-  omp_set_num_threads(threads);
-  dnnl_status_t status = dnnl_success;
-  const double seconds = best_seconds([&] {
-    status = dnnl_sgemm('N', 'T', kSize, kSize, kSize, 1, input.data(), kSize, input.data(), kSize, 0,
-                        output.data(), kSize);
-  });
-  omp_set_num_threads(earlier);
-  if (status != dnnl_success) fail(ErrorKind::device, "oneDNN's product failed with status ", status);
-  return 2.0 * kSize * kSize * kSize / seconds;
+  const Product product{weight.get(), nullptr, {output.data(), DType::f32, kSize, kSize}};
+  return 2.0 * kSize * kSize * kSize /
+         best_seconds([&] { backend.linear({{input.data(), DType::f32, kSize, kSize}, {&product, 1}}); });
 }
 
 double copy_bytes_per_second(Pool& pool) {
@@ -56,10 +45,6 @@ double copy_bytes_per_second(Pool& pool) {
 
 }  // namespace
 
-DeviceLimits CpuBackend::measure_limits() {
-  // The copy goes first, since OpenMP's threads spin for a while after their work.
-  const double bytes_per_second = copy_bytes_per_second(pool_);
-  return {product_flops_per_second(pool_.size()), bytes_per_second};
-}
+DeviceLimits CpuBackend::measure_limits() { return {product_flops_per_second(*this), copy_bytes_per_second(pool_)}; }
 
 }  // namespace hysparse::cpu

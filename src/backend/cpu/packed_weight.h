@@ -38,6 +38,7 @@ class PanelWeight : public Weight {
   int panels() const { return ceil_div(outputs(), kPanelWidth) * (gated_ ? 2 : 1); }  // in each matrix
   // A weight that is stored in another layout builds the panel in `scratch`.
   virtual Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const = 0;
+  virtual bool is_stored() const { return false; }
 
  protected:
   int64_t panel_bytes() const { return word_bytes_ + factor_bytes_; }
@@ -58,6 +59,7 @@ class PackedWeight final : public PanelWeight {
   static const PackedWeight& of(const Weight* weight) { return static_cast<const PackedWeight&>(*weight); }
 
   Panel panel(int matrix, int index, Scratch<std::byte>& scratch) const override;
+  bool is_stored() const override { return true; }
 
   // A row of a table.
   void decode_row(int row, float* values) const;

@@ -20,7 +20,7 @@ struct ProductJob {
   float* output = nullptr;
   const float* bias = nullptr;               // of a gated weight: in pairs of gate and up
   Activation activation = Activation::silu;  // of a gated weight
-  bool exact = false;                        // never quantise the input
+  bool exact = false;                        // never round the input
 };
 
 // Runs independent products side by side, as blocks of rows by runs of panels.
@@ -44,26 +44,30 @@ class Products {
     int end_panel;
   };
 
+  enum class Form { floats, quantized, rounded };
+
   // A block of input rows, as a product wants them.
   struct Block {
     const float* input = nullptr;
     const int32_t* input_rows = nullptr;
     int first_row = 0;
     int rows = 0;
-    bool quantized = false;
+    Form form = Form::floats;
 
     bool operator==(const Block&) const = default;
   };
 
   struct alignas(64) Worker {
-    Block held;  // by `gathered` or `quantized`, for the next task that has the same rows
+    Block held;  // by one of the next three, for the next task that has the same rows
     Scratch<float> gathered;
+    Scratch<uint16_t> rounded;
     Scratch<int8_t> quantized;
     Scratch<InputScale> scales;
     Scratch<std::byte> panel;
     Scratch<float> tile;
   };
 
+  Form form_of(const ProductJob& job) const;
   void plan_tasks(std::span<const ProductJob> jobs);
   void hold(const Block& block, int depth, Worker& worker) const;
   void run_task(const Task& task, Worker& worker) const;

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <optional>
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/delta_rule/delta_rule.h"
@@ -73,7 +74,7 @@ class CudaBackend final : public Backend, public Streamed {
   void copy(void* target, const void* source, int64_t bytes) override {
     transfer(target, source, bytes, cudaMemcpyDeviceToDevice);
   }
-  void synchronize() override { check(cudaStreamSynchronize(context_.stream)); }
+  void synchronize() override { check(cudaStreamSynchronize(settled().stream)); }
 
   std::unique_ptr<Weight> prepare(const Matrix& matrix, WeightUse use) override {
     if (leaves_out_zeros(matrix.format, use))
@@ -85,35 +86,59 @@ class CudaBackend final : public Backend, public Streamed {
     return make_random_weight(context_, traits_.activation_type, shape, format, use, deviation, seed);
   }
 
-  void run_repeatable(uint64_t key, const std::function<void()>& step) override { graphs_.run(key, step); }
+  void run_repeatable(uint64_t key, const std::function<void()>& step) override {
+    settled();
+    graphs_.run(key, [&] {
+      step();
+      settled();
+    });
+  }
 
-  void embed(const Embed& op) override { cuda::embed(context_, op); }
-  void mix_norm(const MixNorm& op) override { cuda::mix_norm(context_, op); }
-  void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(context_, op); }
-  void add_update(const AddUpdate& op) override { cuda::add_update(context_, op); }
-  void measure_update(const MeasureUpdate& op) override { cuda::measure_update(context_, op); }
-  void permute_rows(const PermuteRows& op) override { cuda::permute_rows(context_, op); }
-  void gate_rows(const GateRows& op) override { cuda::gate_rows(context_, op); }
-  void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(context_, op); }
-  void convolve(const Convolve& op) override { cuda::convolve(context_, op); }
-  void delta_rule(const DeltaRule& op) override { cuda::delta_rule(context_, op); }
-  void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(context_, op); }
-  void move_columns(const MoveColumns& op) override { cuda::move_columns(context_, op); }
-  void linear(const Linear& op) override { products_.linear(op); }
-  void angles(const Angles& op) override { cuda::angles(context_, op); }
-  void rotate_store(const RotateStore& op) override { cuda::rotate_store(context_, op); }
-  void round_entries(const RoundEntries& op) override { cuda::round_entries(context_, op); }
-  void move_entries(const MoveEntries& op) override { cuda::move_entries(context_, op); }
-  void attend(const Attend& op) override { cuda::attend(context_, op); }
-  void attend_select(const AttendSelect& op) override { cuda::attend_select(context_, op); }
-  void index(const Index& op) override { cuda::index(context_, op); }
-  void route(const Route& op) override { products_.route(op); }
-  void feed_forward(const FeedForward& op) override { products_.feed_forward(op); }
-  void sample(const Sample& op) override { cuda::sample(context_, op); }
+  void embed(const Embed& op) override { cuda::embed(settled(), op); }
+  void mix_norm(const MixNorm& op) override { products().mix_norm(op); }
+  void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(settled(), op); }
+  void add_update(const AddUpdate& op) override { cuda::add_update(settled(), op); }
+  void measure_update(const MeasureUpdate& op) override { cuda::measure_update(settled(), op); }
+  void permute_rows(const PermuteRows& op) override { cuda::permute_rows(settled(), op); }
+  void gate_rows(const GateRows& op) override { cuda::gate_rows(settled(), op); }
+  void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(settled(), op); }
+  void convolve(const Convolve& op) override { cuda::convolve(settled(), op); }
+  void delta_rule(const DeltaRule& op) override { cuda::delta_rule(settled(), op); }
+  void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(settled(), op); }
+  void move_columns(const MoveColumns& op) override { cuda::move_columns(settled(), op); }
+  void linear(const Linear& op) override { products().linear(op); }
+  void angles(const Angles& op) override { cuda::angles(settled(), op); }
+  void rotate_store(const RotateStore& op) override {
+    settled();
+    rotation_ = op;
+  }
+  void round_entries(const RoundEntries& op) override { cuda::round_entries(settled(), op); }
+  void move_entries(const MoveEntries& op) override { cuda::move_entries(settled(), op); }
+  void attend(const Attend& op) override {
+    products_.settle();
+    const std::optional<RotateStore> rotation = std::exchange(rotation_, std::nullopt);
+    cuda::attend(context_, op, rotation ? &*rotation : nullptr);
+  }
+  void attend_select(const AttendSelect& op) override { cuda::attend_select(settled(), op); }
+  void index(const Index& op) override { cuda::index(settled(), op); }
+  void route(const Route& op) override { products().route(op); }
+  void feed_forward(const FeedForward& op) override { products().feed_forward(op); }
+  void sample(const Sample& op) override { cuda::sample(settled(), op); }
 
  private:
-  void transfer(void* target, const void* source, int64_t bytes, cudaMemcpyKind kind) const {
-    if (bytes > 0) check(cudaMemcpyAsync(target, source, bytes, kind, context_.stream));
+  // A rotation or a norm is kept back, since the next operation can often do it in its own launch. These two first
+  // run what that one could not.
+  Products& products() {
+    if (const auto rotation = std::exchange(rotation_, std::nullopt)) cuda::rotate_store(context_, *rotation);
+    return products_;
+  }
+  Context& settled() {
+    products().settle();
+    return context_;
+  }
+
+  void transfer(void* target, const void* source, int64_t bytes, cudaMemcpyKind kind) {
+    if (bytes > 0) check(cudaMemcpyAsync(target, source, bytes, kind, settled().stream));
   }
 
   double best_seconds(const std::function<void()>& work) {
@@ -134,6 +159,7 @@ class CudaBackend final : public Backend, public Streamed {
   cudaStream_t own_stream_ = context_.stream;
   Graphs graphs_;
   Products products_;
+  std::optional<RotateStore> rotation_;
   BackendTraits traits_;
 };
 

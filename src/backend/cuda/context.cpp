@@ -48,6 +48,9 @@ Context::Context(const BackendOptions& options) {
   shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   hopper = major == 9 && !options.portable_kernels;
   overlap_launches = major >= 9 && !options.portable_kernels;
+  counters_ = allocate_device(kCounters * sizeof(uint32_t));
+  check(cudaMemset(counters_.get(), 0, kCounters * sizeof(uint32_t)));
+  check(cudaStreamSynchronize(nullptr));
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
 }
 

@@ -57,6 +57,10 @@ class Context {
   // None of it is freed until all of them are.
   Buffer allocate_weight(int64_t bytes);
 
+  // For the blocks of one kernel to count each other. They are zero before and after it.
+  static constexpr int kCounters = 2048;
+  uint32_t* counters() const { return reinterpret_cast<uint32_t*>(counters_.get()); }
+
   cudaStream_t stream = nullptr;
   int sm_count = 0;
   int shared_bytes = 0;           // the most dynamic shared memory that a block may have
@@ -64,6 +68,7 @@ class Context {
   bool overlap_launches = false;  // see launch.cuh
 
  private:
+  Buffer counters_;
   Arena scratch_;
   Arena workspace_;
   std::weak_ptr<Region> weights_;

@@ -115,8 +115,7 @@ __global__ void count_choices(const int32_t* chosen, int choices, int experts, i
 }
 
 // One warp turns the counts into each expert's first row, and lists the batches.
-__global__ void list_batches(int32_t* counts, int experts, int rows_in_batch, Batch* batches) {
-  await_inputs();
+__device__ void list_by_warp(int32_t* counts, int experts, int rows_in_batch, Batch* batches, int32_t* totals) {
   int rows_before = 0;
   int batches_before = 0;
   for (int expert = lane_id(); expert - lane_id() < experts; expert += 32) {
@@ -132,7 +131,29 @@ __global__ void list_batches(int32_t* counts, int experts, int rows_in_batch, Ba
     rows_before = __shfl_sync(kAllLanes, end_row, 31);
     batches_before = __shfl_sync(kAllLanes, end_batch, 31);
   }
-  if (lane_id() < 3) counts[experts + lane_id()] = lane_id() == 0 ? batches_before : 0;
+  if (lane_id() < 3) totals[lane_id()] = lane_id() == 0 ? batches_before : 0;
+}
+
+__global__ void list_batches(int32_t* counts, int experts, int rows_in_batch, Batch* batches) {
+  await_inputs();
+  list_by_warp(counts, experts, rows_in_batch, batches, counts + experts);
+}
+
+// All three steps, where one block has a thread for each choice.
+__global__ void sort_few_choices(FeedForward op, int experts, int rows_in_batch, Batch* batches, int32_t* totals,
+                                 int32_t* places, int32_t* input_rows) {
+  extern __shared__ int32_t local_counts[];
+  for (int i = threadIdx.x; i < experts; i += blockDim.x) local_counts[i] = 0;
+  __syncthreads();
+  await_inputs();
+  const bool real = threadIdx.x < op.input.rows * op.chosen;
+  const int expert = real ? op.chosen_experts[threadIdx.x] : kNoExpert;
+  const int place = expert != kNoExpert ? atomicAdd(&local_counts[expert], 1) : 0;
+  __syncthreads();
+  if (warp_id() == 0) list_by_warp(local_counts, experts, rows_in_batch, batches, totals);
+  __syncthreads();
+  if (real) places[threadIdx.x] = expert != kNoExpert ? local_counts[expert] + place : kNoExpert;
+  if (expert != kNoExpert) input_rows[local_counts[expert] + place] = threadIdx.x / op.chosen;
 }
 
 __global__ void place_choices(FeedForward op, const int32_t* first_rows, int32_t* places,
@@ -195,12 +216,17 @@ Groupings ExpertSorter::sort(Context& context, void* memory) const {
   auto* places = at_offset<int32_t>(memory, places_);
   auto* input_rows = at_offset<int32_t>(memory, input_rows_);
   const int count_bytes = sizeof(int32_t) * experts_;
-  check(cudaMemsetAsync(counts, 0, count_bytes, context.stream));
-  launch(context, count_choices, {dim3(ceil_div(choices_, 1024)), 1024, count_bytes}, op_.chosen_experts,
-         choices_, experts_, counts, places);
-  launch(context, list_batches, grid_for(32, 32), counts, experts_, rows_in_batch_, batches);
-  launch(context, place_choices, grid_for(choices_), op_, counts, places, input_rows);
   int32_t* totals = counts + experts_;
+  if (choices_ <= 1024) {
+    launch(context, sort_few_choices, {dim3(1), round_up(choices_, 32), count_bytes}, op_, experts_, rows_in_batch_,
+           batches, totals, places, input_rows);
+  } else {
+    check(cudaMemsetAsync(counts, 0, count_bytes, context.stream));
+    launch(context, count_choices, {dim3(ceil_div(choices_, 1024)), 1024, count_bytes}, op_.chosen_experts,
+           choices_, experts_, counts, places);
+    launch(context, list_batches, grid_for(32, 32), counts, experts_, rows_in_batch_, batches);
+    launch(context, place_choices, grid_for(choices_), op_, counts, places, input_rows);
+  }
   return {{batches, totals, batch_bound_, totals + 1, input_rows},
           {batches, totals, batch_bound_, totals + 2}};
 }

@@ -1,12 +1,8 @@
-#include <cooperative_groups.h>
-
-#include "backend/cuda/elements.cuh"
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/rows.h"
 
 namespace hysparse::cuda {
 namespace {
-
-constexpr int kClusterBlocks = 8;
 
 // Sums values over a warp into `totals`. While their number is even, lanes swap halves, which saves shuffles.
 template <int kCount, int kStep = 16>
@@ -43,13 +39,9 @@ struct Totals {
     for (int i = threadIdx.x; i < kCount * kBlocks; i += blockDim.x) {
       float total = 0;
       for (int warp = 0; warp < warp_count(); ++warp) total += of_warps[warp][i % kCount];
-      float* target = &of_blocks[blockIdx.x % kBlocks][i % kCount];
-#if __CUDA_ARCH__ >= 900
-      if (kBlocks > 1) target = cooperative_groups::this_cluster().map_shared_rank(target, i / kCount);
-#endif
-      *target = total;
+      *Cluster<kBlocks>::in_block(&of_blocks[Cluster<kBlocks>::block()][i % kCount], i / kCount) = total;
     }
-    meet();
+    Cluster<kBlocks>::meet();
   }
 
   __device__ float operator[](int index) const {
@@ -57,13 +49,6 @@ struct Totals {
 #pragma unroll
     for (int block = 1; block < kBlocks; ++block) total += of_blocks[block][index];
     return total;
-  }
-
-  __device__ static void meet() {
-#if __CUDA_ARCH__ >= 900
-    if (kBlocks > 1) return cooperative_groups::this_cluster().sync();
-#endif
-    __syncthreads();
   }
 };
 
@@ -103,7 +88,7 @@ __global__ void __launch_bounds__(kThreads) mix_rows(const __grid_constant__ Mix
       early_weights[i / kGates][i % kGates] = mix_weight(i / kGates, i % kGates);
       early_bias[i % kGates] = op.mix_bias[i % kGates];
     }
-    products.meet();  // no block may write to one that has not started
+    Cluster<kBlocks>::meet();  // no block may write to one that has not started
   }
   await_inputs();
 

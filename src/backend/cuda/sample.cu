@@ -1,6 +1,6 @@
-// A block for each row. Nothing is sorted: top-k and top-p each find the last rank that they keep by a radix
+// A block, or a cluster of them, for each row. Nothing is sorted: top-k and top-p each find the last rank that they keep by a radix
 // search. Probabilities are integers, so sums are exact and a seed always draws the same token.
-#include "backend/cuda/elements.cuh"
+#include "backend/cuda/cluster.cuh"
 #include "backend/cuda/rows.h"
 
 namespace hysparse::cuda {
@@ -14,6 +14,7 @@ constexpr float kCertain = 0x1p31F;
 using Rank = unsigned long long;
 using Mass = unsigned long long;
 
+template <int kBlocks>
 struct Logits {
   const float* values;
   int count;
@@ -42,13 +43,13 @@ struct Logits {
   }
   template <typename Visit>
   __device__ void visit_all(Visit each) const {
-    visit(threadIdx.x, count, kSampleThreads, each);
+    visit(Cluster<kBlocks>::block() * kSampleThreads + threadIdx.x, count, kBlocks * kSampleThreads, each);
   }
 
   __device__ int best() const {
     Rank highest = 0;
     visit_all([&](int id, float value) { highest = max(highest, rank(id, value)); });
-    return id_of(max_over_block(highest));
+    return id_of(Cluster<kBlocks>::reduce(highest, [](Rank a, Rank b) { return max(a, b); }));
   }
 };
 
@@ -84,12 +85,13 @@ __device__ Crossing find_crossing(Mass own, Mass target) {
 }
 
 // The best ranks down to this one are the fewest that weigh at least `needed`.
-template <typename Weigh>
-__device__ Rank last_rank(const Logits& logits, Mass needed, Weigh weigh) {
+template <int kBlocks, typename Weigh>
+__device__ Rank last_rank(const Logits<kBlocks>& logits, Mass needed, Weigh weigh) {
   // Shared memory has fast atomics only for 32 bits.
   __shared__ uint32_t low_words[kSampleThreads];
   __shared__ uint32_t high_words[kSampleThreads];
   __shared__ uint32_t members[kSampleThreads];
+  using Team = Cluster<kBlocks>;
   Rank prefix = 0;
   Mass target = needed - 1;
   const int bits = 32 + logits.id_bits();
@@ -107,20 +109,30 @@ __device__ Rank last_rank(const Logits& logits, Mass needed, Weigh weigh) {
       if (atomicAdd(&low_words[bin], weight) > ~weight) atomicAdd(&high_words[bin], 1);
       if (known < bits) atomicAdd(&members[bin], 1);
     });
-    __syncthreads();
-    const Crossing bin = find_crossing(Mass{high_words[threadIdx.x]} << 32 | low_words[threadIdx.x], target);
+    Team::meet();
+    Mass mass = 0;
+    uint32_t count = 0;
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      mass += Mass{Team::in_block(high_words, block)[threadIdx.x]} << 32 | Team::in_block(low_words, block)[threadIdx.x];
+      count += Team::in_block(members, block)[threadIdx.x];
+    }
+    Team::meet();
+    const Crossing bin = find_crossing(mass, target);
     prefix |= Rank{last_bin - bin.thread} << shift;
     target = bin.remaining;
-    if (members[bin.thread] == 1) break;
+    if (__syncthreads_or(threadIdx.x == bin.thread && count == 1)) break;
   }
   return prefix;
 }
 
-__device__ Rank last_of_top(const Logits& logits, int count) {
+template <int kBlocks>
+__device__ Rank last_of_top(const Logits<kBlocks>& logits, int count) {
   return last_rank(logits, count, [](int, float) { return 1U; });
 }
 
-__device__ int choose(const Logits& logits, const Draw& draw, int best) {
+template <int kBlocks>
+__device__ int choose(const Logits<kBlocks>& logits, const Draw& draw, int best) {
   const float highest = logits.values[best];
   const float sharpness = fminf(1 / draw.temperature, 1e30F);
   Rank last = draw.top_k > 0 && draw.top_k < logits.count ? last_of_top(logits, draw.top_k) : 0;
@@ -135,19 +147,25 @@ __device__ int choose(const Logits& logits, const Draw& draw, int best) {
     return mass;
   };
   if (draw.top_p < 1) {
-    const Mass total = sum_over_block(weigh_range(threadIdx.x, logits.count, kSampleThreads));
-    const Mass needed = ceil(static_cast<double>(total) * draw.top_p);
+    Mass own = 0;
+    logits.visit_all([&](int id, float value) { own += weigh(id, value); });
+    const Mass needed = ceil(static_cast<double>(Cluster<kBlocks>::sum(own)) * draw.top_p);
     last = max(last, last_rank(logits, max(needed, Mass{1}), weigh));
   }
   floor = fminf(draw.min_p, 1);
 
   // The token's stretch of ids is found first among the warps' stretches, then among the threads'.
-  const int of_thread = ceil_div(logits.count, 32 * kSampleThreads);
-  const int of_warp = of_thread * kSampleThreads;
-  const Mass coarse = weigh_range(warp_id() * of_warp + lane_id(), (warp_id() + 1) * of_warp, 32);
-  const Crossing warp = find_crossing(sum_over_lanes<32>(coarse) * (lane_id() == 0),
-                                      static_cast<double>(sum_over_block(coarse)) * draw.uniform);
-  const int first = warp.thread / 32 * of_warp;
+  constexpr int kWarps = kBlocks * kSampleThreads / 32;
+  __shared__ Mass of_warps[kWarps];
+  const int of_warp = round_up(ceil_div(logits.count, kWarps), 32);
+  const int of_thread = ceil_div(of_warp, kSampleThreads);
+  const int own_warp = Cluster<kBlocks>::block() * kSampleThreads / 32 + warp_id();
+  const Mass own_mass = sum_over_lanes<32>(weigh_range(own_warp * of_warp + lane_id(), (own_warp + 1) * of_warp, 32));
+  if (lane_id() < kBlocks) *Cluster<kBlocks>::in_block(of_warps + own_warp, lane_id()) = own_mass;
+  Cluster<kBlocks>::meet();
+  const Mass coarse = threadIdx.x < kWarps ? of_warps[threadIdx.x] : 0;
+  const Crossing warp = find_crossing(coarse, static_cast<double>(sum_over_block(coarse)) * draw.uniform);
+  const int first = warp.thread * of_warp;
   const int own = first + threadIdx.x * of_thread;
   const Crossing thread = find_crossing(weigh_range(own, own + of_thread, 1), warp.remaining);
   Mass below = 0;
@@ -158,54 +176,57 @@ __device__ int choose(const Logits& logits, const Draw& draw, int best) {
   return best;
 }
 
-__device__ void edit_logits(const Logits& logits, const Draw& draw, float* edited) {
+template <int kBlocks>
+__device__ void edit_logits(const Logits<kBlocks>& logits, const Draw& draw, float* edited) {
   const auto allowed = [&](int id) {
     return draw.mask == nullptr || (draw.mask[id / 32] >> id % 32 & 1) != 0;
   };
   logits.visit_all([&](int id, float value) { edited[id] = allowed(id) ? value : -INFINITY; });
-  __syncthreads();
-  for (int i = threadIdx.x; i < draw.edit_count; i += kSampleThreads) {
+  Cluster<kBlocks>::meet();
+  for (int i = Cluster<kBlocks>::block() * kSampleThreads + threadIdx.x; i < draw.edit_count; i += kBlocks * kSampleThreads) {
     const LogitEdit edit = draw.edits[i];
     if (edit.token >= logits.count || !allowed(edit.token)) continue;
     float& logit = edited[edit.token];
     logit = (logit > 0 ? logit / edit.divisor : logit * edit.divisor) + edit.offset;
   }
-  __syncthreads();
+  Cluster<kBlocks>::meet();
 }
 
-__device__ void list_top(const Logits& logits, int count, float normalizer, Alternative* results) {
+template <int kBlocks>
+__device__ void list_top(const Logits<kBlocks>& logits, int count, float normalizer, Alternative* results) {
   __shared__ Rank ranks[kMaxTopLogprobs];
   __shared__ int listed;
   if (threadIdx.x == 0) listed = 0;
   const Rank last = last_of_top(logits, count);
   logits.visit_all([&](int id, float value) {
-    if (logits.rank(id, value) >= last) ranks[atomicAdd(&listed, 1)] = logits.rank(id, value);
+    if (logits.rank(id, value) >= last)
+      Cluster<kBlocks>::in_block(ranks, 0)[atomicAdd(Cluster<kBlocks>::in_block(&listed, 0), 1)] = logits.rank(id, value);
   });
-  __syncthreads();
-  if (threadIdx.x >= count) return;
+  Cluster<kBlocks>::meet();
+  if (Cluster<kBlocks>::block() > 0 || threadIdx.x >= count) return;
   int place = 0;
   for (int i = 0; i < count; ++i) place += ranks[i] > ranks[threadIdx.x];
   const int id = logits.id_of(ranks[threadIdx.x]);
   results[place] = {id, logits.values[id] - normalizer};
 }
 
+template <int kBlocks>
 __global__ void __launch_bounds__(kSampleThreads) sample_row(Sample op, float* all_edited) {
   await_inputs();
-  const int64_t row = blockIdx.x;
+  const int64_t row = blockIdx.x / kBlocks;
   const Draw draw = op.draws[row];
   float* values = static_cast<float*>(op.logits.data) + row * op.logits.cols;
-  const Logits padded{values, op.logits.cols};
-  const Logits real{values, op.token_count};
+  const Logits<kBlocks> padded{values, op.logits.cols};
+  const Logits<kBlocks> real{values, op.token_count};
   if (op.logit_cap != 0) {
-    for (int id = threadIdx.x; id < padded.count; id += kSampleThreads)
-      values[id] = op.logit_cap * tanhf(values[id] / op.logit_cap);
-    __syncthreads();
+    padded.visit_all([&](int id, float value) { values[id] = op.logit_cap * tanhf(value / op.logit_cap); });
+    Cluster<kBlocks>::meet();
   }
   int token = padded.best();
   const float highest = values[token];
   float total = 0;
   padded.visit_all([&](int, float value) { total += __expf(value - highest); });
-  const float normalizer = highest + logf(sum_over_block(total));
+  const float normalizer = highest + logf(Cluster<kBlocks>::sum(total));
 
   if (draw.forced != kSampled) {
     token = draw.forced;
@@ -219,7 +240,7 @@ __global__ void __launch_bounds__(kSampleThreads) sample_row(Sample op, float* a
     if (draw.temperature > 0) token = choose(candidates, draw, token);
   }
   Alternative* results = op.results + row * op.stride;
-  if (threadIdx.x == 0) results[0] = {token, values[token] - normalizer};
+  if (Cluster<kBlocks>::block() == 0 && threadIdx.x == 0) results[0] = {token, values[token] - normalizer};
   if (draw.top_count > 0) list_top(real, min(draw.top_count, real.count), normalizer, results + 1);
 }
 
@@ -227,7 +248,11 @@ __global__ void __launch_bounds__(kSampleThreads) sample_row(Sample op, float* a
 
 void sample(Context& context, const Sample& op) {
   void* edited = context.scratch(bytes_of(DType::f32, int64_t{op.logits.rows} * op.token_count));
-  launch(context, sample_row, {dim3(op.logits.rows), kSampleThreads}, op, static_cast<float*>(edited));
+  constexpr int kWorthSpreading = 16384;
+  const bool spread = context.hopper && op.logits.cols >= kWorthSpreading && op.logits.rows * kClusterBlocks <= context.sm_count;
+  const unsigned blocks = spread ? kClusterBlocks : 1;
+  launch(context, spread ? sample_row<kClusterBlocks> : sample_row<1>,
+         {dim3(op.logits.rows * blocks), kSampleThreads, 0, blocks}, op, static_cast<float*>(edited));
 }
 
 }  // namespace hysparse::cuda

@@ -1,5 +1,5 @@
-// Products of INT8 activations with integer weights. Highway 1.0 has no 8-bit multiply, so x86 gets AVX2
-// intrinsics and other targets plain loops.
+// Products of INT8 activations with integer weights. Highway 1.0 has no 8-bit multiply, so without the
+// instructions of byte_dots-inl.h x86 gets AVX2 intrinsics and other targets plain loops.
 
 HWY_BEFORE_NAMESPACE();
 namespace hysparse::cpu::HWY_NAMESPACE {
@@ -41,6 +41,69 @@ inline void quantize(const float* input, int size, int8_t* values, InputScale* s
   quantize_group(padded, values + at, *scales);
 }
 
+// Some rows times some outputs of a chunk.
+struct IntegerTile {
+  const std::byte* words;
+  const Chunk* chunk;
+  int groups;
+  const int8_t* values;
+  const InputScale* scales;
+  int64_t row_groups;
+  int column;
+  float* output;
+  int64_t stride;
+  bool accumulate;
+  const std::byte* upcoming;  // weights to fetch meanwhile
+  int upcoming_lines;         // with each group
+};
+
+using IntegerKernel = void (*)(const IntegerTile&);
+
+inline int64_t chunk_bytes(const Panel& panel) { return kChunk / kInputGroup * group_bytes(panel.format.type); }
+
+// Fills the chunk that begins at `first`, and gives a tile at its first row and column.
+HWY_INLINE IntegerTile tile_at(const QuantizedRows& input, const Panel& panel, int first, int shift, bool unpacks,
+                               Chunk& chunk, float* output, int64_t stride) {
+  const int depth = std::min(kChunk, panel.depth - first);
+  widen_factors(panel, first, depth, shift, chunk);
+  return {.words = unpacks ? unpack_quads(panel, first, depth, chunk) : words_at(panel, first),
+          .chunk = &chunk,
+          .groups = ceil_div(depth, kInputGroup),
+          .values = input.values + first,
+          .scales = input.scales + first / kInputGroup,
+          .row_groups = input.groups,
+          .output = output,
+          .stride = stride,
+          .accumulate = first > 0,
+          .upcoming = words_at(panel, first + depth)};
+}
+
+struct IntegerShape {
+  IntegerKernel kernel;
+  int rows;
+  int width;
+};
+
+// With tiles of each shape in turn, down to one of a single row.
+inline void cover_rows(std::span<const IntegerShape> shapes, IntegerTile tile, int rows, int64_t upcoming_bytes) {
+  const int64_t lines = rows > 1 ? ceil_div(upcoming_bytes, 64) : 0;
+  const std::byte* end = tile.upcoming + 64 * lines;
+  const int tiles = kPanelWidth / shapes[0].width * ceil_div(rows, shapes[0].rows);
+  const auto each = static_cast<int>(ceil_div(lines, int64_t{tiles} * tile.groups));
+  for (const IntegerShape& shape : shapes) {
+    for (; rows >= shape.rows; rows -= shape.rows) {
+      for (tile.column = 0; tile.column < kPanelWidth; tile.column += shape.width) {
+        tile.upcoming_lines = tile.upcoming < end ? each : 0;
+        shape.kernel(tile);
+        tile.upcoming += int64_t{64} * tile.upcoming_lines * tile.groups;
+      }
+      tile.values += shape.rows * tile.row_groups * kInputGroup;
+      tile.scales += shape.rows * tile.row_groups;
+      tile.output += shape.rows * tile.stride;
+    }
+  }
+}
+
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX2
 
 constexpr int kWordLanes = 8;
@@ -75,22 +138,6 @@ inline Sum sum_for(const Panel& panel) {
   if (has_signed_bytes(type)) return panel.narrow() ? Sum::narrow_bytes : Sum::bytes;
   return panel.narrow() ? Sum::six_bits : type == DType::int4 ? Sum::nibbles : Sum::five_bits;
 }
-
-// Some rows times some outputs of a chunk.
-struct IntegerTile {
-  const std::byte* words;
-  const Chunk* chunk;
-  int groups;
-  const int8_t* values;
-  const InputScale* scales;
-  int64_t row_groups;
-  int column;
-  float* output;
-  int64_t stride;
-  bool accumulate;
-  const std::byte* upcoming;  // weights to fetch meanwhile
-  int upcoming_lines;         // with each group
-};
 
 template <DType Type, Sum Kind, int Rows, int Vectors>
 HWY_INLINE void sum_unit(const std::byte* words, int part, const int8_t* values, const InputScale* scales,
@@ -173,8 +220,6 @@ HWY_NOINLINE void multiply_integer_tile(const IntegerTile& tile) {
   }
 }
 
-using IntegerKernel = void (*)(const IntegerTile&);
-
 // For one row, which unpacking would slow down. Null for a rare format.
 inline IntegerKernel packed_row_kernel(DType type, Sum sum) {
   if (type == DType::int4 && sum == Sum::nibbles)
@@ -190,25 +235,10 @@ inline IntegerKernel packed_row_kernel(DType type, Sum sum) {
 }
 
 template <Sum Kind>
-void multiply_unpacked(IntegerTile tile, int rows, int64_t upcoming_bytes) {
-  constexpr int kRows = 4;
-  const int64_t lines = rows > 1 ? ceil_div(upcoming_bytes, 64) : 0;
-  const std::byte* end = tile.upcoming + 64 * lines;
-  const auto each = static_cast<int>(ceil_div(lines, int64_t{2} * tile.groups * ceil_div(rows, kRows)));
-  const auto run = [&](IntegerKernel kernel, int count, int width) {
-    for (; rows >= count; rows -= count) {
-      for (tile.column = 0; tile.column < kPanelWidth; tile.column += width) {
-        tile.upcoming_lines = tile.upcoming < end ? each : 0;
-        kernel(tile);
-        tile.upcoming += int64_t{64} * tile.upcoming_lines * tile.groups;
-      }
-      tile.values += count * tile.row_groups * kInputGroup;
-      tile.scales += count * tile.row_groups;
-      tile.output += count * tile.stride;
-    }
-  };
-  run(multiply_integer_tile<DType::int8, Kind, kRows, 2>, kRows, kPanelWidth / 2);
-  run(multiply_integer_tile<DType::int8, Kind, 1, 4>, 1, kPanelWidth);
+void multiply_unpacked(const IntegerTile& tile, int rows, int64_t upcoming_bytes) {
+  const IntegerShape shapes[] = {{multiply_integer_tile<DType::int8, Kind, 4, 2>, 4, kPanelWidth / 2},
+                                 {multiply_integer_tile<DType::int8, Kind, 1, 4>, 1, kPanelWidth}};
+  cover_rows(shapes, tile, rows, upcoming_bytes);
 }
 
 inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel& panel, float* output,
@@ -217,20 +247,8 @@ inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel
   const IntegerKernel packed = rows == 1 ? packed_row_kernel(panel.format.type, sum) : nullptr;
   Chunk chunk;
   for (int first = 0; first < panel.depth; first += kChunk) {
-    const int depth = std::min(kChunk, panel.depth - first);
-    widen_factors(panel, first, depth, shift_of(sum), chunk);
-    const IntegerTile tile{
-        .words = packed != nullptr ? words_at(panel, first) : unpack_quads(panel, first, depth, chunk),
-        .chunk = &chunk,
-        .groups = ceil_div(depth, kInputGroup),
-        .values = input.values + first,
-        .scales = input.scales + first / kInputGroup,
-        .row_groups = input.groups,
-        .output = output,
-        .stride = stride,
-        .accumulate = first > 0,
-        .upcoming = words_at(panel, first + depth)};
-    const int64_t bytes = kChunk / kInputGroup * group_bytes(panel.format.type);
+    const IntegerTile tile = tile_at(input, panel, first, shift_of(sum), packed == nullptr, chunk, output, stride);
+    const int64_t bytes = chunk_bytes(panel);
     if (packed != nullptr) {
       packed(tile);
       continue;

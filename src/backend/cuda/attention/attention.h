@@ -6,7 +6,8 @@
 
 namespace hysparse::cuda {
 
-void attend(Context& context, const Attend& op);
+// First does the `rotation`, if any: in the same launch, where it can.
+void attend(Context& context, const Attend& op, const RotateStore* rotation = nullptr);
 void attend_select(Context& context, const AttendSelect& op);
 
 }  // namespace hysparse::cuda

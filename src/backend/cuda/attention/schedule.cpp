@@ -103,7 +103,8 @@ int cheapest_splits(int64_t tiles, int key_tiles, int resident, int most) {
 void split_keys(const Context& context, const Attend& op, Schedule& schedule) {
   Problem& p = schedule.problem;
   const int64_t tiles = int64_t{p.row_tiles} * p.cache.heads * p.value_parts;
-  const int key_tiles = ceil_div(most_keys(op, p, schedule.tile.rows), schedule.tile.keys);
+  schedule.most_keys = most_keys(op, p, schedule.tile.rows);
+  const int key_tiles = ceil_div(schedule.most_keys, schedule.tile.keys);
   const int resident = resident_items(context, schedule);
   const int64_t split_bytes = int64_t{p.end_row - p.first_row} * p.heads * (p.partial_stride + 1) * 4;
   const int most = static_cast<int>(

@@ -11,6 +11,7 @@ struct Schedule {
   Kernel kernel = Kernel::plain;
   TileShape tile;
   Problem problem;  // with no workspace yet
+  int most_keys = 0;  // of a tile
 };
 
 // With more columns, a wide tile has no registers to spare for entropies and frozen heads.

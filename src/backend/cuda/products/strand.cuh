@@ -26,32 +26,8 @@ constexpr int ring_bytes(const WeightView& weight, int rows) {
   return ring_stages(weight.type) * stage_bytes(weight, rows);
 }
 
-// Adds a block's product with one or two rows. The eight columns of the right operand are the two rows at
-// each of the four steps, and are zero at the other steps. So each lane gets the sums of the step whose
-// factors it has, and applies those in f32: less work than scaling the weights, and it rounds nothing.
-template <typename Reader>
-__device__ __forceinline__ void add_by_steps(const WeightView& weight, const Reader& fragment,
-                                             const uint32_t (&right)[2][4], float (&sums)[4]) {
-  float products[4] = {};
-  float inputs[4] = {};
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    constexpr uint32_t kOnes[4] = {kBf16OfOne, kBf16OfOne, kBf16OfOne, kBf16OfOne};
-    uint32_t left[4];
-    fragment.decode_codes(weight, step, left);
-    attention::multiply_add(products, left, right[step / 2] + step % 2 * 2);
-    if (!Reader::kTabled) attention::multiply_add(inputs, kOnes, right[step / 2] + step % 2 * 2);
-  }
-  const Affine own = fragment.stored.widen(weight, Reader::kTabled, Reader::kBias);
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    sums[i] = fmaf(products[i], i < 2 ? own.scale.x : own.scale.y, sums[i]);
-    if (!Reader::kTabled) sums[i] = fmaf(inputs[i], i < 2 ? own.offset.x : own.offset.y, sums[i]);
-  }
-}
-
 // Calls await_inputs once the first weights are on their way. `kOctets` bounds the rows, in eights.
-template <typename Reader, bool kBySteps, int kOctets>
+template <typename Reader, int kOctets>
 __device__ __forceinline__ void stream_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
                                               float (&sums)[kOctets][4]) {
   constexpr int kStages = ring_stages(Reader::kType);
@@ -89,7 +65,6 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 #pragma unroll 1
     for (int row = lane / kRowLanes; row < strand.rows; row += kRowsAtOnce) {
       copy_common_chunk(input_target + offset, source, col < weight.cols);
-      if (kBySteps) break;
       offset += kRowsAtOnce * kRowBytes;
       source += kRowsAtOnce * 2 * weight.cols;
     }
@@ -99,8 +74,6 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
 #pragma unroll 1
   for (int stage = 0; stage < early; ++stage)
     fetch_weights(strand.first_block + stage * kTurn, stage * stride);
-  const uint32_t zeros_at = inputs_at + kRowBytes - 16;  // the first row's padding
-  if (kBySteps && lane < kStages) *reinterpret_cast<uint4*>(ring + lane * stride + zeros_at) = {};
   await_inputs();
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
@@ -111,13 +84,9 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
   uint32_t rows[kOctets];
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
-    const int row = min(kBySteps ? lane % 2 : 8 * octet + lane % 8, strand.rows - 1);
+    const int row = min(8 * octet + lane % 8, strand.rows - 1);
     rows[octet] = kept(base + inputs_at + row * kRowBytes + lane / 8 * 16);
   }
-  uint32_t halves[2 * kTurn];  // of the turn's blocks, if by steps
-#pragma unroll
-  for (int i = 0; kBySteps && i < 2 * kTurn; ++i)
-    halves[i] = kept(lane % 8 / 2 == i % 2 * 2 + lane / 16 ? rows[0] + i * kBlockCols : base + zeros_at);
 #pragma unroll 1
   for (int block = strand.first_block, offset = 0; block < strand.end_block; block += kTurn) {
     await_copies<kStages - 1>();
@@ -133,7 +102,7 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
       for (int i = 0; i < 2 * kOctets; ++i) {
         const int half = 2 * part + i % 2;
         attention::load_matrices(right[i / 2][i % 2],
-                                 offset + (kBySteps ? halves[half] : rows[i / 2] + half * kBlockCols));
+                                 offset + rows[i / 2] + half * kBlockCols);
       }
       if (part == kTurn - 1) {
         __syncwarp();
@@ -143,9 +112,6 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
         }
         commit_copies();
       }
-      if constexpr (kBySteps) {
-        add_by_steps(weight, fragment, right[0], sums[0]);
-      } else {
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
           uint32_t left[4];
@@ -154,55 +120,23 @@ __device__ __forceinline__ void stream_strand(const WeightView& weight, const St
           for (int octet = 0; octet < kOctets; ++octet)
             attention::multiply_add(sums[octet], left, right[octet][step / 2] + step % 2 * 2);
         }
-      }
     }
     offset = offset == (kStages - 1) * stride ? 0 : offset + stride;
   }
-#pragma unroll
-  for (int i = 0; i < (kBySteps ? 8 : 0); ++i)
-    sums[0][i / 2] += __shfl_xor_sync(kAllLanes, sums[0][i / 2], 1 + i % 2);
 }
 
-// Streams a matrix in the layout of Q4_K, Q5_K or Q6_K, or else returns false. The loop waits for its
-// instructions, and has far fewer where the compiler knows the layout.
-template <typename Reader>
-__device__ __forceinline__ bool stream_k_quant(WeightView weight, const Strand& strand, std::byte* ring,
-                                               float (&sums)[1][4]) {
-  constexpr bool kAdded = Reader::kType != DType::int6;
-  constexpr int kGroup = 256;
-  constexpr int kSubgroup = kAdded ? 32 : 16;
-  constexpr Offsets kOffsets = kAdded ? Offsets::added : Offsets::none;
-  if (weight.group != kGroup || weight.subgroup != kSubgroup || weight.offsets != kOffsets) return false;
-  weight.group_reciprocal = (int64_t{1} << 32) / kGroup;
-  weight.subgroup = kSubgroup;
-  weight.offsets = kOffsets;
-  weight.block_stride = block_bytes(Reader::kType) + 64;
-  weight.record_bytes = kAdded ? 64 : 32;
-  weight.lift = kAdded ? centre_of(Reader::kType) : 0;
-  stream_strand<Reader, true>(weight, strand, ring, sums);
-  return true;
-}
-
-// Leaves `factor` times the strand's sums in its ring, as [row, 8] pairs. `kRows` bounds its rows.
+// Leaves the strand's sums in its ring, as [row, 8] pairs. `kRows` bounds its rows.
 template <int kRows>
-__device__ __forceinline__ void run_strand(const WeightView& weight, const Strand& strand, std::byte* ring,
-                                           float factor = 1) {
+__device__ __forceinline__ void run_strand(const WeightView& weight, const Strand& strand, std::byte* ring) {
   const float2 scales = row_scales_at(weight, strand.tile, lane_id());
   constexpr int kOctets = ceil_div(kRows, 8);
   float sums[kOctets][4] = {};
-  with_fragment(weight, [&](auto tag) {
-    using Reader = typename decltype(tag)::type;
-    constexpr bool kBySteps = Reader::kAffine && kRows <= 2;
-    if constexpr (kBySteps && centre_of(Reader::kType) != 0) {
-      if (stream_k_quant<Reader>(weight, strand, ring, sums)) return;
-    }
-    stream_strand<Reader, kBySteps>(weight, strand, ring, sums);
-  });
+  with_fragment(weight, [&](auto tag) { stream_strand<typename decltype(tag)::type>(weight, strand, ring, sums); });
 #pragma unroll
   for (int i = 0; i < 2 * kOctets; ++i) {
     const int row = i / 2 * 8 + lane_id() % 4 * 2 + i % 2;
-    reinterpret_cast<float2*>(ring)[row * 8 + lane_id() / 4] = {sums[i / 2][i % 2] * scales.x * factor,
-                                                                sums[i / 2][i % 2 + 2] * scales.y * factor};
+    reinterpret_cast<float2*>(ring)[row * 8 + lane_id() / 4] = {sums[i / 2][i % 2] * scales.x,
+                                                                sums[i / 2][i % 2 + 2] * scales.y};
   }
 }
 

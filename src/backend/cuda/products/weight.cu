@@ -14,7 +14,6 @@ class DeviceWeight final : public Weight {
   DeviceWeight(Context& context, MatrixShape shape, MatrixFormat format, WeightUse use, Packing packing)
       : Weight(shape, format) {
     const bool packed = packing != Packing::none;
-    const bool added = format.offsets == Offsets::added;
     view = {.type = packed && !format.quantized() ? DType::bf16 : format.type,
             .rows = shape.rows,
             .cols = shape.cols,
@@ -22,19 +21,9 @@ class DeviceWeight final : public Weight {
             .blocks = round_up(ceil_div(shape.cols, kBlockCols), blocks_in_turn(format.type)),
             .packed = packed,
             .gated = is_gate_up(use),
-            .affine = packing == Packing::affine,
-            .record_bytes = added                                    ? 64
-                            : format.offsets == Offsets::zero_points ? 48
-                                                                     : 32,
-            .subgroup = format.subgroup,
-            .offsets = format.offsets,
-            .lift = added ? static_cast<float>(centre_of(format.type)) : 0};
-    if (format.quantized()) {
-      view.group = format.group;
-      view.groups = shape.cols / format.group;
-      view.group_reciprocal = static_cast<uint32_t>(ceil_div(int64_t{1} << 32, format.group));
-    }
-    if (format.subgroup != 0) view.block_stride += (added ? 2 : 1) * kTileRows * kBlockCols / format.subgroup;
+            .affine = packing == Packing::affine};
+    view.describe_factors(format);
+    if (format.quantized()) view.groups = shape.cols / format.group;
     if (has_table(format.type)) fill_table();
     packed ? allocate_packed(context) : allocate_plain();
   }

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/context.h"
 #include "backend/operations.h"
+#include "base/codes.h"
 
 namespace hysparse::cuda {
 
@@ -46,6 +47,18 @@ struct WeightView {
   float* plain_offsets = nullptr;
   int8_t* subscales = nullptr;
   int8_t* suboffsets = nullptr;
+
+  // Sets what follows from how the format groups its factors.
+  constexpr void describe_factors(const MatrixFormat& format) {
+    const bool added = format.offsets == Offsets::added;
+    group = format.group;
+    group_reciprocal = group != 0 ? static_cast<uint32_t>(ceil_div(int64_t{1} << 32, group)) : 0;
+    subgroup = format.subgroup;
+    offsets = format.offsets;
+    record_bytes = added ? 64 : offsets == Offsets::zero_points ? 48 : 32;
+    lift = added ? static_cast<float>(centre_of(format.type)) : 0;
+    if (subgroup != 0) block_stride = block_bytes(format.type) + (added ? 2 : 1) * kTileRows * kBlockCols / subgroup;
+  }
 
   // Where the Matrix has the row that products see as `row`.
   constexpr int source_row(int row) const { return gated ? row % 2 * (rows / 2) + row / 2 : row; }
