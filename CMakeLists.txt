@@ -57,7 +57,7 @@ find_package(Threads REQUIRED)
 find_package(yaml-cpp REQUIRED)
 
 # From the bottom up: a layer includes only those before it.
-set(layers base plan checkpoint backend cache scheduler model engine compress)
+set(layers base plan checkpoint backend cache scheduler model engine compress bench)
 add_library(hysparse SHARED)
 foreach(layer ${layers})
   add_subdirectory(src/${layer})

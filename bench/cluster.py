@@ -5,23 +5,45 @@ python bench/cluster.py prefill trace
 
 import argparse
 import json
+import random
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cpu_measure import print_ratio
 from server_clients import HYSPARSE_SERVE, Server, serving
 
 from hysparse import Engine
-from hysparse.bench.report import Prompts
-from hysparse.bench.reuse import agent_trace
 
 SERVE = [*HYSPARSE_SERVE, "--model", "needle-4m", "--device", "cpu", "--threads", "1"]
 AGENTS = 8
 TURNS = 12
 AGENT_CONTEXT = 16384
 SYSTEM_PROMPT = 2048
+
+
+class Prompts:
+    """Random ids, the same in every run."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.random = random.Random(0)
+        self._vocabulary = range(engine.info.vocab_size)
+
+    def make(self, length: int) -> list[int]:
+        return self.random.choices(self._vocabulary, k=length)
+
+
+def agent_trace(prompts: Prompts, context: int, turns: int) -> Iterator[list[int]]:
+    """The session of `hysparse bench trace`."""
+    history, whole = [prompts.make(context // 32)], []
+    for _ in range(turns):
+        history += [prompts.make(48), prompts.make(prompts.random.randint(context // 16, context * 3 // 16))]
+        whole.append(len(history) - 1)
+        if sum(map(len, history)) >= context:
+            while whole and sum(map(len, history)) > context * 3 // 4:
+                history[whole.pop(0)] = prompts.make(48)
+        yield [token for part in history for token in part]
 
 
 def complete(server: Server, prompts: Sequence[Sequence[int]]) -> list[dict[str, Any]]:

@@ -84,6 +84,6 @@ def time_transformers(shape: dict[str, Any]) -> dict[str, float]:
 
 if __name__ == "__main__":
     preset, program = [*sys.argv[1:], "build/bin/engine_bench"][:2]
-    subprocess.run([program, preset, *[f"prefill:{CONTEXT}"] * 3, f"decode:{CONTEXT}:1"], check=True)
+    subprocess.run([program, "--model", preset, "--context", str(CONTEXT)], check=True)
     print(json.dumps({"by": "pytorch", **limits()}))
     print(json.dumps({"by": "transformers", "context": CONTEXT, **time_transformers(SHAPES[preset])}))

@@ -33,7 +33,7 @@ HYSPARSE_API CostReport estimate_cost(const EngineOptions& options, int64_t cont
 
 // The ceilings of a roofline, measured now on the options' device and in their precision.
 struct DeviceLimits {
-  double flops_per_second = 0;  // of a large matrix product in the vendor's library
+  double flops_per_second = 0;  // of a large matrix product: by cuBLAS on a GPU
   double bytes_per_second = 0;  // of a large copy, counting reads and writes
 };
 

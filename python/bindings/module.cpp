@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "calibration.h"
+#include "hysparse/bench.h"
 #include "hysparse/cost.h"
 #include "hysparse/engine.h"
 #include "hysparse/models.h"
@@ -206,6 +207,22 @@ void bind_update(nb::module_& module) {
       .def_ro("usage", &Update::usage);
 }
 
+void bind_bench(nb::module_& module) {
+  nb::enum_<Workload>(module, "Workload").value("lengths", Workload::lengths).value("edit", Workload::edit).value("trace", Workload::trace).value("mixed", Workload::mixed).value("clear", Workload::clear).value("skipping", Workload::skipping);
+  nb::class_<BenchOptions>(module, "BenchOptions")
+      .def(nb::init<>())
+      .def_rw("workload", &BenchOptions::workload)
+      .def_rw("contexts", &BenchOptions::contexts)
+      .def_rw("batches", &BenchOptions::batches)
+      .def_rw("decode_tokens", &BenchOptions::decode_tokens)
+      .def_rw("measure_up_to", &BenchOptions::measure_up_to)
+      .def_rw("turns", &BenchOptions::turns)
+      .def_rw("modes", &BenchOptions::modes)
+      .def_rw("methods", &BenchOptions::methods)
+      .def_rw("rounds", &BenchOptions::rounds);
+  module.def("run_benchmark", &run_benchmark, WithoutGil());
+}
+
 Mask mask_from(const nb::bytes& bytes) {
   Mask words((bytes.size() + 3) / 4);
   std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(words.data()));
@@ -353,5 +370,6 @@ NB_MODULE(_native, module) {
   hysparse::bind_attention(module);
   hysparse::bind_cost(module);
   hysparse::bind_calibration(module);
+  hysparse::bind_bench(module);
   hysparse::bind_checkpoints(module);
 }

@@ -71,6 +71,21 @@ def test_bench_edits_recompute_little(command):
     assert 512 <= append["computed_tokens"] < 1000
 
 
+def test_bench_compares_policies_and_splicing(command, checkout):
+    model = ["--model", checkout / "tests/data/families/llama"]
+    options = ["--methods", "fixed:0.5", "--rounds", 1, "--decode-tokens", 4]
+    rows = command.json("bench", "skipping", *model, "--context", 64, *options)["rows"]
+    assert [(row["work"], row["method"]) for row in rows[2:]] == [("decode 1", "none"), ("decode 1", "fixed:0.5")]
+    assert rows[2]["time_saved_share"] == 0 and 0.2 < rows[3]["work_saved_share"] < 0.5
+    (row,) = command.json("bench", "clear", *model, "--context", 200)["rows"]
+    assert row["times_sooner"] == pytest.approx(row["exact_s"] / row["spliced_s"], rel=1e-3)
+
+
+def test_bench_runs_a_gguf_with_its_own_weights(command, checkout):
+    report = command.json("bench", "edit", "--model", checkout / "tests/data/gguf/llama.gguf", "--context", 64)
+    assert not report["random_weights"]
+
+
 def test_bench_prints_a_table(command):
     title, *header, row = command.output("bench", "mixed", "--context", "512", "--batch", 2).splitlines()
     assert "needle-4m" in title
@@ -85,6 +100,7 @@ def test_bench_prints_a_table(command):
         (["cost", "--context", "0"], "length"),
         (["bench", "--context", "4M"], "limit"),
         (["bench", "trace", "--modes", "most"], "most"),
+        (["bench", "skipping", "--methods", "fixed:2"], "fixed:2"),
         (["bench", "--plot", "plot.txt"], "plot.txt"),
         (["quantize", BUNDLED_MODEL, "-o", "out"], "--to"),
     ],

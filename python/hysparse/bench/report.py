@@ -1,15 +1,9 @@
-"""What the workloads share: their prompts, their stopwatch and the form of their results."""
+"""A benchmark's results, and how they read in a table."""
 
-import random
-import time
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from hysparse._native import Usage
-from hysparse.engine import Engine
-from hysparse.error import Error
+from hysparse.units import scaled
 
 
 @dataclass
@@ -20,41 +14,33 @@ class Report:
     random_weights: bool
     device: str
     settings: dict[str, Any]
-    limits: dict[str, float] = field(default_factory=dict)
-    rows: list[dict[str, Any]] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, engine: Engine) -> "Report":
-        options = engine.options
-        names = ("prefill", "kv_dtype", "quantize", "quantize_experts", "quantize_activations", "threads")
-        settings = {"dtype": engine.info.dtype.name} | {name: getattr(options, name) for name in names}
-        return cls(options.model_name, options.random_weights, engine.info.device_name, settings)
+    limits: dict[str, float]
+    rows: list[dict[str, Any]]
 
     def title(self) -> str:
         chosen = [f"{name} {value}" for name, value in self.settings.items() if value and value not in ("auto", "none")]
         return f"{self.model}{', random weights,' if self.random_weights else ''} on {self.device}: {', '.join(chosen)}"
 
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        columns = list(dict.fromkeys(name for row in self.rows for name in row))
+        header = [name.replace("_per_s", "/s").removesuffix("_s").removesuffix("_bytes") for name in columns]
+        cells = [[_cell(name, row.get(name)) for name in columns] for row in self.rows]
+        return [name.replace("_", " ") for name in header], cells
 
-class Prompts:
-    """Random ids, the same in every run."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.random = random.Random(0)
-        self._vocabulary = range(engine.info.vocab_size)
-
-    def make(self, length: int) -> "array[int]":
-        return array("i", self.random.choices(self._vocabulary, k=length))
-
-
-def time_first_token(engine: Engine, prompt: Sequence[int]) -> tuple[float, Usage]:
-    start = time.perf_counter()
-    usage = engine.generate(prompt, max_tokens=1).usage
-    return time.perf_counter() - start, usage
+    def about_limits(self) -> str:
+        flops, traffic = scaled(self.limits["flops_per_s"], "FLOP/s"), scaled(self.limits["bytes_per_s"], "B/s")
+        return f"Shares are of limits measured in this run: {flops} in a matrix product, {traffic} in a copy."
 
 
-def warm_up(engine: Engine, longest: int) -> None:
-    """Check that the longest context fits, and pay for first calls and page faults before timing."""
-    if longest > engine.info.max_context:
-        limit = engine.info.max_context
-        raise Error(f"this needs a context of {longest} tokens, and the limit is {limit}", "context_length")
-    engine.generate(Prompts(engine).make(min(longest // 2 + 1, 2048)), max_tokens=4, ignore_eos=True, cache_salt="warm")
+def _cell(name: str, value: object) -> str:
+    if not isinstance(value, int | float):
+        return str(value or "")
+    if name.endswith("_bytes"):
+        return scaled(value, "B")
+    if name.endswith("_share"):
+        return f"{value:.1%}"
+    if name.endswith("_per_s"):
+        return scaled(value)
+    if name.endswith("_s"):
+        return f"{value:.3f} s"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.2f}"

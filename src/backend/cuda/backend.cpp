@@ -142,7 +142,7 @@ class CudaBackend final : public Backend, public Streamed {
   }
 
   double best_seconds(const std::function<void()>& work) {
-    constexpr int kTrials = 3;
+    constexpr int kTrials = 6;  // an idle GPU takes the first few to raise its clocks
     constexpr int kRepeats = 10;
     std::chrono::duration<double> best = std::chrono::hours(1);
     for (int trial = 0; trial < kTrials; ++trial) {

@@ -1,8 +1,6 @@
 // Policies that skip a stated share of a model's work, whatever its weights, and what they save.
 #pragma once
 
-#include <unistd.h>
-
 #include <cmath>
 #include <cstdio>
 #include <filesystem>
@@ -11,17 +9,26 @@
 
 #include "checkpoint/checkpoint.h"
 #include "compress/safetensors_writer.h"
-#include "engine_driver.h"
+#include "bench/driver.h"
 #include "hysparse/cost.h"
 #include "plan/cost.h"
 
-namespace hysparse {
+namespace hysparse::bench {
 
-// NAME:SHARE[:NUMBER]. skipping_bench.cpp lists the names.
+// NAME:SHARE[:NUMBER]. docs/cli.md lists the names.
 struct Method {
   std::string name;
   double share = 0;
   int number = 0;
+
+  static Method parse(const std::string& text) {
+    Method method{text.substr(0, text.find(':'))};
+    const int fields = std::sscanf(text.c_str() + method.name.size(), ":%lf:%d", &method.share, &method.number);
+    const bool known = method.skips_depth() || method.skips_neurons() || method.name == "heads" || (method.name == "selection" && fields == 2);
+    if (text != "none" && !(known && fields > 0 && method.share > 0 && method.share < 1 && method.number >= 0))
+      fail(ErrorKind::invalid_argument, "'", text, "' is not a method with a share between 0 and 1, such as fixed:0.4");
+    return method;
+  }
 
   bool skips_depth() const { return name == "fixed" || name == "dynamic"; }
   bool skips_neurons() const { return name == "neurons" || name == "groups" || name == "threshold"; }
@@ -34,8 +41,11 @@ class StatedPolicies {
       : options_(std::move(options)),
         folder_(std::move(folder)),
         plan_(describe_model(options_.model).plan),
-        layer_(plan_.layers.front()),
-        cache_(plan_.cache_of(layer_)) {}
+        layer_(plan_.layers.front()) {
+    if (layer_.find<AttentionPlan>() == nullptr)
+      fail(ErrorKind::invalid_argument, "these methods need a model whose layers all attend");
+    cache_ = plan_.cache_of(layer_);
+  }
 
   // Writes the policy, and returns the options that use it. `length` is that of the prompts to come.
   EngineOptions options_for(const Method& method, int length) const {
@@ -134,7 +144,6 @@ class StatedPolicies {
       for (int layer = 0; layer < plan_.layer_count(); ++layer) text += concat("\n    ", layer, ": ", heads);
       return text;
     }
-    if (method.name != "selection") throw std::invalid_argument("unknown method " + method.name);
     return concat("selection: {anchors: ", list_of(spread(method.number, plan_.layer_count())),
                   ", max_tokens: ", selected(method, length), ", recent_tokens: ", kRecentTokens, "}");
   }
@@ -166,8 +175,9 @@ class StatedPolicies {
     options.trace = folder_ / "trace.jsonl";
     std::filesystem::remove(options.trace);
     {
-      EngineDriver driver(options);
-      driver.first_token(driver.fresh(length));
+      Request request{.prompt = Prompt(length), .max_tokens = 1};
+      for (int i = 0; i < length; ++i) request.prompt[i] = static_cast<Token>(random_bits(1, i) % plan_.vocab_size);
+      Engine(options).submit(request).wait();
     }
     std::ifstream trace(options.trace);
     double gain = 0;
@@ -207,22 +217,4 @@ class StatedPolicies {
   CachePlan cache_;
 };
 
-// Calls run(folder) with a temporary folder, and returns the program's exit status.
-template <typename Run>
-int with_policy_folder(Run run) {
-  namespace fs = std::filesystem;
-  const fs::path folder = fs::temp_directory_path() / ("skipping_bench-" + std::to_string(getpid()));
-  int status = 0;
-  try {
-    fs::create_directory(folder);
-    run(folder);
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
-    status = 1;
-  }
-  std::error_code ignored;
-  fs::remove_all(folder, ignored);
-  return status;
-}
-
-}  // namespace hysparse
+}  // namespace hysparse::bench

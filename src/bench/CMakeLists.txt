@@ -1,0 +1,1 @@
+hysparse_layer(bench USES hysparse_compress)
