@@ -64,8 +64,8 @@ const std::vector<Case> kCases{
     {"64 window 64k", Kind::window, kNeedle, 1 << 16, 1 << 16},
 };
 
-// Each row draws one token from each equal part of its context, and has its recent ones. If rows overlap, each keeps
-// this share of the choices of the one before.
+// Each row draws one token from each equal part of its context, and has its recent ones. If rows overlap,
+// each keeps this share of the choices of the one before.
 constexpr double kOverlap = 0.6;
 SelectionView random_selection(Inputs& inputs, const Case& test) {
   const SelectionPlan& plan = test.shape.plan;
@@ -76,8 +76,10 @@ SelectionView random_selection(Inputs& inputs, const Case& test) {
     const int candidates = test.length - test.rows + list / test.shape.kv_heads % test.rows + 1 - plan.recent;
     const int part = candidates / plan.tokens;
     for (int i = 0; i < plan.tokens; ++i) {
-      const bool keeps = test.kind == Kind::overlapping && list > 0 && std::bernoulli_distribution(kOverlap)(random);
-      slots.push_back(keeps ? slots[slots.size() - plan.capacity()] : i * part + static_cast<int>(random() % part));
+      const bool keeps =
+          test.kind == Kind::overlapping && list > 0 && std::bernoulli_distribution(kOverlap)(random);
+      slots.push_back(keeps ? slots[slots.size() - plan.capacity()]
+                            : i * part + static_cast<int>(random() % part));
     }
     for (int i = 0; i < plan.recent; ++i) slots.push_back(candidates + i);
   }
@@ -121,9 +123,9 @@ Attend attention_of(Inputs& inputs, const Case& test, DType cache_type, std::vec
 // Counts only unmasked products, and each query, output and distinct entry once.
 void report(const Case& test, const Attend& op, const std::string& kernels, double ms) {
   const Shape& shape = test.shape;
-  const int reach = test.kind == Kind::window   ? kWindow
-                    : test.is_sparse() ? shape.plan.capacity()
-                                                : test.length;
+  const int reach = test.kind == Kind::window ? kWindow
+                    : test.is_sparse()        ? shape.plan.capacity()
+                                              : test.length;
   double reads = 0;
   for (int position = test.length - test.rows; position < test.length; ++position)
     reads += test.kind == Kind::frozen

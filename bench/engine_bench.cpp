@@ -86,8 +86,10 @@ std::string run(std::span<char*> arguments) {
       choice(bench.workload, {"lengths", "edit", "trace", "mixed", "clear", "skipping"})(word);
     }
   }
-  if (engine.model.empty()) throw std::invalid_argument("usage: engine_bench [WORKLOAD] --model MODEL [OPTION]...");
-  if (std::ranges::count(arguments, std::string("--quantize-experts")) == 0) engine.quantize.experts = engine.quantize.dense;
+  if (engine.model.empty())
+    throw std::invalid_argument("usage: engine_bench [WORKLOAD] --model MODEL [OPTION]...");
+  if (std::ranges::count(arguments, std::string("--quantize-experts")) == 0)
+    engine.quantize.experts = engine.quantize.dense;
   return run_benchmark(engine, bench);
 }
 

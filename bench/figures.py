@@ -39,7 +39,12 @@ SECTIONS = {
     ],
     "Qwen3-8B": [
         f"--model qwen3-8b {formats} --context 1k,8k"
-        for formats in ("", "--quantize fp8 --quantize-activations", "--quantize int4", "--quantize int4 --group-size 128")
+        for formats in (
+            "",
+            "--quantize fp8 --quantize-activations",
+            "--quantize int4",
+            "--quantize int4 --group-size 128",
+        )
     ],
     "Qwen3-30B-A3B": [
         "--model qwen3-30b-a3b --context 1k --batch 1,2,4,8,16,32,64 --decode-tokens 32",

@@ -24,9 +24,9 @@ struct BenchOptions {
   int rounds = 3;
 };
 
-// Times an engine on random tokens, and returns a JSON object with its settings and `rows` of figures. Their names
-// end in their unit: `_s`, `_per_s`, `_bytes`, or `_share` for a fraction. A preset or a bare config.json gets
-// random weights.
+// Times an engine on random tokens, and returns a JSON object with its settings and `rows` of figures. Their
+// names end in their unit: `_s`, `_per_s`, `_bytes`, or `_share` for a fraction. A preset or a bare
+// config.json gets random weights.
 HYSPARSE_API std::string run_benchmark(EngineOptions engine, BenchOptions options);
 
 }  // namespace hysparse

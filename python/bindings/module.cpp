@@ -208,7 +208,13 @@ void bind_update(nb::module_& module) {
 }
 
 void bind_bench(nb::module_& module) {
-  nb::enum_<Workload>(module, "Workload").value("lengths", Workload::lengths).value("edit", Workload::edit).value("trace", Workload::trace).value("mixed", Workload::mixed).value("clear", Workload::clear).value("skipping", Workload::skipping);
+  nb::enum_<Workload>(module, "Workload")
+      .value("lengths", Workload::lengths)
+      .value("edit", Workload::edit)
+      .value("trace", Workload::trace)
+      .value("mixed", Workload::mixed)
+      .value("clear", Workload::clear)
+      .value("skipping", Workload::skipping);
   nb::class_<BenchOptions>(module, "BenchOptions")
       .def(nb::init<>())
       .def_rw("workload", &BenchOptions::workload)

@@ -24,7 +24,9 @@ std::string members_of(const Figures& figures) {
 }
 
 std::string settings_of(const Run& run) {
-  const auto name = [](auto value, std::vector<std::string> names) { return names.at(static_cast<size_t>(value)); };
+  const auto name = [](auto value, std::vector<std::string> names) {
+    return names.at(static_cast<size_t>(value));
+  };
   const std::vector<std::string> formats{"none", "fp8", "int8", "int4"};
   const EngineOptions& engine = run.engine;
   const WeightFormats& weights = engine.quantize;
@@ -32,16 +34,19 @@ std::string settings_of(const Run& run) {
                             {"prefill", name(engine.prefill, {"demand", "exit", "all"})},
                             {"kv_dtype", name(engine.kv_dtype, {"auto", "fp8"})},
                             {"quantize", name(weights.dense, formats)}}),
-                R"(, "quantize_experts": )", weights.experts != weights.dense ? concat('"', name(weights.experts, formats), '"') : "null",
+                R"(, "quantize_experts": )",
+                weights.experts != weights.dense ? concat('"', name(weights.experts, formats), '"') : "null",
                 R"(, "quantize_activations": )", engine.quantize_activations ? "true" : "false",
                 R"(, "threads": )", engine.threads > 0 ? concat(engine.threads) : "null");
 }
 
 }  // namespace
 
-Figure::Figure(const char* name, double value) : text(concat('"', name, "\": ", std::isfinite(value) ? concat(std::scientific, value) : "null")) {}
+Figure::Figure(const char* name, double value)
+    : text(concat('"', name, "\": ", std::isfinite(value) ? concat(std::scientific, value) : "null")) {}
 Figure::Figure(const char* name, int64_t value) : text(concat('"', name, "\": ", value)) {}
-Figure::Figure(const char* name, const std::string& value) : text(concat('"', name, "\": ", Json::string(value).dump())) {}
+Figure::Figure(const char* name, const std::string& value)
+    : text(concat('"', name, "\": ", Json::string(value).dump())) {}
 
 void reset_host_peak() {
   malloc_trim(0);
@@ -63,21 +68,26 @@ std::string run_benchmark(EngineOptions engine, BenchOptions options) {
   std::ranges::sort(options.contexts);
   std::ranges::sort(options.batches);
   if (options.contexts.empty() || options.batches.empty() ||
-      std::min<int64_t>({options.contexts[0], options.batches[0], options.decode_tokens, options.turns, options.rounds}) < 1)
+      std::min<int64_t>({options.contexts[0], options.batches[0], options.decode_tokens, options.turns,
+                         options.rounds}) < 1)
     fail(ErrorKind::invalid_argument, "a benchmark's lengths and counts must be at least 1");
-  if (const int needed = options.batches.back() + (options.workload == Workload::mixed ? 1 : 0); needed > engine.max_batch)
+  if (const int needed = options.batches.back() + (options.workload == Workload::mixed ? 1 : 0);
+      needed > engine.max_batch)
     fail(ErrorKind::invalid_argument, "a batch of ", options.batches.back(), " needs --max-batch ", needed);
-  if (!std::filesystem::is_directory(engine.model) && !gguf::is_gguf(engine.model)) engine.random_weights = true;
+  if (!std::filesystem::is_directory(engine.model) && !gguf::is_gguf(engine.model))
+    engine.random_weights = true;
 
   bench::Run run{engine, options};
   constexpr std::array kWorkloads{bench::time_lengths,  bench::time_edits,    bench::replay_trace,
                                   bench::time_arrivals, bench::time_clearing, bench::compare_skipping};
   kWorkloads.at(static_cast<size_t>(options.workload))(run);
   std::string rows;
-  for (const bench::Figures& row : run.rows) rows += concat(rows.empty() ? "\n{" : ",\n{", bench::members_of(row), "}");
+  for (const bench::Figures& row : run.rows)
+    rows += concat(rows.empty() ? "\n{" : ",\n{", bench::members_of(row), "}");
   return concat("{", bench::members_of({{"model", engine.model}, {"device", run.info.device_name}}),
                 R"(, "random_weights": )", engine.random_weights ? "true" : "false", R"(, "settings": {)",
-                bench::settings_of(run), R"(}, "limits": {)", bench::members_of(run.limits), R"(}, "rows": [)", rows, "]}");
+                bench::settings_of(run), R"(}, "limits": {)", bench::members_of(run.limits),
+                R"(}, "rows": [)", rows, "]}");
 }
 
 }  // namespace hysparse

@@ -8,7 +8,9 @@
 
 namespace hysparse::bench {
 
-double now() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 double median(std::vector<double> values) {
   std::ranges::sort(values);
@@ -18,17 +20,21 @@ double median(std::vector<double> values) {
 Usage next_tokens(Generation& generation) {
   for (;;) {
     const Update update = generation.next();
-    if (update.finish_reason) fail(ErrorKind::context_length, "a decoding sequence reached the end of its context");
+    if (update.finish_reason)
+      fail(ErrorKind::context_length, "a decoding sequence reached the end of its context");
     if (!update.tokens.empty()) return update.usage;
   }
 }
 
 Driver::Driver(const EngineOptions& options, int64_t longest) : engine_(options) {
   if (longest > info().max_context)
-    fail(ErrorKind::context_length, "this needs a context of ", longest, " tokens, and the limit is ", info().max_context);
+    fail(ErrorKind::context_length, "this needs a context of ", longest, " tokens, and the limit is ",
+         info().max_context);
   // A GPU sizes its scratch memory for a whole step.
-  const int64_t length = info().device == Device::cuda ? std::min<int64_t>(longest, 20000) : std::min<int64_t>(longest / 2 + 1, 600);
-  engine_.submit({.prompt = fresh(length), .max_tokens = 4, .ignore_eos = true, .cache_salt = "warm"}).wait();
+  const int64_t length = info().device == Device::cuda ? std::min<int64_t>(longest, 20000)
+                                                       : std::min<int64_t>(longest / 2 + 1, 600);
+  const Request request{.prompt = fresh(length), .max_tokens = 4, .ignore_eos = true, .cache_salt = "warm"};
+  engine_.submit(request).wait();
 }
 
 int64_t Driver::between(int64_t least, int64_t most) {
@@ -69,8 +75,10 @@ Driver::Timing Driver::first_token(const Prompt& prompt, bool full_compute) {
 std::vector<Generation> Driver::start_decoding(std::span<const Prompt> prompts) {
   std::vector<Generation> generations;
   for (const Prompt& prompt : prompts) {
-    generations.push_back(engine_.submit(
-        {.prompt = prompt, .max_tokens = 1 << 20, .sampling = {.temperature = 1, .seed = ++drawn_}, .ignore_eos = true}));
+    Request request{.prompt = prompt, .max_tokens = 1 << 20, .ignore_eos = true};
+    request.sampling.temperature = 1;
+    request.sampling.seed = ++drawn_;
+    generations.push_back(engine_.submit(std::move(request)));
   }
   for (Generation& generation : generations) {
     while (next_tokens(generation).completion_tokens < kWarmUpSteps) {
@@ -96,7 +104,8 @@ double Driver::decode_together(std::span<const Prompt> prompts, int steps) {
   }
   stop(generations);
   count_depths_since(before);
-  return (last.decode_seconds - first.decode_seconds) / static_cast<double>(last.completion_tokens - first.completion_tokens);
+  return (last.decode_seconds - first.decode_seconds) /
+         static_cast<double>(last.completion_tokens - first.completion_tokens);
 }
 
 }  // namespace hysparse::bench

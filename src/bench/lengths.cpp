@@ -1,4 +1,5 @@
-// The first token, the rate of decoding and memory, over contexts and batches; and a prompt beside such a batch.
+// The first token, the rate of decoding and memory, over contexts and batches; and a prompt beside such a
+// batch.
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -11,23 +12,30 @@ namespace hysparse::bench {
 namespace {
 
 double prefill_flops(const Cost& cost, Prefill schedule) {
-  return schedule == Prefill::demand ? cost.demand_flops : schedule == Prefill::exit ? cost.exit_flops : cost.all_flops;
+  return schedule == Prefill::demand ? cost.demand_flops
+         : schedule == Prefill::exit ? cost.exit_flops
+                                     : cost.all_flops;
 }
 
 // A batch reads shared weights once, and each expert once if any sequence picks it, under even routing.
 double step_bytes(const Cost& cost, int batch) {
   const auto experts = static_cast<double>(cost.expert_bytes);
-  const double picked = experts > 0 ? 1 - std::pow(1 - static_cast<double>(cost.active_expert_bytes) / experts, batch) : 0;
-  return static_cast<double>(cost.decode_weight_bytes - cost.active_expert_bytes + batch * cost.decode_cache_bytes) + experts * picked;
+  const double picked =
+      experts > 0 ? 1 - std::pow(1 - static_cast<double>(cost.active_expert_bytes) / experts, batch) : 0;
+  return static_cast<double>(cost.decode_weight_bytes - cost.active_expert_bytes +
+                             batch * cost.decode_cache_bytes) +
+         experts * picked;
 }
 
-// Each prompt is timed alone, and its cache then serves the batches. Returns the FLOPs a second of prefill, if any ran.
+// Each prompt is timed alone, and its cache then serves the batches. Returns the FLOPs a second of prefill,
+// if any ran.
 double time_context(Run& run, Driver& driver, int64_t context, const DeviceLimits& limits) {
   const std::vector<int>& batches = run.options.batches;
   const int64_t headroom = Driver::headroom(run.options.decode_tokens, batches.back());
   const int64_t length = std::min(context, driver.info().max_context - headroom);
   if (length < 1)
-    fail(ErrorKind::invalid_argument, "a context of ", driver.info().max_context, " tokens leaves no room to decode ", headroom);
+    fail(ErrorKind::invalid_argument, "a context of ", driver.info().max_context,
+         " tokens leaves no room to decode ", headroom);
   const auto fits = [&](int batch) { return batch * (length + headroom) <= driver.info().cache_capacity; };
   std::vector<Prompt> prompts;
   std::vector<double> seconds;
@@ -84,18 +92,21 @@ void time_lengths(Run& run) {
   const std::vector<int64_t>& contexts = run.options.contexts;
   const int64_t longest = run.options.measure_up_to > 0 ? run.options.measure_up_to : contexts.back();
   if (longest < contexts.front())
-    fail(ErrorKind::invalid_argument, "nothing to extrapolate from: no context is ", longest, " tokens or shorter");
+    fail(ErrorKind::invalid_argument, "nothing to extrapolate from: no context is ", longest,
+         " tokens or shorter");
   const DeviceLimits limits = measure_limits(run.engine);
   run.limits = {{"flops_per_s", limits.flops_per_second}, {"bytes_per_s", limits.bytes_per_second}};
   reset_host_peak();
-  Driver driver = run.open(run.with_reuse(Reuse::prefix), *std::prev(std::ranges::upper_bound(contexts, longest)));
+  Driver driver =
+      run.open(run.with_reuse(Reuse::prefix), *std::prev(std::ranges::upper_bound(contexts, longest)));
   double rate = 0;
   for (const int64_t context : contexts) {
     if (context <= longest) {
       if (const double own = time_context(run, driver, context, limits); own > 0) rate = own;
     } else if (rate > 0) {
       const double flops = prefill_flops(estimate_cost(run.engine, context).model, run.engine.prefill);
-      run.rows.push_back({{"context", context}, {"batch", 1}, {"first_token_s", flops / rate}, {"note", "extrapolated"}});
+      run.rows.push_back(
+          {{"context", context}, {"batch", 1}, {"first_token_s", flops / rate}, {"note", "extrapolated"}});
     }
   }
 }
@@ -110,8 +121,12 @@ void time_arrivals(Run& run) {
       std::vector<Prompt> others(batch);
       for (Prompt& other : others) other = driver.fresh(std::min(kDecodingContext, context / 4 + 1));
       const auto [seconds, gap] = arrive(driver, prompt, others);
-      run.rows.push_back({{"context", std::ssize(prompt)}, {"decoding", batch}, {"first_token_alone_s", alone},
-                          {"first_token_s", seconds}, {"times_slower", seconds / alone}, {"longest_gap_s", gap}});
+      run.rows.push_back({{"context", std::ssize(prompt)},
+                          {"decoding", batch},
+                          {"first_token_alone_s", alone},
+                          {"first_token_s", seconds},
+                          {"times_slower", seconds / alone},
+                          {"longest_gap_s", gap}});
     }
   }
 }

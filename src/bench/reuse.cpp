@@ -11,12 +11,15 @@ namespace {
 
 constexpr std::array<std::string_view, 4> kReuseNames{"off", "prefix", "full", "splice"};
 
-// Each turn adds a short action and a long observation. A history that outgrows `context` is compacted: its oldest
-// observations give way to short notes until a quarter of the context is free.
+// Each turn adds a short action and a long observation. A history that outgrows `context` is compacted: its
+// oldest observations give way to short notes until a quarter of the context is free.
 class AgentTrace {
  public:
   AgentTrace(Driver& driver, int64_t context, int turns)
-      : driver_(driver), context_(context), action_(std::min<int64_t>(48, context / 8 / turns + 1)), parts_{driver.fresh(context / 32)} {}
+      : driver_(driver),
+        context_(context),
+        action_(std::min<int64_t>(48, context / 8 / turns + 1)),
+        parts_{driver.fresh(context / 32)} {}
 
   Prompt next() {
     parts_.push_back(driver_.fresh(action_));
@@ -49,7 +52,8 @@ void time_edits(Run& run) {
   Driver driver = run.open(run.engine, run.options.contexts.back());
   for (const int64_t context : run.options.contexts) {
     const int64_t appended = std::min<int64_t>(8192, context / 8);
-    const int64_t length = std::max<int64_t>(1, std::min(context, driver.info().max_context - appended - kEdited - 1));
+    const int64_t length =
+        std::max<int64_t>(1, std::min(context, driver.info().max_context - appended - kEdited - 1));
     Prompt prompt;
     double cold = 0;
     const auto change = [&](const std::string& name, int64_t place, int64_t removed, int64_t added) {
@@ -57,9 +61,13 @@ void time_edits(Run& run) {
       const auto [seconds, usage] = driver.first_token(prompt);
       if (cold == 0) cold = seconds;
       const int64_t computed = usage.prompt_tokens - usage.cached_tokens;
-      run.rows.push_back({{"change", name}, {"context", std::ssize(prompt)}, {"computed_tokens", computed},
-                          {"computed_share", static_cast<double>(computed) / static_cast<double>(prompt.size())},
-                          {"first_token_s", seconds}, {"times_sooner", cold / seconds}});
+      run.rows.push_back(
+          {{"change", name},
+           {"context", std::ssize(prompt)},
+           {"computed_tokens", computed},
+           {"computed_share", static_cast<double>(computed) / static_cast<double>(prompt.size())},
+           {"first_token_s", seconds},
+           {"times_sooner", cold / seconds}});
     };
     change("cold", 0, 0, length);
     change("insert near the start", std::min<int64_t>(100, length / 8), 0, kEdited);
@@ -74,10 +82,14 @@ void time_clearing(Run& run) {
   for (const int64_t context : run.options.contexts) {
     const Prompt whole = driver.fresh(std::min(context, driver.info().max_context - 1));
     driver.first_token(whole);
-    const Prompt prompt = driver.edited(whole, std::min<int64_t>(200, context / 8), context / 10, std::min<int64_t>(10, context / 10));
+    const Prompt prompt = driver.edited(whole, std::min<int64_t>(200, context / 8), context / 10,
+                                        std::min<int64_t>(10, context / 10));
     const double spliced = driver.first_token(prompt).seconds;
     const double exact = driver.first_token(prompt, true).seconds;
-    run.rows.push_back({{"context", std::ssize(whole)}, {"spliced_s", spliced}, {"exact_s", exact}, {"times_sooner", exact / spliced}});
+    run.rows.push_back({{"context", std::ssize(whole)},
+                        {"spliced_s", spliced},
+                        {"exact_s", exact},
+                        {"times_sooner", exact / spliced}});
   }
 }
 
@@ -85,7 +97,8 @@ void replay_trace(Run& run) {
   std::vector<Reuse> modes;
   for (const std::string& mode : run.options.modes) {
     const auto* found = std::ranges::find(kReuseNames, mode);
-    if (found == kReuseNames.end()) fail(ErrorKind::invalid_argument, "reuse is off, prefix, full or splice, not '", mode, "'");
+    if (found == kReuseNames.end())
+      fail(ErrorKind::invalid_argument, "reuse is off, prefix, full or splice, not '", mode, "'");
     modes.push_back(static_cast<Reuse>(found - kReuseNames.begin()));
   }
   const auto name = [](Reuse reuse) { return kReuseNames.at(static_cast<size_t>(reuse)); };
@@ -103,9 +116,15 @@ void replay_trace(Run& run) {
         total += seconds;
         slowest = std::max(slowest, seconds);
       }
-      run.rows.push_back({{"reuse", concat(name(mode), mode == run.info.reuse ? "" : concat(" (gets ", name(run.info.reuse), ")"))},
-                          {"context", context}, {"turns", run.options.turns}, {"prompt_tokens", all.prompt_tokens},
-                          {"computed_tokens", all.prompt_tokens - all.cached_tokens}, {"total_s", total}, {"slowest_turn_s", slowest}});
+      run.rows.push_back(
+          {{"reuse",
+            concat(name(mode), mode == run.info.reuse ? "" : concat(" (gets ", name(run.info.reuse), ")"))},
+           {"context", context},
+           {"turns", run.options.turns},
+           {"prompt_tokens", all.prompt_tokens},
+           {"computed_tokens", all.prompt_tokens - all.cached_tokens},
+           {"total_s", total},
+           {"slowest_turn_s", slowest}});
     }
   }
 }

@@ -79,7 +79,9 @@ void compare_skipping(Run& run) {
                     {"tokens_per_s", static_cast<double>(batch == 0 ? context : batch) / median(own.seconds)},
                     {"time_saved_share", 1 - median(ratios)},
                     {"peak_bytes", own.peak_bytes}};
-        if (own.work_saved > 0) row.insert(row.end(), {{"work_saved_share", own.work_saved}, {"yield", (1 - median(ratios)) / own.work_saved}});
+        if (own.work_saved > 0)
+          row.insert(row.end(), {{"work_saved_share", own.work_saved},
+                                 {"yield", (1 - median(ratios)) / own.work_saved}});
         run.rows.push_back(row);
       }
     }

@@ -7,9 +7,9 @@
 #include <fstream>
 #include <numeric>
 
+#include "bench/driver.h"
 #include "checkpoint/checkpoint.h"
 #include "compress/safetensors_writer.h"
-#include "bench/driver.h"
 #include "hysparse/cost.h"
 #include "plan/cost.h"
 
@@ -23,10 +23,14 @@ struct Method {
 
   static Method parse(const std::string& text) {
     Method method{text.substr(0, text.find(':'))};
-    const int fields = std::sscanf(text.c_str() + method.name.size(), ":%lf:%d", &method.share, &method.number);
-    const bool known = method.skips_depth() || method.skips_neurons() || method.name == "heads" || (method.name == "selection" && fields == 2);
-    if (text != "none" && !(known && fields > 0 && method.share > 0 && method.share < 1 && method.number >= 0))
-      fail(ErrorKind::invalid_argument, "'", text, "' is not a method with a share between 0 and 1, such as fixed:0.4");
+    const int fields =
+        std::sscanf(text.c_str() + method.name.size(), ":%lf:%d", &method.share, &method.number);
+    const bool known = method.skips_depth() || method.skips_neurons() || method.name == "heads" ||
+                       (method.name == "selection" && fields == 2);
+    if (text != "none" &&
+        !(known && fields > 0 && method.share > 0 && method.share < 1 && method.number >= 0))
+      fail(ErrorKind::invalid_argument, "'", text,
+           "' is not a method with a share between 0 and 1, such as fixed:0.4");
     return method;
   }
 
@@ -176,7 +180,8 @@ class StatedPolicies {
     std::filesystem::remove(options.trace);
     {
       Request request{.prompt = Prompt(length), .max_tokens = 1};
-      for (int i = 0; i < length; ++i) request.prompt[i] = static_cast<Token>(random_bits(1, i) % plan_.vocab_size);
+      for (int i = 0; i < length; ++i)
+        request.prompt[i] = static_cast<Token>(random_bits(1, i) % plan_.vocab_size);
       Engine(options).submit(request).wait();
     }
     std::ifstream trace(options.trace);

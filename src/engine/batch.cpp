@@ -296,7 +296,9 @@ bool Batch::run() {
   }
   // The tokens count already, so a failure costs only the guesses.
   if (speculator_) failure_of([&] { speculator_->guess(running, seconds); });
-  for (Sequence* sequence : running) sequence->job().report_news();
+  for (Sequence* sequence : running) {
+    if (sequence->job().masked()) sequence->job().report_news();
+  }
   return true;
 }
 
@@ -315,6 +317,8 @@ bool Batch::take_results(JobId id, const Segment& segment, std::vector<ScoredTok
     remove(id);
     return false;
   }
+  // The owner of a masked job gets its tokens together with the next guesses.
+  if (!job_of(id).masked()) job_of(id).report_news();
   if (sequence.decoding() && !was_decoding) publish(sequence);
   return true;
 }

@@ -38,6 +38,7 @@ class Job {
   int32_t shareable() const { return shareable_; }
   // Whether it may take approximate entries. One that began without any does not take them on its return.
   bool may_splice() const;
+  bool masked() const { return request_.masked; }
   // Whether the last row may run: a masked request must have its mask.
   bool can_draw();
 

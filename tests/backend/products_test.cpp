@@ -217,7 +217,8 @@ TEST_P(GpuProducts, LargeLinear) {
   }
 }
 
-// Enough work for Hopper's pairs of blocks. Every row is one of a few, so that the reference computes only those.
+// Enough work for Hopper's pairs of blocks. Every row is one of a few, so that the reference computes only
+// those.
 Floats run_many_rows(Rig& rig, int rows, int hidden, int width, DType type) {
   constexpr int kDistinct = 7;
   const auto repeated = [&](const Floats& few) {
@@ -235,8 +236,8 @@ Floats run_many_rows(Rig& rig, int rows, int hidden, int width, DType type) {
       .input = input,
       .dense = {weight({2 * width, hidden}, WeightUse::gate_up), weight({hidden, width}, WeightUse::product)},
       .output = rig.output(input.rows, hidden)};
-  const std::array products{Product{weight({2 * width, hidden}, WeightUse::product), rig.put(rig.normal(2 * width)),
-                                    rig.output(input.rows, 2 * width)}};
+  const std::array products{Product{weight({2 * width, hidden}, WeightUse::product),
+                                    rig.put(rig.normal(2 * width)), rig.output(input.rows, 2 * width)}};
   rig->feed_forward(op);
   rig->linear({input, products});
   const auto all = [&](const Rows& output) { return whole ? rig.get(output) : repeated(rig.get(output)); };
@@ -254,7 +255,8 @@ TEST_P(GpuProducts, QuantizedActivationsStayWithinTheirRounding) {
   BackendOptions options = GetParam().options;
   options.quantize_activations = true;
   const auto quantizing = open_backend(Device::cuda, options);
-  for (const auto& [rows, hidden, width] : {std::array{1030, 304, 2110}, {1500, 1456, 2816}, {2700, 816, 9008}}) {
+  for (const auto& [rows, hidden, width] :
+       {std::array{1030, 304, 2110}, {1500, 1456, 2816}, {2700, 816, 9008}}) {
     SCOPED_TRACE(concat(rows, "x", width));
     Rig rig(*quantizing, quantizing->traits());
     const auto run = [&](Rig& own) { return run_many_rows(own, rows, hidden, width, DType::fp8); };

@@ -18,8 +18,8 @@ std::vector<Alternative> run_sample(Rig& rig, const Floats& logits, int token_co
   // A GPU spreads each of a few rows over several blocks.
   const int at_once = cap != 0 ? 12 : rows.rows;
   for (int first = 0; first < rows.rows; first += at_once) {
-    rig->sample({rows.slice(first, std::min(at_once, rows.rows - first)), cap, token_count, rig.put(draws) + first,
-                 results + ptrdiff_t{first} * kStride, kStride});
+    rig->sample({rows.slice(first, std::min(at_once, rows.rows - first)), cap, token_count,
+                 rig.put(draws) + first, results + ptrdiff_t{first} * kStride, kStride});
   }
   return rig.get(results, count);
 }

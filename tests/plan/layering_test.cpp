@@ -7,8 +7,8 @@
 namespace {
 
 TEST(Layering, IncludesPointOnlyDownwards) {
-  const std::vector<std::string> layers{"hysparse", "base",      "plan",  "checkpoint", "backend",
-                                        "cache",    "scheduler", "model", "engine",     "compress", "bench"};
+  const std::vector<std::string> layers{"hysparse",  "base",  "plan",   "checkpoint", "backend", "cache",
+                                        "scheduler", "model", "engine", "compress",   "bench"};
   const auto height = [&](const std::string& name) {
     return std::find(layers.begin(), layers.end(), name) - layers.begin();
   };

@@ -197,11 +197,11 @@ struct Kernels {
   void (*quantize)(const float* input, int size, int8_t* values, InputScale* scales);
   void (*multiply_quantized)(const QuantizedRows& input, int rows, const Panel& panel, float* output,
                              int64_t stride);
-  // Null unless inputs are to be rounded to bf16, and the processor multiplies that. The product takes the inputs
-  // [first, end), a slice or all, and adds to the output unless they are the first.
+  // Null unless inputs are to be rounded to bf16, and the processor multiplies that. The product takes the
+  // inputs [first, end), a slice or all, and adds to the output unless they are the first.
   void (*round_row)(const float* input, int size, uint16_t* target);
-  void (*multiply_rounded)(const uint16_t* input, int rows, const Panel& panel, int first, int end, float* output,
-                           int64_t stride);
+  void (*multiply_rounded)(const uint16_t* input, int rows, const Panel& panel, int first, int end,
+                           float* output, int64_t stride);
   bool rounded_beats_quantized;  // for many rows
   // Leaves each row's 32 sums in a tile like `activate`'s. Those of a gated panel go half to either side.
   void (*multiply_sparse)(const SparseInput& input, const SparsePanel& panel, float* tile);

@@ -27,8 +27,9 @@ double product_flops_per_second(Backend& backend) {
   std::vector<float> input = floats_of(factor);
   std::vector<float> output(input.size());
   const Product product{weight.get(), nullptr, {output.data(), DType::f32, kSize, kSize}};
-  return 2.0 * kSize * kSize * kSize /
-         best_seconds([&] { backend.linear({{input.data(), DType::f32, kSize, kSize}, {&product, 1}}); });
+  return 2.0 * kSize * kSize * kSize / best_seconds([&] {
+           backend.linear({{input.data(), DType::f32, kSize, kSize}, {&product, 1}});
+         });
 }
 
 double copy_bytes_per_second(Pool& pool) {
@@ -45,6 +46,8 @@ double copy_bytes_per_second(Pool& pool) {
 
 }  // namespace
 
-DeviceLimits CpuBackend::measure_limits() { return {product_flops_per_second(*this), copy_bytes_per_second(pool_)}; }
+DeviceLimits CpuBackend::measure_limits() {
+  return {product_flops_per_second(*this), copy_bytes_per_second(pool_)};
+}
 
 }  // namespace hysparse::cpu

@@ -6,7 +6,7 @@
 namespace hysparse::cpu {
 namespace {
 
-constexpr int kRowMultiple = 12;  // whole tiles for both the float and the integer kernel
+constexpr int kRowMultiple = 12;           // whole tiles for both the float and the integer kernel
 constexpr int64_t kLeastTaskWork = 32768;  // multiply-adds
 constexpr int kTasksPerThread = 8;
 constexpr int64_t kTileStride = int64_t{2} * kPanelWidth;
@@ -60,7 +60,8 @@ void Products::plan_tasks(std::span<const ProductJob> jobs) {
   }
   // By rows first, so that products which share an input meet each block of it together.
   const auto is_gathered = [](const ProductJob& job) { return job.input_rows != nullptr; };
-  if (jobs.size() > 1 && jobs[0].rows > kMostProductRows && std::none_of(jobs.begin(), jobs.end(), is_gathered)) {
+  if (jobs.size() > 1 && jobs[0].rows > kMostProductRows &&
+      std::none_of(jobs.begin(), jobs.end(), is_gathered)) {
     std::stable_sort(tasks_.begin(), tasks_.end(),
                      [](const Task& a, const Task& b) { return a.first_row < b.first_row; });
   }
@@ -81,7 +82,9 @@ void Products::hold(const Block& block, int depth, Worker& worker) const {
     const float* input =
         block.input + (block.input_rows != nullptr ? block.input_rows[index] : index) * depth;
     if (block.form == Form::rounded) {
-      kernels_.round_row(input, depth, worker.rounded.data() + row / kRoundedRows * groups * kRoundedTile + row % kRoundedRows * kInputGroup);
+      kernels_.round_row(input, depth,
+                         worker.rounded.data() + row / kRoundedRows * groups * kRoundedTile +
+                             row % kRoundedRows * kInputGroup);
     } else if (block.form == Form::quantized) {
       kernels_.quantize(input, depth, worker.quantized.data() + row * groups * kInputGroup,
                         worker.scales.data() + row * groups);
@@ -106,19 +109,22 @@ void Products::run_task(const Task& task, Worker& worker) const {
     const Panel panel = weight.panel(job.matrix, index, worker.panel);
     if (block.form == Form::rounded)
       return kernels_.multiply_rounded(worker.rounded.data(), task.rows, panel, 0, depth, target, stride);
-    if (block.form == Form::quantized) return kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
+    if (block.form == Form::quantized)
+      return kernels_.multiply_quantized(quantized, task.rows, panel, target, stride);
     kernels_.multiply(input, task.rows, panel, target, stride);
   };
 
   float* const outputs = job.output + int64_t{task.first_row} * weight.outputs();
   int index = task.first_panel;
   // These kernels are so fast that their inputs must come from the second cache. Long rows go in slices.
-  if (block.form == Form::rounded && task.rows > 2 * kRoundedRows && !weight.gated() && job.bias == nullptr && weight.is_stored()) {
+  if (block.form == Form::rounded && task.rows > 2 * kRoundedRows && !weight.gated() && job.bias == nullptr &&
+      weight.is_stored()) {
     const int end = std::min(task.end_panel, weight.outputs() / kPanelWidth);
     for (int first = 0; first < depth; first += kRoundedSlice) {
       for (index = task.first_panel; index < end; ++index) {
-        kernels_.multiply_rounded(worker.rounded.data(), task.rows, weight.panel(job.matrix, index, worker.panel), first,
-                                  std::min(depth, first + kRoundedSlice), outputs + int64_t{index} * kPanelWidth, weight.outputs());
+        kernels_.multiply_rounded(
+            worker.rounded.data(), task.rows, weight.panel(job.matrix, index, worker.panel), first,
+            std::min(depth, first + kRoundedSlice), outputs + int64_t{index} * kPanelWidth, weight.outputs());
       }
     }
   }

@@ -95,7 +95,7 @@ class CudaBackend final : public Backend, public Streamed {
   }
 
   void embed(const Embed& op) override { cuda::embed(settled(), op); }
-  void mix_norm(const MixNorm& op) override { products().mix_norm(op); }
+  void mix_norm(const MixNorm& op) override { cuda::mix_norm(settled(), op); }
   void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(settled(), op); }
   void add_update(const AddUpdate& op) override { cuda::add_update(settled(), op); }
   void measure_update(const MeasureUpdate& op) override { cuda::measure_update(settled(), op); }
@@ -106,7 +106,10 @@ class CudaBackend final : public Backend, public Streamed {
   void delta_rule(const DeltaRule& op) override { cuda::delta_rule(settled(), op); }
   void scale_columns(const ScaleColumns& op) override { cuda::scale_columns(settled(), op); }
   void move_columns(const MoveColumns& op) override { cuda::move_columns(settled(), op); }
-  void linear(const Linear& op) override { products().linear(op); }
+  void linear(const Linear& op) override {
+    settled();
+    products_.linear(op);
+  }
   void angles(const Angles& op) override { cuda::angles(settled(), op); }
   void rotate_store(const RotateStore& op) override {
     settled();
@@ -115,25 +118,25 @@ class CudaBackend final : public Backend, public Streamed {
   void round_entries(const RoundEntries& op) override { cuda::round_entries(settled(), op); }
   void move_entries(const MoveEntries& op) override { cuda::move_entries(settled(), op); }
   void attend(const Attend& op) override {
-    products_.settle();
     const std::optional<RotateStore> rotation = std::exchange(rotation_, std::nullopt);
     cuda::attend(context_, op, rotation ? &*rotation : nullptr);
   }
   void attend_select(const AttendSelect& op) override { cuda::attend_select(settled(), op); }
   void index(const Index& op) override { cuda::index(settled(), op); }
-  void route(const Route& op) override { products().route(op); }
-  void feed_forward(const FeedForward& op) override { products().feed_forward(op); }
+  void route(const Route& op) override {
+    settled();
+    products_.route(op);
+  }
+  void feed_forward(const FeedForward& op) override {
+    settled();
+    products_.feed_forward(op);
+  }
   void sample(const Sample& op) override { cuda::sample(settled(), op); }
 
  private:
-  // A rotation or a norm is kept back, since the next operation can often do it in its own launch. These two first
-  // run what that one could not.
-  Products& products() {
-    if (const auto rotation = std::exchange(rotation_, std::nullopt)) cuda::rotate_store(context_, *rotation);
-    return products_;
-  }
+  // A rotation is kept back, since attention can often do it in its own launch. Anything else runs it first.
   Context& settled() {
-    products().settle();
+    if (const auto rotation = std::exchange(rotation_, std::nullopt)) cuda::rotate_store(context_, *rotation);
     return context_;
   }
 

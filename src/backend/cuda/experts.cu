@@ -115,7 +115,8 @@ __global__ void count_choices(const int32_t* chosen, int choices, int experts, i
 }
 
 // One warp turns the counts into each expert's first row, and lists the batches.
-__device__ void list_by_warp(int32_t* counts, int experts, int rows_in_batch, Batch* batches, int32_t* totals) {
+__device__ void list_by_warp(int32_t* counts, int experts, int rows_in_batch, Batch* batches,
+                             int32_t* totals) {
   int rows_before = 0;
   int batches_before = 0;
   for (int expert = lane_id(); expert - lane_id() < experts; expert += 32) {
@@ -140,8 +141,8 @@ __global__ void list_batches(int32_t* counts, int experts, int rows_in_batch, Ba
 }
 
 // All three steps, where one block has a thread for each choice.
-__global__ void sort_few_choices(FeedForward op, int experts, int rows_in_batch, Batch* batches, int32_t* totals,
-                                 int32_t* places, int32_t* input_rows) {
+__global__ void sort_few_choices(FeedForward op, int experts, int rows_in_batch, Batch* batches,
+                                 int32_t* totals, int32_t* places, int32_t* input_rows) {
   extern __shared__ int32_t local_counts[];
   for (int i = threadIdx.x; i < experts; i += blockDim.x) local_counts[i] = 0;
   __syncthreads();
@@ -218,8 +219,8 @@ Groupings ExpertSorter::sort(Context& context, void* memory) const {
   const int count_bytes = sizeof(int32_t) * experts_;
   int32_t* totals = counts + experts_;
   if (choices_ <= 1024) {
-    launch(context, sort_few_choices, {dim3(1), round_up(choices_, 32), count_bytes}, op_, experts_, rows_in_batch_,
-           batches, totals, places, input_rows);
+    launch(context, sort_few_choices, {dim3(1), round_up(choices_, 32), count_bytes}, op_, experts_,
+           rows_in_batch_, batches, totals, places, input_rows);
   } else {
     check(cudaMemsetAsync(counts, 0, count_bytes, context.stream));
     launch(context, count_choices, {dim3(ceil_div(choices_, 1024)), 1024, count_bytes}, op_.chosen_experts,

@@ -24,8 +24,8 @@ void sample(Context& context, const Sample& op);
 // A multiple of 4096 bytes.
 void copy_by_kernel(Context& context, void* target, const void* source, int64_t bytes);
 
-// From bf16 to FP8, with a scale for each row. The columns come in sixteens, and each such run gets the order in
-// which packed weights have them: 0, 1, 8, 9, 2, 3, 10, 11 and so on.
+// From bf16 to FP8, with a scale for each row. The columns come in sixteens, and each such run gets the order
+// in which packed weights have them: 0, 1, 8, 9, 2, 3, 10, 11 and so on.
 void round_rows(Context& context, const Rows& input, const Rows& output, float* scales);
 
 }  // namespace hysparse::cuda

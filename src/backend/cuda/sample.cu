@@ -1,5 +1,6 @@
-// A block, or a cluster of them, for each row. Nothing is sorted: top-k and top-p each find the last rank that they keep by a radix
-// search. Probabilities are integers, so sums are exact and a seed always draws the same token.
+// A block, or a cluster of them, for each row. Nothing is sorted: top-k and top-p each find the last rank
+// that they keep by a radix search. Probabilities are integers, so sums are exact and a seed always draws the
+// same token.
 #include "backend/cuda/cluster.cuh"
 #include "backend/cuda/rows.h"
 
@@ -114,7 +115,8 @@ __device__ Rank last_rank(const Logits<kBlocks>& logits, Mass needed, Weigh weig
     uint32_t count = 0;
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
-      mass += Mass{Team::in_block(high_words, block)[threadIdx.x]} << 32 | Team::in_block(low_words, block)[threadIdx.x];
+      mass += Mass{Team::in_block(high_words, block)[threadIdx.x]} << 32 |
+              Team::in_block(low_words, block)[threadIdx.x];
       count += Team::in_block(members, block)[threadIdx.x];
     }
     Team::meet();
@@ -160,7 +162,8 @@ __device__ int choose(const Logits<kBlocks>& logits, const Draw& draw, int best)
   const int of_warp = round_up(ceil_div(logits.count, kWarps), 32);
   const int of_thread = ceil_div(of_warp, kSampleThreads);
   const int own_warp = Cluster<kBlocks>::block() * kSampleThreads / 32 + warp_id();
-  const Mass own_mass = sum_over_lanes<32>(weigh_range(own_warp * of_warp + lane_id(), (own_warp + 1) * of_warp, 32));
+  const Mass own_mass =
+      sum_over_lanes<32>(weigh_range(own_warp * of_warp + lane_id(), (own_warp + 1) * of_warp, 32));
   if (lane_id() < kBlocks) *Cluster<kBlocks>::in_block(of_warps + own_warp, lane_id()) = own_mass;
   Cluster<kBlocks>::meet();
   const Mass coarse = threadIdx.x < kWarps ? of_warps[threadIdx.x] : 0;
@@ -183,7 +186,8 @@ __device__ void edit_logits(const Logits<kBlocks>& logits, const Draw& draw, flo
   };
   logits.visit_all([&](int id, float value) { edited[id] = allowed(id) ? value : -INFINITY; });
   Cluster<kBlocks>::meet();
-  for (int i = Cluster<kBlocks>::block() * kSampleThreads + threadIdx.x; i < draw.edit_count; i += kBlocks * kSampleThreads) {
+  for (int i = Cluster<kBlocks>::block() * kSampleThreads + threadIdx.x; i < draw.edit_count;
+       i += kBlocks * kSampleThreads) {
     const LogitEdit edit = draw.edits[i];
     if (edit.token >= logits.count || !allowed(edit.token)) continue;
     float& logit = edited[edit.token];
@@ -200,7 +204,8 @@ __device__ void list_top(const Logits<kBlocks>& logits, int count, float normali
   const Rank last = last_of_top(logits, count);
   logits.visit_all([&](int id, float value) {
     if (logits.rank(id, value) >= last)
-      Cluster<kBlocks>::in_block(ranks, 0)[atomicAdd(Cluster<kBlocks>::in_block(&listed, 0), 1)] = logits.rank(id, value);
+      Cluster<kBlocks>::in_block(ranks, 0)[atomicAdd(Cluster<kBlocks>::in_block(&listed, 0), 1)] =
+          logits.rank(id, value);
   });
   Cluster<kBlocks>::meet();
   if (Cluster<kBlocks>::block() > 0 || threadIdx.x >= count) return;
@@ -249,7 +254,8 @@ __global__ void __launch_bounds__(kSampleThreads) sample_row(Sample op, float* a
 void sample(Context& context, const Sample& op) {
   void* edited = context.scratch(bytes_of(DType::f32, int64_t{op.logits.rows} * op.token_count));
   constexpr int kWorthSpreading = 16384;
-  const bool spread = context.hopper && op.logits.cols >= kWorthSpreading && op.logits.rows * kClusterBlocks <= context.sm_count;
+  const bool spread = context.hopper && op.logits.cols >= kWorthSpreading &&
+                      op.logits.rows * kClusterBlocks <= context.sm_count;
   const unsigned blocks = spread ? kClusterBlocks : 1;
   launch(context, spread ? sample_row<kClusterBlocks> : sample_row<1>,
          {dim3(op.logits.rows * blocks), kSampleThreads, 0, blocks}, op, static_cast<float*>(edited));

@@ -1,5 +1,5 @@
-// Products of inputs and weights that are both rounded to bf16, by AMX or AVX512-BF16. A panel of bf16 has the
-// layout that both want, and any other is brought into it a chunk at a time.
+// Products of inputs and weights that are both rounded to bf16, by AMX or AVX512-BF16. A panel of bf16 has
+// the layout that both want, and any other is brought into it a chunk at a time.
 
 #if HWY_ARCH_X86 && HWY_TARGET == HWY_AVX3
 HWY_BEFORE_NAMESPACE();
@@ -16,8 +16,8 @@ inline void round_row(const float* input, int size, uint16_t* target) {
 }
 
 HWY_INLINE Ints bf16_pairs(Floats even, Floats odd) {
-  const __m512i order = _mm512_add_epi32(_mm512_mullo_epi32(hn::Iota(kInts, 0).raw, _mm512_set1_epi32(0x10001)),
-                                         _mm512_set1_epi32(0x100000));
+  const __m512i order = _mm512_add_epi32(
+      _mm512_mullo_epi32(hn::Iota(kInts, 0).raw, _mm512_set1_epi32(0x10001)), _mm512_set1_epi32(0x100000));
   __m512i halves;
   asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(even.raw), "v"(odd.raw));
   return {_mm512_permutexvar_epi16(order, halves)};
@@ -36,7 +36,8 @@ HWY_NOINLINE void pair_bytes(const Panel& panel, int first, int depth, PairRow* 
       const Ints bytes = hn::LoadU(kInts, quads + column);
       const Floats scales = load(chunk.scales[at >> unit_shift] + column);
       const Floats offsets = load(chunk.offsets[at >> unit_shift] + column);
-      const auto weight = [&](int index) HWY_ATTR { return hn::MulAdd(byte_of<Kind>(bytes, index), scales, offsets); };
+      const auto weight = [&](int index)
+                              HWY_ATTR { return hn::MulAdd(byte_of<Kind>(bytes, index), scales, offsets); };
       hn::Store(bf16_pairs(weight(0), weight(1)), kInts, pairs[0] + column);
       hn::Store(bf16_pairs(weight(2), weight(3)), kInts, pairs[1] + column);
     }
@@ -52,11 +53,14 @@ HWY_INLINE const PairRow* pairs_of(const Panel& panel, int first, int depth, Pai
     for (int at = 0; at < depth * kPanelWidth / 2; at += kLanes) {
       const std::byte* row = words + at / kPanelWidth * kWordRowBytes;
       const int column = at % kPanelWidth;
-      hn::Store(bf16_pairs(load_weights<DType::f16>(row, 0, column), load_weights<DType::f16>(row, 1, column)), kInts,
-                pairs[at / kPanelWidth] + column);
+      hn::Store(
+          bf16_pairs(load_weights<DType::f16>(row, 0, column), load_weights<DType::f16>(row, 1, column)),
+          kInts, pairs[at / kPanelWidth] + column);
     }
   } else {
-    (type == DType::fp8 ? pair_bytes<Bytes::fp8> : has_signed_bytes(type) ? pair_bytes<Bytes::signed_integers> : pair_bytes<Bytes::small>)(panel, first, depth, pairs);
+    (type == DType::fp8       ? pair_bytes<Bytes::fp8>
+     : has_signed_bytes(type) ? pair_bytes<Bytes::signed_integers>
+                              : pair_bytes<Bytes::small>)(panel, first, depth, pairs);
   }
   return pairs;
 }
@@ -98,19 +102,30 @@ struct Amx {
     constexpr int64_t kNarrow = 64;
     float* lower = sums + kRoundedRows * kPanelWidth;
     asm volatile("tileloadd (%0,%1), %%tmm0; tileloadd 64(%0,%1), %%tmm1" ::"r"(sums), "r"(kWide) : "memory");
-    if (Tiles == 2) asm volatile("tileloadd (%0,%1), %%tmm2; tileloadd 64(%0,%1), %%tmm3" ::"r"(lower), "r"(kWide) : "memory");
+    if (Tiles == 2)
+      asm volatile("tileloadd (%0,%1), %%tmm2; tileloadd 64(%0,%1), %%tmm3" ::"r"(lower), "r"(kWide)
+                   : "memory");
     const PairRow* weights = product.weights;
     for (int group = 0; group < product.groups; ++group, inputs += kRoundedTile, weights += kInputGroup / 2) {
       asm volatile(
           "tileloaddt1 (%0,%1), %%tmm4; tileloadd (%2,%3), %%tmm6; tdpbf16ps %%tmm6, %%tmm4, %%tmm0;"
-          "tileloadd 64(%2,%3), %%tmm7; tdpbf16ps %%tmm7, %%tmm4, %%tmm1" ::"r"(inputs), "r"(kNarrow), "r"(weights), "r"(kWide) : "memory");
+          "tileloadd 64(%2,%3), %%tmm7; tdpbf16ps %%tmm7, %%tmm4, %%tmm1" ::"r"(inputs),
+          "r"(kNarrow), "r"(weights), "r"(kWide)
+          : "memory");
       if (Tiles == 2) {
-        asm volatile("tileloaddt1 (%0,%1), %%tmm5; tdpbf16ps %%tmm6, %%tmm5, %%tmm2; tdpbf16ps %%tmm7, %%tmm5, %%tmm3" ::"r"(inputs + product.tile_stride), "r"(kNarrow) : "memory");
+        asm volatile(
+            "tileloaddt1 (%0,%1), %%tmm5; tdpbf16ps %%tmm6, %%tmm5, %%tmm2; tdpbf16ps %%tmm7, %%tmm5, "
+            "%%tmm3" ::"r"(inputs + product.tile_stride),
+            "r"(kNarrow)
+            : "memory");
       }
       product.fetch();
     }
-    asm volatile("tilestored %%tmm0, (%0,%1); tilestored %%tmm1, 64(%0,%1)" ::"r"(sums), "r"(kWide) : "memory");
-    if (Tiles == 2) asm volatile("tilestored %%tmm2, (%0,%1); tilestored %%tmm3, 64(%0,%1)" ::"r"(lower), "r"(kWide) : "memory");
+    asm volatile("tilestored %%tmm0, (%0,%1); tilestored %%tmm1, 64(%0,%1)" ::"r"(sums), "r"(kWide)
+                 : "memory");
+    if (Tiles == 2)
+      asm volatile("tilestored %%tmm2, (%0,%1); tilestored %%tmm3, 64(%0,%1)" ::"r"(lower), "r"(kWide)
+                   : "memory");
   }
 
   static HWY_NOINLINE void run(PairProduct product) {
@@ -139,7 +154,9 @@ struct Bf16Dots {
         const Ints halves[2] = {hn::LoadU(kInts, *weights), hn::LoadU(kInts, *weights + kLanes)};
 #pragma GCC unroll 16
         for (int index = 0; index < 2 * Rows; ++index) {
-          asm("vdpbf16ps %2, %1, %0" : "+v"(sums[index].raw) : "v"(halves[index % 2].raw), "v"(word_at(inputs + index / 2 * kInputGroup + at).raw));
+          asm("vdpbf16ps %2, %1, %0"
+              : "+v"(sums[index].raw)
+              : "v"(halves[index % 2].raw), "v"(word_at(inputs + index / 2 * kInputGroup + at).raw));
         }
       }
       product.fetch();
@@ -150,7 +167,8 @@ struct Bf16Dots {
 
   static HWY_NOINLINE void run(PairProduct product) {
     for (int row = 0; row < product.rows; row += kStepRows) {
-      const uint16_t* inputs = product.inputs + row / kRoundedRows * product.tile_stride + row % kRoundedRows * kInputGroup;
+      const uint16_t* inputs =
+          product.inputs + row / kRoundedRows * product.tile_stride + row % kRoundedRows * kInputGroup;
       float* sums = product.sums + ptrdiff_t{row} * kPanelWidth;
       product.rows - row > 4 ? step<kStepRows>(product, inputs, sums) : step<4>(product, inputs, sums);
     }
@@ -170,9 +188,11 @@ void multiply_rounded(const uint16_t* input, int rows, const Panel& panel, int f
     const int depth = round_up(std::min(kChunk, end - first), kInputGroup);
     // After the last chunk comes the same slice of the next panel.
     const int next = first + depth < end ? first + depth : (end - 1) / kRoundedSlice * kRoundedSlice;
-    Unit::run({input + ptrdiff_t{first} * kRoundedRows, int64_t{round_up(panel.depth, kInputGroup)} * kRoundedRows, rows,
+    Unit::run({input + ptrdiff_t{first} * kRoundedRows,
+               int64_t{round_up(panel.depth, kInputGroup)} * kRoundedRows, rows,
                pairs_of(panel, first, depth, pairs), depth / kInputGroup, sums,
-               words_at(panel, next) + (next > first ? 0 : panel.stride), ceil_div(lines, ceil_div(rows, Unit::kStepRows))});
+               words_at(panel, next) + (next > first ? 0 : panel.stride),
+               ceil_div(lines, ceil_div(rows, Unit::kStepRows))});
   }
   for (int index = 0; index < 2 * rows; ++index) {
     float* target = output + index / 2 * stride + index % 2 * kLanes;

@@ -149,6 +149,8 @@ HWY_NOINLINE void widen_factors(const Panel panel, int first, int depth, int shi
       }
       group_end = ++group * format.group;
     }
+    prefetch_word_row(words_at(panel, first) + index * kWordRowBytes,
+                      kPrefetchBytes);  // or memory would idle
     PanelFloats own_scales;
     PanelFloats own_offsets;
     for (int vector = 0; vector < kPanelVectors; ++vector)

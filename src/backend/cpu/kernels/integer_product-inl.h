@@ -59,11 +59,13 @@ struct IntegerTile {
 
 using IntegerKernel = void (*)(const IntegerTile&);
 
-inline int64_t chunk_bytes(const Panel& panel) { return kChunk / kInputGroup * group_bytes(panel.format.type); }
+inline int64_t chunk_bytes(const Panel& panel) {
+  return kChunk / kInputGroup * group_bytes(panel.format.type);
+}
 
 // Fills the chunk that begins at `first`, and gives a tile at its first row and column.
-HWY_INLINE IntegerTile tile_at(const QuantizedRows& input, const Panel& panel, int first, int shift, bool unpacks,
-                               Chunk& chunk, float* output, int64_t stride) {
+HWY_INLINE IntegerTile tile_at(const QuantizedRows& input, const Panel& panel, int first, int shift,
+                               bool unpacks, Chunk& chunk, float* output, int64_t stride) {
   const int depth = std::min(kChunk, panel.depth - first);
   widen_factors(panel, first, depth, shift, chunk);
   return {.words = unpacks ? unpack_quads(panel, first, depth, chunk) : words_at(panel, first),
@@ -85,7 +87,8 @@ struct IntegerShape {
 };
 
 // With tiles of each shape in turn, down to one of a single row.
-inline void cover_rows(std::span<const IntegerShape> shapes, IntegerTile tile, int rows, int64_t upcoming_bytes) {
+inline void cover_rows(std::span<const IntegerShape> shapes, IntegerTile tile, int rows,
+                       int64_t upcoming_bytes) {
   const int64_t lines = rows > 1 ? ceil_div(upcoming_bytes, 64) : 0;
   const std::byte* end = tile.upcoming + 64 * lines;
   const int tiles = kPanelWidth / shapes[0].width * ceil_div(rows, shapes[0].rows);
@@ -247,7 +250,8 @@ inline void multiply_quantized(const QuantizedRows& input, int rows, const Panel
   const IntegerKernel packed = rows == 1 ? packed_row_kernel(panel.format.type, sum) : nullptr;
   Chunk chunk;
   for (int first = 0; first < panel.depth; first += kChunk) {
-    const IntegerTile tile = tile_at(input, panel, first, shift_of(sum), packed == nullptr, chunk, output, stride);
+    const IntegerTile tile =
+        tile_at(input, panel, first, shift_of(sum), packed == nullptr, chunk, output, stride);
     const int64_t bytes = chunk_bytes(panel);
     if (packed != nullptr) {
       packed(tile);

@@ -125,12 +125,15 @@ void run_and_select(const Context& context, Schedule& schedule, const SelectionL
 // Whether it only makes the queries and the newest entries that the attention reads.
 bool leads_to(const RotateStore& rotation, const Attend& op) {
   const auto fits = [&](const Heads& heads) {
-    return heads.input.rows == op.queries.rows && heads.input.type == DType::bf16 && heads.angles.cols % 16 == 0;
+    return heads.input.rows == op.queries.rows && heads.input.type == DType::bf16 &&
+           heads.angles.cols % 16 == 0;
   };
-  const bool queries = !rotation.queries.input || (fits(rotation.queries) && rotation.queries.dim == op.cache.key_dim &&
-                                                   rotation.query_output.data == op.queries.data);
-  const bool entries = !rotation.keys.input || (fits(rotation.keys) && fits(rotation.values) &&
-                                                rotation.cache.keys == op.cache.keys && op.selection.slots == nullptr);
+  const bool queries =
+      !rotation.queries.input || (fits(rotation.queries) && rotation.queries.dim == op.cache.key_dim &&
+                                  rotation.query_output.data == op.queries.data);
+  const bool entries =
+      !rotation.keys.input || (fits(rotation.keys) && fits(rotation.values) &&
+                               rotation.cache.keys == op.cache.keys && op.selection.slots == nullptr);
   return queries && entries;
 }
 
@@ -139,15 +142,16 @@ bool leads_to(const RotateStore& rotation, const Attend& op) {
 void attend(Context& context, const Attend& op, const RotateStore* rotation) {
   std::optional<Schedule> schedule;
   if (op.queries.rows > 0) schedule = schedule_rows(context, op, 0, op.queries.rows);
-  const bool decodes =
-      schedule && schedule->kernel != Kernel::plain && suits_decode(context, schedule->problem, schedule->most_keys);
+  const bool decodes = schedule && schedule->kernel != Kernel::plain &&
+                       suits_decode(context, schedule->problem, schedule->most_keys);
   RotateStore fused;
   if (rotation != nullptr && decodes && leads_to(*rotation, op)) {
     fused = *rotation;
   } else if (rotation != nullptr) {
     rotate_store(context, *rotation);
   }
-  if (!fused.queries.input) std::tie(fused.queries, fused.query_output) = std::pair(Heads{op.queries, op.cache.key_dim}, Rows());
+  if (!fused.queries.input)
+    std::tie(fused.queries, fused.query_output) = std::pair(Heads{op.queries, op.cache.key_dim}, Rows());
   if (decodes) return launch_decode(context, schedule->problem, schedule->most_keys, fused);
   if (schedule) run(context, *schedule, Carver(context.scratch(partial_bytes(*schedule))));
 }

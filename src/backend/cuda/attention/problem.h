@@ -125,7 +125,8 @@ constexpr TileShape wide_tile(int key_dim) {
 }
 void launch_hopper(const Context& context, const Problem& problem, TileShape tile);
 
-// One row of each sequence and few keys. The launch also does what there is of the `rotation`, which names the queries.
+// One row of each sequence and few keys. The launch also does what there is of the `rotation`, which names
+// the queries.
 bool suits_decode(const Context& context, const Problem& problem, int most_keys);
 void launch_decode(Context& context, const Problem& problem, int most_keys, const RotateStore& rotation);
 

@@ -10,7 +10,7 @@ enum class Kernel { plain, portable, hopper };
 struct Schedule {
   Kernel kernel = Kernel::plain;
   TileShape tile;
-  Problem problem;  // with no workspace yet
+  Problem problem;    // with no workspace yet
   int most_keys = 0;  // of a tile
 };
 

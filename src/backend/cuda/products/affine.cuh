@@ -88,9 +88,8 @@ struct AffineFragment {
   __device__ static bool grouped(const WeightView& /*weight*/) { return true; }
   __device__ static int stride(const WeightView& weight) { return weight.block_stride; }
 
-  template <bool kOnce = false>
   __device__ void load_piece(const std::byte* block, int piece) {
-    load_lane_piece<kOnce>(block, piece, words);
+    load_lane_piece(block, piece, words);
     if constexpr (kHighBits == 1) high[0] = reinterpret_cast<const uint32_t*>(block + kPieceBytes)[lane_id()];
     if constexpr (kHighBits == 2) {
       const uint2 bits = reinterpret_cast<const uint2*>(block + kPieceBytes)[lane_id()];
@@ -99,10 +98,9 @@ struct AffineFragment {
     }
   }
 
-  template <bool kOnce = false>
   __device__ void load(const std::byte* block) {
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) load_piece<kOnce>(block, piece);
+    for (int piece = 0; piece < kPieces; ++piece) load_piece(block, piece);
   }
 
   __device__ void load_scales(const WeightView& weight, const std::byte* block, int tile, int index) {
@@ -167,6 +165,7 @@ struct AffineFragment {
     }
   }
 
+ private:
   __device__ void load_from(const WeightView& weight, const std::byte* block, const std::byte* record) {
     stored = StoredAffine::load(weight, block + block_bytes(kType), record, lane_id() / 4, lane_id() % 4);
   }

@@ -29,7 +29,8 @@ Blas::~Blas() {
   if (handle_ != nullptr) cublasLtDestroy(handle_);
 }
 
-void Blas::multiply(Context& context, const Rows& input, const Rows& weight, const Rows& output, bool in_by_out) {
+void Blas::multiply(Context& context, const Rows& input, const Rows& weight, const Rows& output,
+                    bool in_by_out) {
   if (handle_ == nullptr) {
     workspace_ = allocate_device(kWorkspaceBytes);
     check_blas(cublasLtCreate(&handle_));
@@ -43,9 +44,9 @@ void Blas::multiply(Context& context, const Rows& input, const Rows& weight, con
   auto output_layout = layout_of(output);
   const float one = 1;
   const float zero = 0;
-  check_blas(cublasLtMatmul(handle_, &product, &one, weight.data, &weight_layout, input.data,
-                            &input_layout, &zero, output.data, &output_layout, output.data, &output_layout,
-                            nullptr, workspace_.get(), kWorkspaceBytes, context.stream));
+  check_blas(cublasLtMatmul(handle_, &product, &one, weight.data, &weight_layout, input.data, &input_layout,
+                            &zero, output.data, &output_layout, output.data, &output_layout, nullptr,
+                            workspace_.get(), kWorkspaceBytes, context.stream));
 }
 
 }  // namespace hysparse::cuda

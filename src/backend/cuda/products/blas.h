@@ -15,7 +15,8 @@ class Blas {
   ~Blas();
 
   // output = input * weight transposed; or times the weight itself, if that is [in, out]
-  void multiply(Context& context, const Rows& input, const Rows& weight, const Rows& output, bool in_by_out = false);
+  void multiply(Context& context, const Rows& input, const Rows& weight, const Rows& output,
+                bool in_by_out = false);
 
  private:
   // Made on first use, since that takes a while and small models never need it.

@@ -105,13 +105,13 @@ __device__ inline uint32_t mask_into(uint32_t bits, uint32_t mask, uint32_t base
 
 constexpr uint32_t kBf16Of128 = 0x43004300;  // its last seven bits count ones
 constexpr uint32_t kBf16OfOne = 0x3f803f80;
-constexpr uint32_t kBf16OfMinus136 = 0xc308c308;
 
 // A word's two halves hold a column each. This is the exact value of its `index`th pair.
 template <DType kType>
 __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int index) {
   if constexpr (kType == DType::int4) {
-    return multiply_add_pairs(mask_into(word >> 4 * index, 0x000f000f, kBf16Of128), kBf16OfOne, kBf16OfMinus136);
+    constexpr uint32_t kMinus136 = 0xc308c308;
+    return multiply_add_pairs(mask_into(word >> 4 * index, 0x000f000f, kBf16Of128), kBf16OfOne, kMinus136);
   } else if constexpr (kType == DType::int8) {
     // 128 plus the low bits, less 128, or less 256 if the sign is set.
     constexpr uint32_t kMinusOne = 0xbf80bf80;
@@ -128,11 +128,9 @@ __device__ __forceinline__ uint32_t decode_pair(uint32_t word, int index) {
   }
 }
 
-// `block` may be in shared or global memory. If it is global and read `kOnce`, the caches drop it first.
-template <bool kOnce = false>
+// `block` may be in shared or global memory.
 __device__ inline void load_lane_piece(const std::byte* block, int piece, uint32_t* words) {
-  const uint4* own = reinterpret_cast<const uint4*>(block + piece * kPieceBytes) + lane_id();
-  const uint4 bits = kOnce ? __ldcs(own) : *own;
+  const uint4 bits = reinterpret_cast<const uint4*>(block + piece * kPieceBytes)[lane_id()];
   words[4 * piece] = bits.x;
   words[4 * piece + 1] = bits.y;
   words[4 * piece + 2] = bits.z;
@@ -160,10 +158,9 @@ struct Fragment {
 
   __device__ void load_piece(const std::byte* block, int piece) { load_lane_piece(block, piece, words); }
 
-  template <bool kOnce = false>
   __device__ void load(const std::byte* block) {
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) load_lane_piece<kOnce>(block, piece, words);
+    for (int piece = 0; piece < kPieces; ++piece) load_piece(block, piece);
   }
 
   __device__ void load_scales(const WeightView& weight, const std::byte* /*block*/, int tile, int index) {
@@ -179,14 +176,11 @@ struct Fragment {
     scales[1] = reinterpret_cast<const uint32_t*>(staged)[8 + lane_id() / 4];
   }
 
-  // The codes' values, exactly; those of INT4 plus 136.
-  __device__ __forceinline__ void decode_codes(const WeightView& /*weight*/, int step, uint32_t (&left)[4]) const {
+  // Of INT4: the codes' values plus 136.
+  __device__ __forceinline__ void decode_codes(const WeightView& /*weight*/, int step,
+                                               uint32_t (&left)[4]) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int pair = 4 * step + i;
-      left[i] = kType == DType::int4 ? mask_into(words[step] >> 4 * i, 0x000f000f, kBf16Of128)
-                                     : decode_pair<kType>(words[pair / kPairsInWord], pair % kPairsInWord);
-    }
+    for (int i = 0; i < 4; ++i) left[i] = mask_into(words[step] >> 4 * i, 0x000f000f, kBf16Of128);
   }
 
   __device__ __forceinline__ void decode(const WeightView& /*weight*/, int step, bool grouped,

@@ -1,6 +1,6 @@
-// Large bf16 and FP8 products on Hopper. The two blocks of a cluster multiply the same panel by neighbouring batches,
-// and each fetches half of the panel for both, so that L2 delivers 30% less than to the tiled kernel. One
-// thread of each drives the copy engine, and two warpgroups multiply.
+// Large bf16 and FP8 products on Hopper. The two blocks of a cluster multiply the same panel by neighbouring
+// batches, and each fetches half of the panel for both, so that L2 delivers 30% less than to the tiled
+// kernel. One thread of each drives the copy engine, and two warpgroups multiply.
 #include <algorithm>
 
 #include "backend/cuda/hopper.cuh"
@@ -167,7 +167,8 @@ struct Height {
 
 template <int kRows>
 Height height(bool fp8) {
-  return {kRows, fp8 ? multiply_in_pairs<kRows, true> : multiply_in_pairs<kRows, false>, DenseStages<kRows>::kBytes};
+  return {kRows, fp8 ? multiply_in_pairs<kRows, true> : multiply_in_pairs<kRows, false>,
+          DenseStages<kRows>::kBytes};
 }
 
 }  // namespace
@@ -183,10 +184,14 @@ void multiply_dense(Context& context, const Multiplication& product) {
   const auto cost = [&](const Height& h) { return ceil_div(pairs(h) * panels, clusters) * (h.rows + 16); };
   const Height best = std::ranges::min({height<192>(fp8), height<176>(fp8), height<128>(fp8)}, {}, cost);
   const DenseProduct arguments{
-      tensor_map(product.input.data, 2, {product.output.rows, weight.cols / per_pair}, {best.rows, kBlockCols}),
+      tensor_map(product.input.data, 2, {product.output.rows, weight.cols / per_pair},
+                 {best.rows, kBlockCols}),
       tensor_map(weight.data, kBoxWordBytes, {weight.tiles, int64_t{weight.blocks} * kBoxWords / per_pair},
                  {kHalfPanelTiles, kBoxWords}),
-      product, panels, pairs(best), ceil_div(weight.blocks, per_pair)};
+      product,
+      panels,
+      pairs(best),
+      ceil_div(weight.blocks, per_pair)};
   const int blocks = kPair * std::min(clusters, pairs(best) * panels);
   launch(context, best.kernel, {dim3(blocks), 3 * 128, best.shared_bytes, kPair}, arguments);
 }

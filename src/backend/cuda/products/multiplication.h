@@ -34,20 +34,15 @@ struct Multiplication {
   const float* input_scales = nullptr;  // of each row, if the input is in FP8
 };
 
-constexpr int kVectorRows = 2;
 constexpr int kThinRows = 16;
-constexpr size_t kMostProductsInLaunch = 4;
-
-// Products of one input with packed weights, in one launch. That also does the `norm`, if any, whose output is the
-// input. False, with nothing done, if they have over kVectorRows rows or are otherwise too large.
-bool multiply_vectors(Context& context, std::span<const Multiplication> products, const MixNorm* norm = nullptr);
 
 // Up to kThinRows rows of each, with packed weights, at the speed of memory. They share a launch.
 void multiply_thin(Context& context, std::span<const Multiplication> products);
 
-// A feed-forward with experts in two launches; false if it has too many rows. The hidden values are
-// [rows, dense width] and [rows * chosen, expert width].
-bool feed_forward_vectors(Context& context, const FeedForward& op, Rows dense_hidden, Rows expert_hidden);
+// A feed-forward with experts in two launches. The hidden values are [rows, dense width] and
+// [rows * chosen, expert width].
+bool suits_thin_experts(const Context& context, const FeedForward& op);
+void feed_forward_thin(Context& context, const FeedForward& op, Rows dense_hidden, Rows expert_hidden);
 
 // The most rows that a Batch may have.
 int batch_rows(const Context& context);
@@ -60,7 +55,8 @@ struct TiledProduct;
 void multiply_tiled(Context& context, const Multiplication& product,
                     const std::function<void(Context&, const TiledProduct&, int item_bound)>& launch_items);
 
-// Many rows on Hopper, with no experts, and packed weights whose rows come in fours. They have the input's type.
+// Many rows on Hopper, with no experts, and packed weights whose rows come in fours. They have the input's
+// type.
 void multiply_dense(Context& context, const Multiplication& product);
 
 // Any rows, with plain weights, in f32.

@@ -29,10 +29,6 @@ bool aligned(const Rows& rows) {
   return reinterpret_cast<uintptr_t>(rows.data) % 256 == 0 && rows.cols % 16 == 0;
 }
 
-bool overlap(const Rows& one, const Rows& other) {
-  return other && one.data < other.row(other.rows) && other.data < one.row(one.rows);
-}
-
 // An array in a Layout whose memory is not yet known.
 struct Planned {
   Rows rows;
@@ -47,30 +43,6 @@ int width_of(const GatedWeights& weights) { return weights ? weights.down->shape
 
 }  // namespace
 
-void Products::mix_norm(const MixNorm& op) {
-  settle();
-  norm_ = op;
-  if (op.stream_count > 1 || op.update_norm != nullptr || op.output.rows > kVectorRows) settle();
-}
-
-void Products::settle() {
-  if (const auto norm = std::exchange(norm_, std::nullopt)) cuda::mix_norm(context_, *norm);
-}
-
-void Products::multiply_few_rows(std::span<const Multiplication> products) {
-  if (products.empty()) return;
-  if (const auto norm = std::exchange(norm_, std::nullopt)) {
-    const auto follows = [&](const Multiplication& product) {
-      return product.input.data == norm->output.data && product.input.cols == norm->output.cols &&
-             product.output.rows <= norm->output.rows && !overlap(product.output, norm->streams) &&
-             !overlap(product.output, norm->update) && !overlap(product.output, norm->unit);
-    };
-    if (std::ranges::all_of(products, follows) && multiply_vectors(context_, products, &*norm)) return;
-    cuda::mix_norm(context_, *norm);
-  }
-  if (!multiply_vectors(context_, products)) multiply_thin(context_, products);
-}
-
 // Unpacking the weights must cost little beside the product, and their copy must be of modest size.
 bool Products::suits_blas(const Multiplication& product) const {
   const WeightView& weight = product.weight;
@@ -83,16 +55,16 @@ bool Products::suits_blas(const Multiplication& product) const {
 
 void Products::multiply_by_blas(const Multiplication& product) {
   const WeightView& weight = product.weight;
-  const Rows unpacked{context_.workspace(bytes_of(DType::bf16, int64_t{weight.rows} * weight.cols)), DType::bf16,
-                      weight.rows, weight.cols};
+  const Rows unpacked{context_.workspace(bytes_of(DType::bf16, int64_t{weight.rows} * weight.cols)),
+                      DType::bf16, weight.rows, weight.cols};
   unpack(context_, weight, unpacked.data);
   blas_.multiply(context_, product.input.slice(0, product.output.rows), unpacked, product.output);
 }
 
 bool Products::suits_rounding(const Multiplication& product) const {
   const WeightView& weight = product.weight;
-  return quantize_activations_ && weight.packed && weight.type == DType::fp8 && weight.group_scales == nullptr &&
-         weight.cols % 16 == 0 && is_large(context_, product, 2);
+  return quantize_activations_ && weight.packed && weight.type == DType::fp8 &&
+         weight.group_scales == nullptr && weight.cols % 16 == 0 && is_large(context_, product, 2);
 }
 
 void Products::multiply_rounded(std::span<const Multiplication> products) {
@@ -114,10 +86,10 @@ void Products::multiply_rounded(std::span<const Multiplication> products) {
 
 void Products::multiply(const Multiplication& product) {
   if (product.output.rows == 0) return;
-  if (suits_thin(product)) return multiply_few_rows({&product, 1});
-  settle();
   if (!product.weight.packed) {
     multiply_plain(context_, product);
+  } else if (suits_thin(product)) {
+    multiply_thin(context_, {&product, 1});
   } else if (suits_rounding(product)) {
     multiply_rounded({&product, 1});
   } else if (product.weight.type == DType::bf16 && is_large(context_, product)) {
@@ -130,13 +102,11 @@ void Products::multiply(const Multiplication& product) {
 }
 
 void Products::linear(const Linear& op) {
-  const auto is_sparse = [](const Product& part) { return sparse_view_of(part.weight) != nullptr; };
-  if (std::ranges::any_of(op.products, is_sparse)) settle();
   sparse_.linear(op);
   std::vector<Multiplication> thin;
   std::vector<Multiplication> rounded;
   for (const Product& part : op.products) {
-    if (is_sparse(part)) continue;
+    if (sparse_view_of(part.weight) != nullptr) continue;
     const Multiplication product{view_of(part.weight), op.input, part.output, part.bias};
     if (part.output.rows > 0 && suits_thin(product)) {
       thin.push_back(product);
@@ -146,8 +116,7 @@ void Products::linear(const Linear& op) {
       multiply(product);
     }
   }
-  multiply_few_rows(thin);
-  settle();
+  multiply_thin(context_, thin);
   multiply_rounded(rounded);
 }
 
@@ -156,14 +125,12 @@ void Products::route(const Route& op) {
   const Planned planned(layout, DType::f32, op.input.rows, op.plan.experts);
   const Rows logits = planned.in(context_.scratch(layout.bytes()));
   multiply({view_of(op.router), op.input, logits});
-  settle();
   choose_experts(context_, op, logits);
 }
 
 void Products::feed_forward(const FeedForward& op) {
   if (op.input.rows == 0) return;
   const bool by_neuron = neurons_of(op.dense.down) != nullptr;
-  if (by_neuron || op.experts || has_sparse_part(op.dense)) settle();
   if (by_neuron) feed_forward_by_neuron(context_, *this, op);
   const DType type = op.input.type;
   const int choices = op.experts ? op.input.rows * op.chosen : 0;
@@ -174,8 +141,8 @@ void Products::feed_forward(const FeedForward& op) {
   const ExpertSorter sorter(layout, op, batch_rows(context_));
   void* memory = context_.scratch(layout.bytes());
 
-  if (op.experts && !by_neuron && !has_sparse_part(op.dense) &&
-      feed_forward_vectors(context_, op, dense_hidden.in(memory), expert_hidden.in(memory))) {
+  if (op.experts && !by_neuron && !has_sparse_part(op.dense) && suits_thin_experts(context_, op)) {
+    feed_forward_thin(context_, op, dense_hidden.in(memory), expert_hidden.in(memory));
     return;
   }
   const auto run = [&](const GatedWeights& weights, const Rows& hidden, const Rows& output,

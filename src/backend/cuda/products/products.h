@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "backend/cuda/products/blas.h"
 #include "backend/cuda/products/multiplication.h"
 #include "backend/cuda/sparse/sparse_products.h"
@@ -14,10 +12,6 @@ class Products {
   Products(Context& context, bool quantize_activations)
       : context_(context), quantize_activations_(quantize_activations) {}
 
-  // Keeps back a norm that a product of its output could do on its way. Any other operation must `settle` first.
-  void mix_norm(const MixNorm& op);
-  void settle();
-
   void linear(const Linear& op);
   void route(const Route& op);
   void feed_forward(const FeedForward& op);
@@ -27,8 +21,6 @@ class Products {
 
  private:
   void multiply(const Multiplication& product);
-  // They share an input.
-  void multiply_few_rows(std::span<const Multiplication> products);
   bool suits_rounding(const Multiplication& product) const;
   // They share an input.
   void multiply_rounded(std::span<const Multiplication> products);
@@ -37,7 +29,6 @@ class Products {
 
   Context& context_;
   bool quantize_activations_;
-  std::optional<MixNorm> norm_;
   Blas blas_;
   SparseProducts sparse_{context_, [this](const Multiplication& product) { multiply(product); }};
 };

@@ -57,7 +57,8 @@ struct WeightView {
     offsets = format.offsets;
     record_bytes = added ? 64 : offsets == Offsets::zero_points ? 48 : 32;
     lift = added ? static_cast<float>(centre_of(format.type)) : 0;
-    if (subgroup != 0) block_stride = block_bytes(format.type) + (added ? 2 : 1) * kTileRows * kBlockCols / subgroup;
+    if (subgroup != 0)
+      block_stride = block_bytes(format.type) + (added ? 2 : 1) * kTileRows * kBlockCols / subgroup;
   }
 
   // Where the Matrix has the row that products see as `row`.

@@ -23,14 +23,13 @@ namespace hysparse::cuda {
 #define HYSPARSE_FIRST_88 \
   HYSPARSE_FIRST_72 ", %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
 #define HYSPARSE_FIRST_96 HYSPARSE_FIRST_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define HYSPARSE_WGMMA_OF(shape, ending, names, operands, ...)                           \
-  asm volatile("wgmma.mma_async.sync.aligned." shape " {" names "}, " operands ending \
-               : __VA_ARGS__                                                          \
+#define HYSPARSE_WGMMA_OF(shape, ending, names, operands, ...)                                    \
+  asm volatile("wgmma.mma_async.sync.aligned." shape " {" names "}, " operands ending:__VA_ARGS__ \
                : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "l"(right))
-#define HYSPARSE_WGMMA(rows, ...)                                               \
-  if constexpr (kFp8)                                                           \
+#define HYSPARSE_WGMMA(rows, ...)                                                   \
+  if constexpr (kFp8)                                                               \
     HYSPARSE_WGMMA_OF("m64n" #rows "k32.f32.e4m3.e4m3", ", 1, 1, 1;", __VA_ARGS__); \
-  else                                                                          \
+  else                                                                              \
     HYSPARSE_WGMMA_OF("m64n" #rows "k16.f32.bf16.bf16", ", 1, 1, 1, 0;", __VA_ARGS__)
 
 // sums += left[64, 16] * right[2 * kSums, 16] transposed; in FP8, with twice the columns
