@@ -35,6 +35,8 @@ elseif(HYSPARSE_SANITIZE_THREADS)
 endif()
 if(sanitizers)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${sanitizers};-fno-sanitize-recover=all;-O1;-g1>")
+  # These take long to compile, and ASan finds most of what they would.
+  add_compile_options(-fno-sanitize=null,vptr,pointer-overflow)
   add_link_options(-fsanitize=${sanitizers})
 endif()
 

@@ -75,7 +75,7 @@ test-cpp: tools
 test-sanitized:
 	@cmake/install-packages.sh $(BUILD_PACKAGES)
 	cmake -B build-sanitized -G Ninja $(addprefix -D,HYSPARSE_SANITIZE=ON HYSPARSE_CUDA=OFF $(DEFINES))
-	cmake --build build-sanitized
+	cmake --build build-sanitized --target hysparse_cpu $(addsuffix _test,backend checkpoint plan cache engine)
 	GTEST_FILTER='-$(NOT_SANITIZED)' ctest --test-dir build-sanitized --output-on-failure --parallel $(JOBS)
 
 # ThreadSanitizer cannot place its memory among randomised addresses.

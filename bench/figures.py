@@ -1,4 +1,4 @@
-"""Measure docs/figures.md and the README's plot anew, on a GPU of 80 GB. It needs engine_bench and matplotlib, and no more.
+"""Measure docs/figures.md and the README's plot anew, on a GPU of 80 GB. It needs only engine_bench and matplotlib.
 
 python bench/figures.py build/bin/engine_bench docs
 """

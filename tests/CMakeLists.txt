@@ -13,3 +13,8 @@ hysparse_test(checkpoint hysparse_compress GTest::gmock)
 hysparse_test(plan hysparse_checkpoint hysparse_scheduler)
 hysparse_test(cache hysparse_cache)
 hysparse_test(engine hysparse_engine)
+
+# These compute almost nothing themselves.
+foreach(folder checkpoint plan cache)
+  target_compile_options(${folder}_test PRIVATE -O0)
+endforeach()

@@ -64,9 +64,10 @@ Buffer Context::allocate_weight(int64_t bytes) {
     weights_ = region = reserve_device(*this, static_cast<int64_t>(weights_room_));
     weights_end_ = 0;
   }
-  const int64_t end = weights_end_ + round_up(bytes, 256);
+  const int64_t end = weights_end_ + round_up(bytes, 2048);
   if (end > static_cast<int64_t>(weights_room_)) check(cudaErrorMemoryAllocation);
-  // In large steps, since compute-sanitizer takes a bulk copy that spans two mappings for a fault.
+  // compute-sanitizer takes a bulk copy that spans two mappings for a fault. So those are large, and a plain
+  // block, of at most 2048 bytes, lies in one.
   region->extend(round_up(end, int64_t{32} << 20));
   return {region, region->data() + std::exchange(weights_end_, end)};
 }
