@@ -11,10 +11,10 @@ FORMATS = EngineOptions(kv_dtype="fp8", quantize="fp8", quantize_experts="int4",
 MILLION = 2**20
 EIGHTH = MILLION // 8
 
-# Measured on one H100 with those formats: see docs/benchmarks.md.
-SECONDS_FOR_MILLION = 6.30
+# Measured on one H100 with those formats: see docs/figures.md and docs/benchmarks.md.
+SECONDS_FOR_MILLION = 6.44
 SECONDS_FOR_EIGHTH = 0.80
-SECONDS_AFTER_EDIT = 0.32  # of 1M tokens; it stands for the tail
+SECONDS_AFTER_EDIT = 0.26  # of 1M tokens; it stands for the tail
 RATE_OF_EIGHT = 537  # tokens a second, from eight contexts of 1M
 
 USABLE_MEMORY = 0.85  # of what the weights leave

@@ -13,7 +13,7 @@ constexpr bool flips_sign(DType type) { return HWY_ARCH_X86 && has_signed_bytes(
 
 HWY_INLINE void add_dots(Ints& sums, Ints weights, Ints inputs) {
 #if HWY_ARCH_ARM_A64
-  asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
+  asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b"
       : "+w"(sums.raw)
       : "w"(weights.raw), "w"(inputs.raw));
 #elif HWY_TARGET == HWY_AVX2
