@@ -22,9 +22,12 @@ SHARED_TREE := --no-build-isolation --config-settings=build-dir=build \
                $(addprefix --config-settings=cmake.define.,HYSPARSE_CUDA=$(CUDA) $(DEFINES))
 CXX_FILES = $(shell find include src python/bindings tests bench examples -regex '.*\.\(h\|cpp\|cuh\|cu\)')
 # Sanitizers slow tests tenfold, so they see those of every back end only on the tuned one. Release tests run on all.
-NOT_SANITIZED := On/*/reference:On/*/cpu_portable
+NOT_SANITIZED := On/*/reference:On/*/*_portable
+# Slow ones whose twins, on another variant of that back end, reach the same code.
+NOT_SANITIZED := $(NOT_SANITIZED):On/Attention.*/cpu_f32:On/Selection.*/cpu_f32:On/RowOperations.*/cpu_bf16
+NOT_SANITIZED := $(NOT_SANITIZED):On/Cpu.Selection*/cpu_int8
 # Long sweeps that use threads as the others do.
-ONLY_ARITHMETIC := On/Checkpoints.*:On/FrozenProperties.*:On/SkippingProperties.*
+ONLY_ARITHMETIC := On/Checkpoints.*:On/*Properties.*:Snapshots.AreThinned*:GuessBudget.*
 
 .PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install wheel format tools clean
 .NOTPARALLEL:
