@@ -30,7 +30,7 @@ def prompt_for(engine, task, index):
         passage = " ".join(topics["objects"].split()[:250])
         return f"{passage}\n\n{passage}\n\n"
     text = f"Write a long story about {SUBJECTS[index % len(SUBJECTS)]}." if task == "prose" else EDIT
-    text += ' Answer as {"file": "..."}.' if task == "json" else ""
+    text += ' Answer with a JSON object whose "file" is all of the new code.' if task == "json" else ""
     return engine.encode([{"role": "user", "content": text}], think=False)
 
 
