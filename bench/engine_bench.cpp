@@ -6,6 +6,7 @@
 #include <span>
 #include <sstream>
 
+#include "bench/names.h"
 #include "hysparse/bench.h"
 
 namespace hysparse {
@@ -47,18 +48,17 @@ Setter value(T& target) {
 
 std::string run(std::span<char*> arguments) {
   EngineOptions engine;
-  BenchOptions bench;
-  const std::vector<std::string> formats{"none", "fp8", "int8", "int4"};
+  BenchOptions options;
   const std::map<std::string, Setter> setters{
       {"--model", value(engine.model)},
       {"--device", choice(engine.device, {"auto", "cpu", "cuda", "reference"})},
-      {"--dtype", choice(engine.dtype, {"auto", "f32", "bf16"})},
-      {"--kv-dtype", choice(engine.kv_dtype, {"auto", "fp8"})},
-      {"--prefill", choice(engine.prefill, {"demand", "exit", "all"})},
-      {"--reuse", choice(engine.reuse, {"off", "prefix", "full", "splice"})},
+      {"--dtype", choice(engine.dtype, bench::kPrecisionNames)},
+      {"--kv-dtype", choice(engine.kv_dtype, bench::kCachePrecisionNames)},
+      {"--prefill", choice(engine.prefill, bench::kPrefillNames)},
+      {"--reuse", choice(engine.reuse, bench::kReuseNames)},
       {"--speculation", choice(engine.speculation, {"on", "off", "always"})},
-      {"--quantize", choice(engine.quantize.dense, formats)},
-      {"--quantize-experts", choice(engine.quantize.experts, formats)},
+      {"--quantize", choice(engine.quantize.dense, bench::kFormatNames)},
+      {"--quantize-experts", choice(engine.quantize.experts, bench::kFormatNames)},
       {"--group-size", value(engine.quantize.group_size)},
       {"--policy", value(engine.policy)},
       {"--rope-scaling", value(engine.rope_scaling)},
@@ -66,14 +66,14 @@ std::string run(std::span<char*> arguments) {
       {"--max-batch", value(engine.max_batch)},
       {"--threads", value(engine.threads)},
       {"--chunk-size", value(engine.chunk_size)},
-      {"--context", value(bench.contexts)},
-      {"--batch", value(bench.batches)},
-      {"--decode-tokens", value(bench.decode_tokens)},
-      {"--measure-up-to", value(bench.measure_up_to)},
-      {"--turns", value(bench.turns)},
-      {"--modes", value(bench.modes)},
-      {"--methods", value(bench.methods)},
-      {"--rounds", value(bench.rounds)}};
+      {"--context", value(options.contexts)},
+      {"--batch", value(options.batches)},
+      {"--decode-tokens", value(options.decode_tokens)},
+      {"--measure-up-to", value(options.measure_up_to)},
+      {"--turns", value(options.turns)},
+      {"--modes", value(options.modes)},
+      {"--methods", value(options.methods)},
+      {"--rounds", value(options.rounds)}};
   const std::map<std::string, bool*> flags{{"--quantize-activations", &engine.quantize_activations},
                                            {"--portable-kernels", &engine.portable_kernels}};
   for (size_t index = 0; index < arguments.size(); ++index) {
@@ -83,14 +83,14 @@ std::string run(std::span<char*> arguments) {
     } else if (setters.contains(word) && index + 1 < arguments.size()) {
       setters.at(word)(arguments[++index]);
     } else {
-      choice(bench.workload, {"lengths", "edit", "trace", "mixed", "clear", "skipping"})(word);
+      choice(options.workload, {"lengths", "edit", "trace", "mixed", "clear", "skipping"})(word);
     }
   }
   if (engine.model.empty())
     throw std::invalid_argument("usage: engine_bench [WORKLOAD] --model MODEL [OPTION]...");
   if (std::ranges::count(arguments, std::string("--quantize-experts")) == 0)
     engine.quantize.experts = engine.quantize.dense;
-  return run_benchmark(engine, bench);
+  return run_benchmark(engine, options);
 }
 
 }  // namespace

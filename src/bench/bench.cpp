@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/fail.h"
+#include "bench/names.h"
 #include "bench/workloads.h"
 #include "checkpoint/gguf/file.h"
 
@@ -24,20 +25,17 @@ std::string members_of(const Figures& figures) {
 }
 
 std::string settings_of(const Run& run) {
-  const auto name = [](auto value, std::vector<std::string> names) {
-    return names.at(static_cast<size_t>(value));
-  };
-  const std::vector<std::string> formats{"none", "fp8", "int8", "int4"};
   const EngineOptions& engine = run.engine;
   const WeightFormats& weights = engine.quantize;
-  return concat(members_of({{"dtype", name(run.info.dtype, {"auto", "f32", "bf16"})},
-                            {"prefill", name(engine.prefill, {"demand", "exit", "all"})},
-                            {"kv_dtype", name(engine.kv_dtype, {"auto", "fp8"})},
-                            {"quantize", name(weights.dense, formats)}}),
-                R"(, "quantize_experts": )",
-                weights.experts != weights.dense ? concat('"', name(weights.experts, formats), '"') : "null",
-                R"(, "quantize_activations": )", engine.quantize_activations ? "true" : "false",
-                R"(, "threads": )", engine.threads > 0 ? concat(engine.threads) : "null");
+  return concat(
+      members_of({{"dtype", name_of(run.info.dtype, kPrecisionNames)},
+                  {"prefill", name_of(engine.prefill, kPrefillNames)},
+                  {"kv_dtype", name_of(engine.kv_dtype, kCachePrecisionNames)},
+                  {"quantize", name_of(weights.dense, kFormatNames)}}),
+      R"(, "quantize_experts": )",
+      weights.experts != weights.dense ? concat('"', name_of(weights.experts, kFormatNames), '"') : "null",
+      R"(, "quantize_activations": )", engine.quantize_activations ? "true" : "false", R"(, "threads": )",
+      engine.threads > 0 ? concat(engine.threads) : "null");
 }
 
 }  // namespace

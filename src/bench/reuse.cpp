@@ -1,15 +1,13 @@
 // What reuse saves when a context grows or is edited.
 #include <algorithm>
-#include <array>
 #include <deque>
 
 #include "base/fail.h"
+#include "bench/names.h"
 #include "bench/workloads.h"
 
 namespace hysparse::bench {
 namespace {
-
-constexpr std::array<std::string_view, 4> kReuseNames{"off", "prefix", "full", "splice"};
 
 // Each turn adds a short action and a long observation. A history that outgrows `context` is compacted: its
 // oldest observations give way to short notes until a quarter of the context is free.
@@ -96,12 +94,12 @@ void time_clearing(Run& run) {
 void replay_trace(Run& run) {
   std::vector<Reuse> modes;
   for (const std::string& mode : run.options.modes) {
-    const auto* found = std::ranges::find(kReuseNames, mode);
+    const auto found = std::ranges::find(kReuseNames, mode);
     if (found == kReuseNames.end())
       fail(ErrorKind::invalid_argument, "reuse is off, prefix, full or splice, not '", mode, "'");
     modes.push_back(static_cast<Reuse>(found - kReuseNames.begin()));
   }
-  const auto name = [](Reuse reuse) { return kReuseNames.at(static_cast<size_t>(reuse)); };
+  const auto name = [](Reuse reuse) { return name_of(reuse, kReuseNames); };
   for (const Reuse mode : modes) {
     Driver driver = run.open(run.with_reuse(mode), run.options.contexts.back());
     for (const int64_t context : run.options.contexts) {

@@ -32,7 +32,7 @@ Speculator::Speculator(const Shared& shared, Model& model, const EngineOptions& 
       rounds_coarsely_(shared.backend.traits().cache_type != DType::f32 ||
                        options.kv_dtype != CachePrecision::automatic || options.quantize_activations),
       chunk_rows_(chunk_rows),
-      most_each_((shared.plan.recurrent.empty() ? kMostDecodeRows : Scans::kReplayedRows) - 1),
+      most_each_(most_decode_rows(shared.plan) - 1),
       // Each guess then takes a slot for its state, perhaps from a snapshot.
       most_in_step_(shared.plan.recurrent.empty() ? chunk_rows : limits.state_slots / 3),
       assumed_(assumed_budget(shared.plan, shared.backend.traits())) {

@@ -73,7 +73,7 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   };
   // Steps whose sequences differ in their rows have too many shapes to be worth recording.
   const size_t rows = segments.front().tokens.size();
-  const size_t most_rows = skipping ? 1 : plan_.recurrent.empty() ? kMostDecodeRows : Scans::kReplayedRows;
+  const size_t most_rows = skipping ? 1 : most_decode_rows(plan_);
   const auto is_alike = [&](const Segment& segment) { return segment.tokens.size() == rows; };
   if (rows <= most_rows && std::ranges::all_of(segments, is_alike) && step.output_rows == step.total_rows() &&
       std::ranges::all_of(hooks, &Hooks::replayable)) {

@@ -15,6 +15,10 @@ namespace hysparse {
 // Of one sequence in a step: its last token, and guesses at the next ones.
 constexpr int kMostDecodeRows = 16;
 
+inline int most_decode_rows(const Plan& plan) {
+  return plan.recurrent.empty() ? kMostDecodeRows : Scans::kReplayedRows;
+}
+
 // What a request adds to a draw.
 struct Steering {
   std::vector<LogitEdit> edits;

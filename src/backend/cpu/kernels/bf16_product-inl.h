@@ -76,9 +76,7 @@ struct PairProduct {
   const std::byte* upcoming;  // weights to fetch meanwhile
   int upcoming_lines;         // with each group of each step
 
-  HWY_INLINE void fetch() {
-    for (int line = 0; line < upcoming_lines; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
-  }
+  HWY_INLINE void fetch() { prefetch_upcoming(upcoming, upcoming_lines); }
 };
 
 struct Amx {

@@ -37,7 +37,6 @@ HWY_INLINE Ints flipped(Ints quads) {
 template <DType Type, bool Narrow, int Rows, int Vectors, bool Flips = false>
 HWY_NOINLINE void multiply_dot_tile(const IntegerTile& tile) {
   constexpr int kQuads = kQuadsInGroup / (Narrow ? 2 : 1);
-  constexpr ptrdiff_t kToOffsets = sizeof(Chunk::scales) / sizeof(float);
   const std::byte* words = tile.words + ptrdiff_t{4} * tile.column;
   const std::byte* upcoming = tile.upcoming;
   const int8_t* values = tile.values;
@@ -55,9 +54,7 @@ HWY_NOINLINE void multiply_dot_tile(const IntegerTile& tile) {
   }
   for (int group = 0; group < tile.groups;
        ++group, words += group_bytes(Type), values += kInputGroup, ++scales) {
-    for (int row = 0; Rows == 1 && row < bits_of(Type); ++row)
-      prefetch_word_row(words + row * kWordRowBytes, kPrefetchBytes);
-    for (int line = 0; line < tile.upcoming_lines; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
+    prefetch_for_group<Type, Rows>(words, upcoming, tile.upcoming_lines);
 #pragma GCC unroll 2
     for (int unit = 0; unit < (Narrow ? 2 : 1); ++unit, factors += kPanelWidth) {
       Ints sums[Rows * Vectors];

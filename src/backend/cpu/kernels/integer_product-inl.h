@@ -59,6 +59,23 @@ struct IntegerTile {
 
 using IntegerKernel = void (*)(const IntegerTile&);
 
+// From a scale in a chunk to its offset.
+constexpr ptrdiff_t kToOffsets = sizeof(Chunk::scales) / sizeof(float);
+
+HWY_INLINE void prefetch_upcoming(const std::byte*& upcoming, int lines) {
+  for (int line = 0; line < lines; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
+}
+
+// A lone row streams its own weights, and several fetch the next chunk's.
+template <DType Type, int Rows>
+HWY_INLINE void prefetch_for_group(const std::byte* words, const std::byte*& upcoming, int lines) {
+  if constexpr (Rows == 1) {
+    for (int row = 0; row < bits_of(Type); ++row)
+      prefetch_word_row(words + row * kWordRowBytes, kPrefetchBytes);
+  }
+  prefetch_upcoming(upcoming, lines);
+}
+
 inline int64_t chunk_bytes(const Panel& panel) {
   return kChunk / kInputGroup * group_bytes(panel.format.type);
 }
@@ -189,16 +206,11 @@ HWY_NOINLINE void multiply_integer_tile(const IntegerTile& tile) {
   const InputScale* scales = tile.scales;
   const int64_t row_groups = tile.row_groups;
   const float* factors = tile.chunk->scales[0] + tile.column;
-  constexpr ptrdiff_t kToOffsets = sizeof(Chunk::scales) / sizeof(float);
   __m256 totals[Rows][Vectors] = {};
   for (int row = 0; row < Rows; ++row) hwy::Prefetch(tile.output + row * tile.stride + tile.column);
   for (int group = 0; group < tile.groups;
        ++group, words += group_bytes(Type), values += kInputGroup, ++scales) {
-    if constexpr (Rows == 1) {
-      for (int row = 0; row < bits_of(Type); ++row)
-        prefetch_word_row(words + row * kWordRowBytes, kPrefetchBytes);
-    }
-    for (int line = 0; line < tile.upcoming_lines; ++line, upcoming += 64) __builtin_prefetch(upcoming, 0, 2);
+    prefetch_for_group<Type, Rows>(words, upcoming, tile.upcoming_lines);
 #pragma GCC unroll 2
     for (int unit = 0; unit < (is_narrow(Kind) ? 2 : 1); ++unit, factors += kPanelWidth) {
       const int part = is_narrow(Kind) ? unit : InputScale::kWhole;
