@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "hysparse/error.h"
 #include "hysparse/options.h"
@@ -25,10 +26,12 @@ struct Cost {
 struct CostReport {
   Cost model;
   Cost full_attention;  // the same shape with full attention in every layer
+  // If the options name a policy: with the savings that no input can change.
+  std::optional<Cost> with_policy;
 };
 
-// Reads `model` (a folder, a config.json or a preset), `dtype` (`automatic` is bf16), `kv_dtype` and
-// `quantize`. Loads no weights.
+// Reads `model` (a folder, a config.json or a preset), `dtype` (`automatic` is bf16), `kv_dtype`,
+// `quantize` and `policy`. Loads no weights.
 HYSPARSE_API CostReport estimate_cost(const EngineOptions& options, int64_t context);
 
 // The ceilings of a roofline, measured now on the options' device and in their precision.

@@ -11,12 +11,16 @@ namespace hysparse {
 void bind_calibration(nanobind::module_& module) {
   module.attr("SHORTEST_PASSAGE") = kShortestPassage;
   nanobind::class_<Passage>(module, "Passage").def(nanobind::init<std::vector<Token>, bool>());
+  module.attr("MOST_TIMING_NOISE") = kMostTimingNoise;
+  nanobind::class_<Fact>(module, "Fact").def(nanobind::init<std::vector<Token>, std::vector<Token>>());
   nanobind::class_<CalibrationOptions>(module, "CalibrationOptions")
       .def(nanobind::init<>())
       .def_rw("fitting", &CalibrationOptions::fitting)
       .def_rw("trying", &CalibrationOptions::trying)
       .def_rw("checking", &CalibrationOptions::checking)
       .def_rw("max_loss", &CalibrationOptions::max_loss)
+      .def_rw("max_retrieval_loss", &CalibrationOptions::max_retrieval_loss)
+      .def_rw("facts", &CalibrationOptions::facts)
       .def_rw("reply_tokens", &CalibrationOptions::reply_tokens)
       .def_rw("model_name", &CalibrationOptions::model_name)
       .def_rw("start", &CalibrationOptions::start)
@@ -31,6 +35,8 @@ void bind_calibration(nanobind::module_& module) {
       .def_ro("first_token_seconds", &Trial::first_token_seconds)
       .def_ro("token_seconds", &Trial::token_seconds)
       .def_ro("speedup", &Trial::speedup)
+      .def_ro("noise", &Trial::noise)
+      .def_ro("seconds_left", &Trial::seconds_left)
       .def_ro("chosen", &Trial::chosen);
   nanobind::class_<CalibrationData>(module, "CalibrationData")
       .def_ro("dataset", &CalibrationData::dataset)

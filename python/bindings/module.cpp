@@ -330,6 +330,7 @@ void bind_cost(nb::module_& module) {
       .def_ro("active_parameters", &Cost::active_parameters);
   nb::class_<CostReport>(module, "CostReport")
       .def_ro("model", &CostReport::model)
+      .def_ro("with_policy", &CostReport::with_policy)
       .def_ro("full_attention", &CostReport::full_attention);
   nb::class_<DeviceLimits>(module, "DeviceLimits")
       .def_ro("flops_per_second", &DeviceLimits::flops_per_second)

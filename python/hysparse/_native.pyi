@@ -249,6 +249,7 @@ class Cost:
 class CostReport:
     model: Cost
     full_attention: Cost
+    with_policy: Cost | None
 
 class DeviceLimits:
     flops_per_second: float
@@ -291,15 +292,21 @@ def prune_checkpoint(
 ) -> None: ...
 
 SHORTEST_PASSAGE: int
+MOST_TIMING_NOISE: float
 
 class Passage:
     def __init__(self, tokens: list[int], hard: bool, /) -> None: ...
+
+class Fact:
+    def __init__(self, cue: list[int], answer: list[int], /) -> None: ...
 
 class CalibrationOptions:
     fitting: list[Passage]
     trying: list[Passage]
     checking: list[Passage]
     max_loss: float
+    max_retrieval_loss: float
+    facts: list[Fact]
     reply_tokens: int
     model_name: str
     start: str
@@ -315,6 +322,8 @@ class Trial:
     first_token_seconds: float
     token_seconds: float
     speedup: float
+    noise: float
+    seconds_left: float
     chosen: bool
 
 class CalibrationData:

@@ -11,6 +11,7 @@ from hysparse.error import Error
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 BUNDLED_NAME = "needle-4m"
 BUNDLED_MODEL = Path(__file__).parent / "models" / BUNDLED_NAME
+BUNDLED_POLICIES = Path(__file__).parent / "policies"
 
 WeightFormat = Literal["none", "fp8", "int8", "int4"]
 T = TypeVar("T")
@@ -18,6 +19,12 @@ T = TypeVar("T")
 
 def setting(default: T, description: str, metavar: str | None = None) -> T:
     return field(default=default, metadata={"help": description, "metavar": metavar})
+
+
+def locate_policy(policy: str | Path) -> Path:
+    """A policy's file. A bundled one's name stands for it, unless there is a file of that name."""
+    bundled = {each.stem: each for each in BUNDLED_POLICIES.glob("*.yaml")}
+    return Path(policy) if Path(policy).is_file() else bundled.get(str(policy).lower(), Path(policy))
 
 
 def assign(target: object, **values: Any) -> None:
@@ -60,7 +67,9 @@ class EngineOptions:
     quantize_experts: WeightFormat | None = setting(None, "Another format for routed experts.")
     group_size: int | None = setting(None, "Makes int4 plain: four bits, and a scale for this many columns.")
     quantize_activations: bool = setting(False, "Give quantised products 8-bit inputs.")
-    policy: Path | None = setting(None, "Skip work as this policy says, at some cost in quality.", "FILE")
+    policy: Path | None = setting(
+        None, "Skip work as this policy says, at some cost in quality: a file, or the bundled smollm3-3b.", "FILE"
+    )
     trace: Path | None = setting(None, "Append what each layer skips to this JSONL file.", "FILE")
     rope_scaling: str | None = setting(None, "Replaces the checkpoint's RoPE scaling.", "JSON")
     max_context: int | None = setting(None, "The longest context; by default the model's own.", "TOKENS")
@@ -95,6 +104,7 @@ class EngineOptions:
         )
         values["memory_bytes"] = values.pop("memory")
         values["cache_dir_bytes"] = values.pop("cache_dir_size")
+        values["policy"] = self.policy and locate_policy(self.policy)
         values |= {name: values[name] and str(values[name]) for name in ("cache_dir", "lora", "policy", "trace")}
         assign(options, **values | {"model": str(model), "token_count": token_count})
         return options

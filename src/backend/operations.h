@@ -259,6 +259,17 @@ struct SelectionBudget {
 // and a cold.
 constexpr float kBlockTie = 1e-4F;
 
+// Selection of whole blocks of kPooledBlock keys, from what attention has seen anyway. A block scores the sum
+// of its best key's probability over the rows and query heads that share a list.
+//
+// A list takes its first row's tokens, rounded down to blocks, but always the first block. Those that reach
+// into that row's recent positions are no candidates: they follow, up to the last row of the output's `tile`.
+// The plan's block is 1. Not with `squared`, frozen heads or an `entropy_weight`.
+struct Pooling {
+  int rows = 0;        // consecutive ones of a span that make one list; 0 selects as the plan says
+  bool heads = false;  // all KV heads get the same list
+};
+
 // Full attention that also selects for its first `rows` rows, which end where a span does.
 struct AttendSelect {
   Attend attend;
@@ -266,6 +277,7 @@ struct AttendSelect {
   int rows = 0;
   SelectionView output;
   SelectionBudget budget;
+  Pooling pooling;
 };
 
 // Selects for each row, and writes only the list of the first KV head. A key scores Σ max(query · key, 0)

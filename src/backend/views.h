@@ -116,6 +116,11 @@ struct SelectionView {
   int32_t* slots = nullptr;   // [row, kv head, capacity]
   int32_t* counts = nullptr;  // [row, kv head]
   int capacity = 0;
+  // If not 0, so many consecutive rows of a span share each list, which ends with their own entries, in
+  // order. None of them sees a later one. A power of two.
+  int tile = 0;
+
+  constexpr int rows_per_list() const { return tile > 0 ? tile : 1; }
 };
 
 enum class WeightUse {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 #include <type_traits>
 
 namespace hysparse {
@@ -29,6 +30,11 @@ constexpr uint64_t random_bits(uint64_t seed, uint64_t index) {
 // In [0, 1).
 constexpr float random_unit(uint64_t seed, uint64_t index) {
   return static_cast<float>(random_bits(seed, index) >> 40) * 0x1p-24F;
+}
+
+constexpr uint64_t hash_of(std::string_view text, uint64_t seed) {
+  for (const char letter : text) seed = random_bits(seed, static_cast<unsigned char>(letter));
+  return seed;
 }
 
 }  // namespace hysparse

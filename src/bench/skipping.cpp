@@ -46,11 +46,12 @@ void measure(Run& run, const StatedPolicies& policies, const Method& method, int
   };
   std::vector<Prompt> prompts{driver.fresh(length)};
   const double first_token = driver.first_token(prompts.front()).seconds;
-  note(0, first_token, policies.share_of_flops_saved(driver.depths(), length));
+  note(0, first_token, policies.share_of_flops_saved(method, options, driver.depths(), length));
   for (const int batch : run.options.batches) {
     while (std::ssize(prompts) < batch) driver.first_token(prompts.emplace_back(driver.fresh(length)));
     const double step = driver.decode_together(prompts, run.options.decode_tokens);
-    note(batch, step, batch == 1 ? policies.share_of_bytes_saved(method, driver.depths(), length) : 0);
+    note(batch, step,
+         batch == 1 ? policies.share_of_bytes_saved(method, options, driver.depths(), length) : 0);
   }
 }
 

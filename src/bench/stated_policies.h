@@ -26,7 +26,7 @@ struct Method {
     const int fields =
         std::sscanf(text.c_str() + method.name.size(), ":%lf:%d", &method.share, &method.number);
     const bool known = method.skips_depth() || method.skips_neurons() || method.name == "heads" ||
-                       (method.name == "selection" && fields == 2);
+                       method.name == "prefill" || (method.selects() && fields == 2);
     if (text != "none" &&
         !(known && fields > 0 && method.share > 0 && method.share < 1 && method.number >= 0))
       fail(ErrorKind::invalid_argument, "'", text,
@@ -35,6 +35,7 @@ struct Method {
   }
 
   bool skips_depth() const { return name == "fixed" || name == "dynamic"; }
+  bool selects() const { return name == "selection" || name == "pooled"; }
   bool skips_neurons() const { return name == "neurons" || name == "groups" || name == "threshold"; }
 };
 
@@ -56,33 +57,33 @@ class StatedPolicies {
     return method.name == "none" ? options_ : with_policy(text_of(method, length));
   }
 
-  // `depths` counts tokens by the layers that they went through. Those that left count as being of mean
-  // position.
-  double share_of_flops_saved(const std::vector<int64_t>& depths, int length) const {
+  // `options` are the method's. `depths` counts tokens by the layers that they went through; those that left
+  // count as being of mean position.
+  double share_of_flops_saved(const Method& method, const EngineOptions& options,
+                              const std::vector<int64_t>& depths, int length) const {
+    const CostReport cost = estimate_cost(options, length);
+    if (!method.skips_depth())
+      return 1 - cost.with_policy.value_or(cost.model).demand_flops / cost.model.demand_flops;
     const double row =
         2.0 * plan_.hidden * (2 * queries() + 3 * layer_.ffn().dense_width) + 2.0 * queries() * length;
     // Prefill spares its rows the last layer in any case.
-    return row * layers_left_out(depths, plan_.layer_count() - 1) * length /
-           estimate_cost(options_, length).model.demand_flops;
+    return row * layers_left_out(depths, plan_.layer_count() - 1) * length / cost.model.demand_flops;
   }
 
   // Of one sequence's step of decoding. A predictor's bytes are not taken off: they are a cost of deciding.
-  double share_of_bytes_saved(const Method& method, const std::vector<int64_t>& depths, int length) const {
-    const Cost cost = estimate_cost(options_, length).model;
+  double share_of_bytes_saved(const Method& method, const EngineOptions& options,
+                              const std::vector<int64_t>& depths, int length) const {
+    const CostReport report = estimate_cost(options, length);
+    const Cost& cost = report.model;
     const double layers = plan_.layer_count();
     const double cache = static_cast<double>(cost.decode_cache_bytes) / layers;
     const double ffn_matrix = bytes_of_matrix(layer_.ffn().dense_width);
-    double saved = 0;
+    auto saved =
+        static_cast<double>(cost.decode_cache_bytes - report.with_policy.value_or(cost).decode_cache_bytes);
     if (method.skips_depth())
       saved = layers_left_out(depths, plan_.layer_count()) *
               (2 * bytes_of_matrix(queries()) + 3 * ffn_matrix + cache);
     if (method.skips_neurons()) saved = layers * method.share * (method.number > 0 ? 3 : 2) * ffn_matrix;
-    if (method.name == "heads")
-      saved = layers * cache * frozen_heads(method) / cache_.heads *
-              std::max(0.0, 1 - double{kFirstTokens + kRecentTokens} / length);
-    if (method.name == "selection")
-      saved = (layers - method.number) * cache *
-              std::max(0.0, 1 - static_cast<double>(selected(method, length) + kRecentTokens) / length);
     return saved / static_cast<double>(cost.decode_weight_bytes + cost.decode_cache_bytes);
   }
 
@@ -148,8 +149,12 @@ class StatedPolicies {
       for (int layer = 0; layer < plan_.layer_count(); ++layer) text += concat("\n    ", layer, ": ", heads);
       return text;
     }
+    if (method.name == "prefill")
+      return concat("selection: {prefill: {share: ", 1 - method.share, ", max_tokens: ", length,
+                    ", recent_tokens: ", kRecentTokens, "}}");
     return concat("selection: {anchors: ", list_of(spread(method.number, plan_.layer_count())),
-                  ", max_tokens: ", selected(method, length), ", recent_tokens: ", kRecentTokens, "}");
+                  ", max_tokens: ", selected(method, length), ", recent_tokens: ", kRecentTokens,
+                  method.name == "pooled" ? ", pooled: true}" : "}");
   }
 
   static Dimensions spread(int count, int64_t over) {

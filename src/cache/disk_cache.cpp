@@ -28,11 +28,12 @@ std::string conceal(const std::string& salt) { return chain_hash("salt", std::as
 }  // namespace
 
 DiskCache::DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
-                     std::optional<int32_t> reach, int64_t state_bytes)
+                     std::optional<int32_t> reach, int64_t state_bytes, int32_t tile)
     : folder_(folder, limit, identity),
       identity_(identity),
       entry_bytes_(entry_bytes),
-      block_tokens_(static_cast<int32_t>(std::clamp<int64_t>(kBlockBytes / entry_bytes, 64, 4096))),
+      block_tokens_(static_cast<int32_t>(std::clamp<int64_t>(kBlockBytes / entry_bytes, 64, 4096)) / tile *
+                    tile),
       most_tokens_(std::max<int64_t>(0, limit / (state_bytes > 0 ? 2 : 1) - 4 * kHeaderRoom) /
                    (entry_bytes + int64_t{sizeof(Token)} + 1)),
       most_states_(limit / 2 / (state_bytes + kHeaderRoom)),

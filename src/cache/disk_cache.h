@@ -33,8 +33,9 @@ struct BlockRead {
 // recurrent state, each in a file of its own. Windows are rebuilt, not saved.
 class DiskCache {
  public:
+  // Blocks hold a multiple of `tile` tokens, since an entry can depend on the rest of its tile.
   DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
-            std::optional<int32_t> reach, int64_t state_bytes = 0);
+            std::optional<int32_t> reach, int64_t state_bytes = 0, int32_t tile = 1);
 
   // As StretchIndex's.
   std::vector<Stretch> find(const std::string& salt, std::span<const Token> tokens) const;

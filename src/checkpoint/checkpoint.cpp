@@ -27,6 +27,11 @@ uint64_t hash_tensors(const StoredTensors& tensors, uint64_t hash) {
   return hash;
 }
 
+uint64_t with_adapter(const Adapter* adapter, uint64_t hash) {
+  return adapter != nullptr ? hash_tensors(adapter->stored(), hash_text(adapter->settings().dump(), hash))
+                            : hash;
+}
+
 std::unique_ptr<TensorReader> open_reader(const std::string& model, const Plan& plan) {
   if (gguf::is_gguf(model)) return std::make_unique<gguf::Store>(model, plan);
   if (std::error_code ignored; !std::filesystem::is_directory(model, ignored))
@@ -76,8 +81,14 @@ uint64_t Checkpoint::fingerprint() const {
         XXH3_64bits_withSeed(rotation.frequencies.data(), rotation.frequencies.size() * sizeof(double), hash);
     hash = XXH3_64bits_withSeed(&rotation.amplitude, sizeof(double), hash);
   }
-  hash = hash_tensors(files_->stored(), hash);
-  return adapter_ ? hash_tensors(adapter_->stored(), hash_text(adapter_->settings().dump(), hash)) : hash;
+  return with_adapter(adapter_.get(), hash_tensors(files_->stored(), hash));
+}
+
+uint64_t Checkpoint::norm_fingerprint() const {
+  const StoredMatrix& norm = tensors_.at(plan_.residual_blocks ? "model.output_query" : "model.norm.weight");
+  // Files keep it in any of three types, which agree to this precision.
+  const Matrix rounded = encode_matrix(floats_of(norm.read()), {1, plan_.hidden}, {DType::bf16});
+  return with_adapter(adapter_.get(), XXH3_64bits(rounded.data.get(), bytes_of(DType::bf16, plan_.hidden)));
 }
 
 }  // namespace hysparse

@@ -47,6 +47,8 @@ class Checkpoint {
 
   // A hash of the configuration and of every tensor's bytes, an adapter's too.
   uint64_t fingerprint() const;
+  // A hash of the last norm's weights and of any adapter. Training changes it, and no quantisation does.
+  uint64_t norm_fingerprint() const;
 
  private:
   Plan plan_;

@@ -17,7 +17,8 @@ constexpr int kPolicyVersion = 1;
 struct PolicyModel {
   std::string name;
   int layers = 0;
-  std::string fingerprint;
+  std::string fingerprint;       // of exactly these weights; optional
+  std::string norm_fingerprint;  // of them in any quantisation; optional
 };
 
 struct PolicyFile {

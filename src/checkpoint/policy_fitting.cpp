@@ -70,6 +70,13 @@ class PolicyFitter {
     }
   }
 
+  void require_sparse_layer(const Policy& policy) const {
+    for (int layer = 0; layer < plan_.layer_count(); ++layer) {
+      if (prefills_sparsely(plan_, policy, layer)) return;
+    }
+    refuse("selection.prefill", "needs a layer with full attention that makes no selection of its own");
+  }
+
   void require_layer(const char* key, int layer) const {
     if (layer >= plan_.layer_count())
       refuse(key, "names layer ", layer, ", but the model's are 0 to ", plan_.layer_count() - 1);
@@ -121,6 +128,7 @@ Policy fit_policy(Policy policy, const Plan& plan, const std::string& origin) {
     policy.depth.reset();
   if (policy.heads) fitter.fit(*policy.heads);
   if (policy.selection) fitter.fit(*policy.selection);
+  if (policy.prefill) fitter.require_sparse_layer(policy);
   if (policy.ffn) fitter.fit(*policy.ffn);
   if (policy.range) fitter.require_layer("fallback.layer", policy.range->layer);
   return policy;

@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kMostPolicyLayers = 1024;
 constexpr int kMostPolicyTokens = 1 << 20;
+constexpr int kMostSelected = 16384;
 constexpr double kLargestSetting = 1e9;
 
 void allow_only(const Json& section, const std::vector<std::string>& known) {
@@ -105,24 +106,43 @@ std::optional<HeadPolicy> read_heads(const Json& section) {
   return heads;
 }
 
+KeyBudget read_keys(const Json& section, KeyBudget keys, int most) {
+  take(section["share"], keys.share, 0, 1);
+  take(section["max_tokens"], keys.max_tokens, 0, most);
+  take(section["min_tokens"], keys.min_tokens, 0, most);
+  if (keys.min_tokens > keys.max_tokens)
+    section["min_tokens"].refuse("is ", keys.min_tokens, ", but max_tokens is ", keys.max_tokens);
+  take(section["recent_tokens"], keys.recent_tokens, 1, kMostSelected);
+  take(section["edge_boost"], keys.edge_boost, 1, 100);
+  return keys;
+}
+
 std::optional<SelectionPolicy> read_selection(const Json& section) {
   allow_only(section, {"anchors", "share", "min_tokens", "max_tokens", "recent_tokens", "entropy_weight",
-                       "edge_boost", "heads", "prefill"});
-  if (!section) return std::nullopt;
-  constexpr int kMostSelected = 16384;
+                       "edge_boost", "heads", "pooled", "prefill"});
+  // Only prompts can do without anchors.
+  if (!section || (!section["anchors"] && section["prefill"])) return std::nullopt;
   SelectionPolicy selection{.anchors = indices_in(section["anchors"]),
-                            .heads = by_layer(section["heads"], indices_in),
-                            .prefill = section["prefill"].flag_or(false)};
+                            .keys = read_keys(section, {}, kMostSelected),
+                            .pooled = section["pooled"].flag_or(false),
+                            .heads = by_layer(section["heads"], indices_in)};
   if (std::ranges::adjacent_find(selection.anchors, std::greater_equal()) != selection.anchors.end())
     section["anchors"].refuse("must ascend");
-  take(section["share"], selection.share, 0, 1);
-  take(section["max_tokens"], selection.max_tokens, 0, kMostSelected);
-  take(section["min_tokens"], selection.min_tokens, 0, selection.max_tokens);
-  take(section["recent_tokens"], selection.recent_tokens, 1, kMostSelected);
   take(section["entropy_weight"], selection.entropy_weight, 0, 1);
-  take(section["edge_boost"], selection.edge_boost, 1, 100);
+  if (selection.pooled && (selection.entropy_weight > 0 || !selection.heads.empty()))
+    section["pooled"].refuse("makes one choice for all heads, so it takes no heads or entropy_weight");
   if (selection.anchors.empty()) return std::nullopt;
   return selection;
+}
+
+std::optional<PrefillPolicy> read_prefill(const Json& selection) {
+  const Json section = selection["prefill"];
+  PrefillPolicy prefill{read_keys(selection, {}, kMostSelected)};
+  if (!section.is_object()) return section.flag_or(false) ? std::optional(prefill) : std::nullopt;
+  allow_only(section, {"share", "min_tokens", "max_tokens", "recent_tokens", "edge_boost", "last_tokens"});
+  prefill.keys = read_keys(section, prefill.keys, kMostPolicyTokens);
+  take(section["last_tokens"], prefill.last_tokens, 1, kMostPolicyTokens);
+  return prefill;
 }
 
 std::optional<FfnPolicy> read_ffn(const Json& section, const std::filesystem::path& folder) {
@@ -170,6 +190,7 @@ PolicyFile read_policy(const std::filesystem::path& path) {
   PolicyFile file{{.depth = read_depth(root),
                    .heads = read_heads(root["attention"]),
                    .selection = read_selection(root["selection"]),
+                   .prefill = read_prefill(root["selection"]),
                    .ffn = read_ffn(root["ffn"], path.parent_path())}};
   take(root["warmup_tokens"], file.policy.warmup_tokens, 2, kMostPolicyTokens);
   read_fallback(root["fallback"], file.policy);
@@ -181,9 +202,9 @@ PolicyFile read_policy(const std::filesystem::path& path) {
   take(calibration["bucket_size"], file.policy.bucket_size, 1, kMostPolicyTokens);
 
   if (const Json model = root["model"]) {
-    allow_only(model, {"name", "layers", "fingerprint"});
+    allow_only(model, {"name", "layers", "fingerprint", "norm_fingerprint"});
     file.model = {model["name"].text_or(""), model["layers"].size(kMostPolicyLayers),
-                  model["fingerprint"].text_or("")};
+                  model["fingerprint"].text_or(""), model["norm_fingerprint"].text_or("")};
   }
   return file;
 }

@@ -30,6 +30,13 @@ std::string yaml_of(const GainEstimate& estimate) {
 
 std::string yaml_of(const Interval& interval) { return yaml_of(std::vector{interval.least, interval.most}); }
 
+std::string yaml_of(const PrefillPolicy& prefill) {
+  const KeyBudget& keys = prefill.keys;
+  return concat("{share: ", yaml_of(keys.share), ", min_tokens: ", keys.min_tokens,
+                ", max_tokens: ", keys.max_tokens, ", recent_tokens: ", keys.recent_tokens,
+                ", edge_boost: ", yaml_of(keys.edge_boost), ", last_tokens: ", prefill.last_tokens, "}");
+}
+
 class PolicyWriter {
  public:
   std::string text;
@@ -87,17 +94,23 @@ void write_heads(PolicyWriter& out, const HeadPolicy& heads) {
   out.set("frozen_heads", heads.frozen);
 }
 
-void write_selection(PolicyWriter& out, const SelectionPolicy& selection) {
-  out.section("selection");
+void write_selection(PolicyWriter& out, const SelectionPolicy& selection,
+                     const std::optional<PrefillPolicy>& prefill) {
+  const KeyBudget& keys = selection.keys;
   out.set("anchors", selection.anchors);
-  out.set("max_tokens", selection.max_tokens);
-  out.set("recent_tokens", selection.recent_tokens);
-  out.set("prefill", selection.prefill);
-  if (selection.share > 0) {
-    out.set("share", selection.share);
-    out.set("min_tokens", selection.min_tokens);
+  if (selection.pooled) out.set("pooled", true);
+  out.set("max_tokens", keys.max_tokens);
+  out.set("recent_tokens", keys.recent_tokens);
+  if (prefill && prefill != PrefillPolicy{keys}) {
+    out.set("prefill", *prefill);
+  } else {
+    out.set("prefill", prefill.has_value());
+  }
+  if (keys.share > 0) {
+    out.set("share", keys.share);
+    out.set("min_tokens", keys.min_tokens);
     out.set("entropy_weight", selection.entropy_weight);
-    out.set("edge_boost", selection.edge_boost);
+    out.set("edge_boost", keys.edge_boost);
   }
   out.set("heads", selection.heads);
 }
@@ -122,7 +135,9 @@ std::string policy_text(const PolicyFile& file) {
   if (policy.skips()) out.set("warmup_tokens", policy.warmup_tokens);
   if (policy.depth) write_depth(out, *policy.depth);
   if (policy.heads) write_heads(out, *policy.heads);
-  if (policy.selection) write_selection(out, *policy.selection);
+  if (policy.selection || policy.prefill) out.section("selection");
+  if (policy.selection) write_selection(out, *policy.selection, policy.prefill);
+  if (policy.prefill && !policy.selection) out.set("prefill", *policy.prefill);
   if (policy.ffn) write_ffn(out, *policy.ffn);
   if (policy.min_confidence > 0 || policy.range) out.section("fallback");
   if (policy.min_confidence > 0) out.set("min_confidence", policy.min_confidence);
@@ -135,7 +150,8 @@ std::string policy_text(const PolicyFile& file) {
     out.section("model");
     out.set("name", file.model->name);
     out.set("layers", file.model->layers);
-    out.set("fingerprint", file.model->fingerprint);
+    if (!file.model->fingerprint.empty()) out.set("fingerprint", file.model->fingerprint);
+    if (!file.model->norm_fingerprint.empty()) out.set("norm_fingerprint", file.model->norm_fingerprint);
   }
   if (!file.dataset.empty() || file.sample_count > 0 || policy.bucket_size > 0) out.section("calibration");
   out.set_path("dataset", file.dataset);

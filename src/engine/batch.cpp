@@ -29,10 +29,10 @@ std::optional<Error> failure_of(Work work) {
 }
 
 std::unique_ptr<DiskCache> open_disk(const EngineOptions& options, uint64_t identity, int64_t entry_bytes,
-                                     std::optional<int32_t> reach, int64_t state_bytes) {
+                                     std::optional<int32_t> reach, int64_t state_bytes, int32_t tile) {
   if (options.cache_dir.empty() || options.reuse == Reuse::off || entry_bytes == 0) return nullptr;
   return std::make_unique<DiskCache>(options.cache_dir, options.cache_dir_bytes, identity, entry_bytes, reach,
-                                     state_bytes);
+                                     state_bytes, tile);
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ Batch::Batch(Backend& backend, const Plan& plan, ModelWeights weights, const Eng
       storage_(backend, freezing_plan_, cache_type_, int64_t{limits_.growing_pages} * kPageSlots,
                int64_t{limits_.window_pages} * kPageSlots, contexts_.cells(), limits_.state_slots),
       disk_(open_disk(options, identity, growing_entry_bytes(plan, cache_type_), reach_,
-                      recurrent_bytes(plan))),
+                      recurrent_bytes(plan), policy.prefill ? kTileRows : 1)),
       budget_(plan, options.prefill, chunk_rows_),
       shared_{backend, plan, freezing_plan_, options.prefill, contexts_},
       placer_(shared_, storage_, disk_.get(), options, reach_.has_value()),

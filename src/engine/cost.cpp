@@ -9,6 +9,19 @@
 #include "plan/cost.h"
 
 namespace hysparse {
+namespace {
+
+// Null for a preset, and for a folder with only its settings or part of its weights.
+std::unique_ptr<Checkpoint> weights_if_any(const std::string& model, const Plan& plan) {
+  try {
+    return std::make_unique<Checkpoint>(model, plan);
+  } catch (const Error&) {
+    if (gguf::is_gguf(model)) throw;
+    return nullptr;
+  }
+}
+
+}  // namespace
 
 CostReport estimate_cost(const EngineOptions& options, int64_t context) {
   constexpr int64_t kLongest = std::numeric_limits<int32_t>::max();
@@ -17,12 +30,11 @@ CostReport estimate_cost(const EngineOptions& options, int64_t context) {
          context);
   }
   Plan plan = describe_model(options.model, options.rope_scaling).plan;
-  // A folder may have only its config.json, so its weights count as bf16. A GGUF's header gives their types.
+  // Where there are no weights, they count as bf16.
   std::map<std::string, MatrixFormat> stored;
-  if (gguf::is_gguf(options.model) && !options.random_weights) {
-    const Checkpoint checkpoint(options.model, plan);
-    plan = checkpoint.plan();
-    for (const TensorSpec& tensor : tensors_of(plan)) stored[tensor.name] = checkpoint.format_of(tensor);
+  if (const auto checkpoint = options.random_weights ? nullptr : weights_if_any(options.model, plan)) {
+    plan = checkpoint->plan();
+    for (const TensorSpec& tensor : tensors_of(plan)) stored[tensor.name] = checkpoint->format_of(tensor);
   }
   const auto format_of = [&](const TensorSpec& tensor) {
     if (stored.empty()) return format_for(tensor, options.quantize, {DType::bf16});
@@ -31,10 +43,12 @@ CostReport estimate_cost(const EngineOptions& options, int64_t context) {
     return format_for(tensor, options.quantize, found != stored.end() ? found->second : tensor.mixed);
   };
   const DType type = cache_type_for(options, options.dtype == Precision::f32 ? DType::f32 : DType::bf16);
-  const auto cost = [&](const Plan& each) {
-    return cost_of(each, static_cast<int32_t>(context), type, format_of);
+  const auto cost = [&](const Plan& each, const Policy& policy = {}) {
+    return cost_of(each, static_cast<int32_t>(context), type, format_of, policy);
   };
-  return {cost(plan), cost(with_full_attention(plan))};
+  CostReport report{cost(plan), cost(with_full_attention(plan))};
+  if (!options.policy.empty()) report.with_policy = cost(plan, policy_for(options, plan, nullptr));
+  return report;
 }
 
 DeviceLimits measure_limits(const EngineOptions& options) {

@@ -58,7 +58,8 @@ bool Job::ends_message(int32_t position) const {
 }
 
 int32_t Job::outputs_from() const {
-  return request_.prompt_logprobs && usage_.completion_tokens == 0 ? scored_ : length() - 1;
+  // Only a repair ends in a tile, whose rows must stay together in a step.
+  return request_.prompt_logprobs && usage_.completion_tokens == 0 ? scored_ : tiles().start_of(length() - 1);
 }
 
 int32_t Job::reusable() const {
@@ -77,7 +78,7 @@ void Job::follow(const Policy& policy) {
     usage_.fallback = Fallback::requested;
     return;
   }
-  record_ = {.context = context_};
+  record_ = {.context = context_, .tiles = sparse_tiles(policy, context_)};
   shareable_ = stable_prefix(policy, context_);
 }
 
@@ -126,7 +127,6 @@ void Job::add_draws(Segment& segment) const {
 }
 
 int Job::most_guesses(int most) const {
-  if (record_) return 0;
   return static_cast<int>(std::min<int64_t>(most, request_.max_tokens - usage_.completion_tokens - 1));
 }
 

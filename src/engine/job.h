@@ -53,6 +53,7 @@ class Job {
   void freeze(std::vector<uint64_t> heads);
   void fall_back(Fallback reason);
   SkipRecord* record() { return record_ ? &*record_ : nullptr; }  // null with full compute
+  Tiles tiles() const { return record_ ? record_->tiles : Tiles(); }
 
   // Why it has ended or is to end, if so.
   std::optional<FinishReason> ending();

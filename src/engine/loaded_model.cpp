@@ -17,14 +17,29 @@ namespace {
 // Positions are 32-bit, and rounded up to a power of two for a step's bound.
 constexpr int64_t kLongestContext = int64_t{1} << 30;
 
+uint64_t identity_with(const Policy& policy, uint64_t identity) {
+  if (!policy.skips()) return identity;
+  std::string text = policy_text({policy});
+  if (policy.prefill) text += concat(kTileRows, ' ', kRowsPerSample, ' ', kPooledBlock);
+  if (policy.ffn && !policy.ffn->predictor.empty()) text += MappedFile(policy.ffn->predictor).text();
+  return hash_of(text, identity);
+}
+
+bool describes(const PolicyModel& model, const Plan& plan, const Checkpoint* checkpoint) {
+  if (model.layers != plan.layer_count()) return false;
+  return checkpoint == nullptr ||
+         ((model.fingerprint.empty() || model.fingerprint == fingerprint_text(checkpoint->fingerprint())) &&
+          (model.norm_fingerprint.empty() ||
+           model.norm_fingerprint == fingerprint_text(checkpoint->norm_fingerprint())));
+}
+
+}  // namespace
+
 uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
                      const BackendTraits& traits) {
-  uint64_t identity = checkpoint != nullptr ? checkpoint->fingerprint() : 0;
-  for (const char letter : checkpoint != nullptr
-                               ? options.rope_scaling
-                               : concat("random ", options.model, traits.name, options.rope_scaling)) {
-    identity = random_bits(identity, static_cast<unsigned char>(letter));
-  }
+  uint64_t identity = checkpoint != nullptr
+                          ? hash_of(options.rope_scaling, checkpoint->fingerprint())
+                          : hash_of(concat("random ", options.model, traits.name, options.rope_scaling), 0);
   // A mixture is other weights than any group size gives. Without INT4, the size makes no difference.
   const WeightFormats& formats = options.quantize;
   const bool int4 = formats.dense == Quantization::int4 || formats.experts == Quantization::int4;
@@ -38,30 +53,16 @@ uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
   return identity;
 }
 
-uint64_t identity_with(const Policy& policy, uint64_t identity) {
-  if (!policy.skips()) return identity;
-  std::string text = policy_text({policy});
-  if (policy.ffn && !policy.ffn->predictor.empty()) text += MappedFile(policy.ffn->predictor).text();
-  for (const char letter : text) identity = random_bits(identity, static_cast<unsigned char>(letter));
-  return identity;
-}
+std::string fingerprint_text(uint64_t fingerprint) { return concat(std::hex, fingerprint); }
 
 Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoint* checkpoint) {
   if (options.policy.empty()) return {};
   const PolicyFile file = read_policy(options.policy);
-  if (file.model && (file.model->layers != plan.layer_count() ||
-                     (checkpoint != nullptr && !file.model->fingerprint.empty() &&
-                      file.model->fingerprint != fingerprint_text(*checkpoint)))) {
+  if (file.model && !describes(*file.model, plan, checkpoint)) {
     fail(ErrorKind::invalid_argument, options.policy, " was calibrated for another model, ",
          printable(file.model->name), "; `hysparse calibrate --from` adapts it to this one");
   }
   return fit_policy(file.policy, plan, options.policy);
-}
-
-}  // namespace
-
-std::string fingerprint_text(const Checkpoint& checkpoint) {
-  return concat(std::hex, checkpoint.fingerprint());
 }
 
 BackendOptions backend_options(const EngineOptions& options) {

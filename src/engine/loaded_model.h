@@ -10,8 +10,14 @@ namespace hysparse {
 
 BackendOptions backend_options(const EngineOptions& options);
 
+// A hash of the weights, or of their description if there is no checkpoint, and of how they are run.
+uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint, const BackendTraits& traits);
+
 // As a policy records its model.
-std::string fingerprint_text(const Checkpoint& checkpoint);
+std::string fingerprint_text(uint64_t fingerprint);
+
+// The one that the options name, fitted to the plan. With no checkpoint, it may be of any weights.
+Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoint* checkpoint);
 
 // Checked options, the back end that they name, and the model's weights in it.
 struct LoadedModel {

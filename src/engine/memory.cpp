@@ -48,7 +48,8 @@ void divide_into_cells(int heads, int32_t opening, CacheLimits& limits) {
 int chunk_rows_for(const Backend& backend, const Plan& plan, const EngineOptions& options,
                    const Policy& policy) {
   const BackendTraits& traits = backend.traits();
-  if (options.chunk_size > 0) return options.chunk_size;
+  // A step must hold a whole tile, beside the rows that decode.
+  if (options.chunk_size > 0) return std::max(options.chunk_size, policy.prefill ? 2 * kTileRows : 0);
   if (traits.device != Device::cuda) return traits.chunk_rows;
   // A policy takes some memory for scratch, and perhaps for a predictor. A GPU's steps are so large that
   // halving them more than makes up for it.

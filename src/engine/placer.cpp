@@ -60,6 +60,13 @@ Placer::Splice Placer::find_splice(Job& job, std::span<const Token> tokens) {
 std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone) {
   auto tokens = std::span(job->tokens()).first(job->reusable());
   Splice splice = find_splice(*job, tokens);
+  // An entry depends on the rest of its tile, so only whole ones are the same.
+  const Tiles tiles = job->tiles();
+  const auto whole_tiles = [&](const auto& index) {
+    if (tiles.begin == tiles.end) return tokens;
+    return tokens.first(tiles.start_of(total_length(index.find(job->salt(), tokens))));
+  };
+  splice.exact = tiles.start_of(splice.exact);
   std::optional<Resumption> resumption;
   if (!shared_.plan.recurrent.empty()) {
     resumption.emplace(shared_.contexts, storage_.states(), disk_, *job);
@@ -77,7 +84,8 @@ std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone)
       placement.reset();
     return placement;
   };
-  std::optional<Placement> placement = reusing(static_cast<int32_t>(tokens.size()), spliced_from(false));
+  std::optional<Placement> placement =
+      reusing(static_cast<int32_t>(whole_tiles(shared_.contexts.index()).size()), spliced_from(false));
   // Reused extents can hold more pages than they fill.
   if (!placement && alone) placement = reusing(0, {});
   if (!placement) return std::nullopt;
@@ -88,7 +96,8 @@ std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone)
   if (resumption) placement->states = resumption->commit();
   std::deque<BlockRead> reads;
   if (disk_ != nullptr)
-    reads = disk_->plan_reads(disk_->find(job->salt(), tokens), spliced_from(true), placement->known);
+    reads = disk_->plan_reads(disk_->find(job->salt(), whole_tiles(*disk_)), spliced_from(true),
+                              placement->known);
   return Import(job, std::move(*placement), disk_, std::move(reads));
 }
 

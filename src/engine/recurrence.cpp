@@ -57,13 +57,17 @@ bool Recurrence::add_stop(Segment& segment) {
 }
 
 void Recurrence::add_snapshots(Segment& segment, const Job& job, int32_t tail) {
-  const int32_t branch = branch_of(job);
+  const Tiles tiles = job.tiles();
+  const int32_t branch = tiles.start_of(std::min(branch_of(job), job.shareable()));
   std::multimap<int64_t, Snapshot, std::greater<>> wanted;
   int32_t previous = chain_ ? chain_->position : 0;
-  for (int32_t position = position_ + 1; position <= segment.end(); ++position) {
-    const bool boundary = position < job.prompt_length() && job.ends_message(position);
+  for (int32_t position = tiles.end_of(position_); position <= segment.end();
+       position = tiles.end_of(position)) {
+    bool boundary = false;
+    for (int32_t each = position; each < std::min(tiles.end_of(position), job.prompt_length()); ++each)
+      boundary = boundary || job.ends_message(each);
     const bool before_tail =
-        tail > 0 && position == job.prompt_length() - 1 - tail && position - previous > tail;
+        tail > 0 && position == tiles.start_of(job.prompt_length() - 1 - tail) && position - previous > tail;
     if (!boundary && !before_tail && position != branch && position % Snapshot::kInterval != 0) continue;
     Snapshot snapshot{.position = position, .branch = position == branch};
     wanted.emplace(worth_of(snapshot) - std::exchange(previous, position), snapshot);

@@ -16,7 +16,7 @@ void Repairs::add(ContextId context, Job& job) {
   Entry& entry = entries_.emplace_back(Entry{context, job.salt(), job.message_ends()});
   // Only entries that no later prompt's length changes are shared, so any longer prompt gives them again.
   if (job.record() != nullptr)
-    entry.record = {std::numeric_limits<int32_t>::max(), job.record()->frozen_heads};
+    entry.record = {std::numeric_limits<int32_t>::max(), job.record()->frozen_heads, job.tiles()};
 }
 
 void Repairs::drop(ContextId context) {
@@ -32,7 +32,9 @@ std::shared_ptr<Job> Repairs::next() {
     const int64_t room = int64_t{context_pages_ - contexts_.touch(entry.context).pieces()} * kPageSlots;
     if (std::exchange(entry.tried_from, exact) == exact || room <= 0) continue;
     const std::span<const Token> tokens = contexts_.index().tokens(entry.context);
-    const int64_t end = std::min(std::ssize(tokens), exact + std::min<int64_t>(slice_tokens_, room));
+    const auto most =
+        static_cast<int32_t>(std::min(std::ssize(tokens), exact + std::min<int64_t>(slice_tokens_, room)));
+    const int32_t end = entry.record ? entry.record->tiles.start_of(most) : most;
     return std::make_shared<Job>(tokens.first(end), entry.salt, entry.record, entry.message_ends);
   }
   return nullptr;

@@ -27,8 +27,8 @@ Sequence::Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement pla
                         static_cast<int32_t>(computed().size()), cache_.exact);
     snapshots = recurrence_->positions();
   }
-  passes_ =
-      plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots, cache_.spliced > 0);
+  passes_ = plan_passes(plan_, shared.schedule, cache_.known, job_->outputs_from(), snapshots,
+                        cache_.spliced > 0, job_->tiles());
   begin_pass();
   // They all lie in the cached prefix, so no later pass starts at one.
   cache_.snapshots.clear();
@@ -114,6 +114,8 @@ int Sequence::add_guesses(Segment& segment, int most) {
   const std::span<const Token> guesses = job_->guesses();
   int count = std::min(most, static_cast<int>(guesses.size()));
   if (count == 0) return 0;
+  if (segment.record != nullptr && (segment.phase != Phase::generated || !shared_.skipping->allows_guesses()))
+    return 0;
   const int32_t end = segment.end() + count;
   const bool fits = reserve_slots(end);
   segment.growing_slots = table_.device();
@@ -126,6 +128,7 @@ int Sequence::add_guesses(Segment& segment, int most) {
     segment.tokens = guessed_rows_;
   }
   count = segment.end() - position_ - 1;
+  if (segment.record != nullptr) segment.tokens_wanted = shared_.skipping->tokens_wanted(segment);
   job_->add_draws_after_guesses(segment, count);
   return count;
 }

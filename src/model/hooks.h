@@ -25,6 +25,9 @@ class Hooks {
   virtual void before(Pass& /*pass*/, Route& /*op*/) {}
   virtual void before(Pass& /*pass*/, FeedForward& /*op*/, int /*first_row*/) {}
 
+  // True if it has done the operation, in a way of its own.
+  virtual bool instead(Pass& /*pass*/, const Attend& /*op*/) { return false; }
+
   virtual void after(Pass& /*pass*/, const Linear& /*op*/) {}
   virtual void after(Pass& /*pass*/, const Attend& /*op*/) {}
   virtual void after(Pass& /*pass*/, const FeedForward& /*op*/) {}

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <numeric>
+#include <utility>
 
 #include "model/pass.h"
 
@@ -73,10 +74,9 @@ std::vector<std::vector<ScoredToken>> Model::run_together(std::span<const Segmen
   };
   // Steps whose sequences differ in their rows have too many shapes to be worth recording.
   const size_t rows = segments.front().tokens.size();
-  const size_t most_rows = skipping ? 1 : most_decode_rows(plan_);
   const auto is_alike = [&](const Segment& segment) { return segment.tokens.size() == rows; };
-  if (rows <= most_rows && std::ranges::all_of(segments, is_alike) && step.output_rows == step.total_rows() &&
-      std::ranges::all_of(hooks, &Hooks::replayable)) {
+  if (std::cmp_less_equal(rows, most_decode_rows(plan_)) && std::ranges::all_of(segments, is_alike) &&
+      step.output_rows == step.total_rows() && std::ranges::all_of(hooks, &Hooks::replayable)) {
     backend_.run_repeatable(decode_key(step_owner_, step, phase), forward);
   } else {
     forward();

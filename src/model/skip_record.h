@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "plan/tiles.h"
+
 namespace hysparse {
 
 struct Mean {
@@ -20,6 +22,7 @@ struct Mean {
 struct SkipRecord {
   int32_t context = 0;                 // the tokens that count as its prompt
   std::vector<uint64_t> frozen_heads;  // for each layer, a bit for each KV head; empty until decided
+  Tiles tiles;                         // of its sparse prefill
   bool awaits_warmup = false;          // to decide them; it then takes no entries from others
   std::vector<std::vector<Mean>> warmup_entropies;  // [layer][query head]
   Mean entropy;     // of the prompt's rows, in the layer of the calibrated range

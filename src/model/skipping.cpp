@@ -48,10 +48,16 @@ void Skipping::lay_out_memory(const Workspace& workspace) {
     heads = std::max<int64_t>(heads, layer.reads().empty() ? 0 : layer.attention().heads);
   const int64_t lists =
       policy.selection ? plan_.cache_of(plan_.layers[policy.selection->anchors[0]]).heads : 0;
-  const int64_t list_words =
-      policy.selection ? lists * (policy.selection->max_tokens + policy.selection->recent_tokens) : 0;
+  if (const auto& selection = policy.selection) {
+    const SelectionPlan plan = selection->keys.plan();
+    selection_.capacity = selection->pooled ? pooled_capacity(plan, 1) : plan.capacity();
+    selection_.tile = 1;
+  }
+  const int64_t list_words = lists * selection_.capacity;
   const int64_t fixed_words = rows * (heads + 3 + lists);
-  const int64_t least_words = fixed_words + std::min<int64_t>(chunk_rows_, kLeastSelectingRows) * list_words;
+  const int64_t least_words =
+      fixed_words + std::max(std::min<int64_t>(chunk_rows_, kLeastSelectingRows) * list_words,
+                             policy.prefill ? SparsePrefill::least_words(plan_, policy.prefill->keys) : 0);
   const int64_t idle_words = int64_t{workspace.logit_rows} * plan_.vocab_size;
   void* memory = workspace.logits.data;
   if (idle_words < least_words)
@@ -62,16 +68,18 @@ void Skipping::lay_out_memory(const Workspace& workspace) {
   words_ = reinterpret_cast<int32_t*>(progress_ + rows);
   selection_.counts = words_ + rows;
   selection_.slots = selection_.counts + rows * lists;
-  if (list_words == 0) return;
-  selecting_rows_ = static_cast<int>(
-      std::min<int64_t>(chunk_rows_, (std::max(idle_words, least_words) - fixed_words) / list_words));
+  const int64_t spare_words = std::max(idle_words, least_words) - fixed_words;
+  if (policy.prefill)
+    prefill_.emplace(backend_, plan_, policy.prefill->keys, chunk_rows_, selection_.slots, spare_words);
+  if (list_words > 0)
+    selecting_rows_ = static_cast<int>(std::min<int64_t>(chunk_rows_, spare_words / list_words));
 }
 
 std::vector<float> Skipping::tokens_wanted(const Segment& segment) const {
   std::vector<float> wanted;
-  if (!selects(segment.phase) || policy.selection->share == 0) return wanted;
+  if (!selects(segment.phase) || policy.selection->keys.share == 0) return wanted;
   for (int32_t position = segment.first_position; position < segment.end(); ++position)
-    wanted.push_back(hysparse::tokens_wanted(*policy.selection, segment.record->context, position));
+    wanted.push_back(hysparse::tokens_wanted(policy.selection->keys, segment.record->context, position));
   return wanted;
 }
 

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <fstream>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "model/pass.h"
+#include "model/sparse_prefill.h"
 #include "plan/policy.h"
 
 namespace hysparse {
@@ -25,8 +27,13 @@ class Skipping {
 
   const Policy policy;
 
-  bool selects(Phase phase) const { return policy.selection && applies(policy.selection->prefill, phase); }
-  bool thins_ffn(Phase phase) const { return policy.ffn && applies(policy.ffn->prefill, phase); }
+  bool selects(Phase phase) const { return policy.selection && phase == Phase::generated; }
+  bool thins_ffn(Phase phase) const {
+    return policy.ffn && (phase == Phase::generated || (phase == Phase::prompt && policy.ffn->prefill));
+  }
+  // Whether rows may check guesses. What a wrong one measured would count towards a fallback, or in the
+  // trace.
+  bool allows_guesses() const { return !tracing() && !(policy.depth && policy.depth->decode); }
   bool tracing() const { return trace_.is_open(); }
   int most_rows(Phase phase) const { return selects(phase) ? selecting_rows_ : chunk_rows_; }
   // For each row, if the segment selects a share of its context.
@@ -36,9 +43,6 @@ class Skipping {
  private:
   friend class SkippingStep;
 
-  static bool applies(bool in_prefill, Phase phase) {
-    return phase == Phase::generated || (phase == Phase::prompt && in_prefill);
-  }
   void lay_out_memory(const Workspace& workspace);
   void write_trace(Phase phase, int rows, std::span<const LayerTrace> layers);
 
@@ -55,6 +59,7 @@ class Skipping {
   Progress* progress_ = nullptr;
   int32_t* words_ = nullptr;  // an order of rows, or counts of skipped neurons
   SelectionView selection_;
+  std::optional<SparsePrefill> prefill_;  // its lists lie where those of `selection_` do
 
   std::vector<int64_t> depths_;
   std::ofstream trace_;
@@ -73,6 +78,7 @@ class SkippingStep final : public Hooks {
   int most_ffn_rows(int rows) const override;
   void before(Pass& pass, Attend& op) override { adjust(pass.layer, op); }
   void before(Pass& pass, AttendSelect& op) override;
+  bool instead(Pass& pass, const Attend& op) override;
   void before(Pass& pass, Route& op) override;
   void before(Pass& pass, FeedForward& op, int first_row) override;
   void after(Pass& pass, const FeedForward& op) override;
@@ -87,6 +93,8 @@ class SkippingStep final : public Hooks {
  private:
   const Policy& policy() const { return shared_.policy; }
   void adjust(int layer, Attend& op) const;
+  // The row's record, if its request's tiles choose their keys in this layer.
+  const SkipRecord* sparse_record(int layer, int row) const;
   bool measures(int layer) const;
   bool watches_range(int layer) const;
   int skipped_groups(int layer) const;

@@ -57,9 +57,26 @@ void SkippingStep::adjust(int layer, Attend& op) const {
 
 void SkippingStep::before(Pass& /*pass*/, AttendSelect& op) {
   if (!shared_.selects(phase_)) return;
-  op.output = {shared_.selection_.slots, shared_.selection_.counts, op.output.capacity};
-  op.budget = {step_.tokens_wanted, policy().selection->min_tokens, policy().selection->entropy_weight,
-               kSinkTokens};
+  const SelectionPolicy& selection = *policy().selection;
+  op.output = shared_.selection_;
+  op.budget = {step_.tokens_wanted, selection.keys.min_tokens, selection.entropy_weight, kSinkTokens};
+  if (selection.pooled) op.pooling = {1, true};
+}
+
+const SkipRecord* SkippingStep::sparse_record(int layer, int row) const {
+  const SkipRecord& record = record_of(row);
+  const bool frozen = !record.frozen_heads.empty() && record.frozen_heads[layer] != 0;
+  return phase_ == Phase::prompt && !frozen && prefills_sparsely(shared_.plan_, policy(), layer) ? &record
+                                                                                                 : nullptr;
+}
+
+bool SkippingStep::instead(Pass& pass, const Attend& op) {
+  if (phase_ != Phase::prompt || !shared_.prefill_ || !prefills_sparsely(shared_.plan_, policy(), pass.layer))
+    return false;
+  std::vector<const SkipRecord*> records;
+  for (const Span& span : op.spans.host) records.push_back(sparse_record(pass.layer, span.first_row));
+  shared_.prefill_->attend(op, records);
+  return true;
 }
 
 void SkippingStep::before(Pass& /*pass*/, Route& op) {
@@ -122,6 +139,15 @@ void SkippingStep::note_trace(int layer, std::span<const Progress> progress, con
   adjust(layer, read);
   for (int row = 0; read.frozen.recent > 0 && row < rows; ++row)
     trace.frozen_heads.add(static_cast<double>(std::popcount(record_of(row).frozen_heads[layer])) / kv_heads);
+  for (int row = 0; policy().prefill && row < rows; ++row) {
+    const SkipRecord* record = sparse_record(layer, row);
+    if (record == nullptr) continue;
+    const int32_t first = record->tiles.start_of(position_of(row));
+    const int unread = record->tiles.holds(first)
+                           ? first + kTileRows - keys_of_tile(policy().prefill->keys, record->context, first)
+                           : 0;
+    trace.skipped_keys.add(unread / (position_of(row) + 1.0));
+  }
   if (read.selection.slots != nullptr) {
     const std::vector<int32_t> counts = download(selection.counts, int64_t{rows} * kv_heads);
     for (int list = 0; list < std::ssize(counts); ++list)

@@ -1,14 +1,52 @@
 #include "plan/cost.h"
 
-#include "base/sparsity.h"
-
 #include <algorithm>
 #include <utility>
+
+#include "base/sparsity.h"
+#include "plan/savings.h"
 
 namespace hysparse {
 namespace {
 
-// The sum of min(position + 1, limit) over positions below `end`.
+int64_t entry_bytes(const Plan& plan, DType type, bool growing) {
+  int64_t elements = 0;
+  for (const CachePlan& cache : plan.caches)
+    elements += cache.grows() == growing ? cache.entry_elements() : 0;
+  return bytes_of(type, elements);
+}
+
+// Takes the zeros of sparse weights off `layers`. Returns the bytes that one token reads in each of those.
+std::vector<LayerBytes> add_weights(const Plan& plan, const FormatOf& format_of, Cost& cost,
+                                    std::vector<LayerCost>& layers) {
+  std::vector<LayerBytes> bytes(layers.size());
+  for (const TensorSpec& tensor : tensors_of(plan)) {
+    const MatrixFormat format = format_of(tensor);
+    MatrixShape active = tensor.shape;
+    if (tensor.role == TensorRole::experts) {
+      active.count = tensor.chosen;
+      cost.expert_bytes += matrix_bytes(tensor.shape, format);
+      cost.active_expert_bytes += matrix_bytes(active, format);
+    }
+    if (tensor.role == TensorRole::embedding && tensor.name != head_name(plan)) active.rows = 1;
+    cost.total_parameters += tensor.shape.elements();
+    cost.active_parameters += active.elements();
+    cost.weight_bytes += matrix_bytes(tensor.shape, format);
+    const int64_t read = matrix_bytes(active, format);
+    cost.decode_weight_bytes += read;
+    for (int layer = 0; layer < plan.layer_count(); ++layer) {
+      if (!tensor.name.starts_with(layer_prefix(layer))) continue;
+      bytes[layer].add(tensor, read);
+      if (format.sparse())
+        layers[layer].multiplies.query -=
+            static_cast<double>(active.elements() - active.total_rows() * format.kept);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace
+
 double keys_read_before(double end, double limit) {
   const double rising = std::min(end, limit);
   return rising * (rising + 1) / 2 + (end - rising) * limit;
@@ -23,34 +61,8 @@ std::vector<LayerCost> layer_costs(const Plan& plan) {
   return layers;
 }
 
-int64_t entry_bytes(const Plan& plan, DType type, bool growing) {
-  int64_t elements = 0;
-  for (const CachePlan& cache : plan.caches)
-    elements += cache.grows() == growing ? cache.entry_elements() : 0;
-  return bytes_of(type, elements);
-}
-
-void add_weights(const Plan& plan, const FormatOf& format_of, Cost& cost) {
-  for (const TensorSpec& tensor : tensors_of(plan)) {
-    const MatrixFormat format = format_of(tensor);
-    MatrixShape active = tensor.shape;
-    if (tensor.role == TensorRole::experts) {
-      active.count = tensor.chosen;
-      cost.expert_bytes += matrix_bytes(tensor.shape, format);
-      cost.active_expert_bytes += matrix_bytes(active, format);
-    }
-    if (tensor.role == TensorRole::embedding && tensor.name != head_name(plan)) active.rows = 1;
-    cost.total_parameters += tensor.shape.elements();
-    cost.active_parameters += active.elements();
-    cost.weight_bytes += matrix_bytes(tensor.shape, format);
-    cost.decode_weight_bytes += matrix_bytes(active, format);
-  }
-}
-
-}  // namespace
-
-FlopCounter::FlopCounter(const Plan& plan)
-    : layers_(layer_costs(plan)), per_output_(1.0 * plan.vocab_size * plan.hidden) {}
+FlopCounter::FlopCounter(const Plan& plan, std::vector<LayerCost> layers)
+    : layers_(std::move(layers)), per_output_(1.0 * plan.vocab_size * plan.hidden) {}
 
 double FlopCounter::count(const Demand& demand, int32_t begin, int32_t end) const {
   const auto rows_from = [&](int32_t first) { return end - std::clamp(first, begin, end); };
@@ -96,20 +108,27 @@ int64_t matrix_bytes(MatrixShape shape, MatrixFormat format) {
   return bytes_of(format.type, values) + scale_bytes + offset_bytes + mask_bytes(shape, format);
 }
 
-Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of) {
-  const FlopCounter counter(plan);
+Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of,
+             const Policy& policy) {
+  Cost cost;
+  std::vector<LayerCost> layers = layer_costs(plan);
+  const std::vector<LayerBytes> weights = add_weights(plan, format_of, cost, layers);
+  const Savings savings(plan, policy, context);
+  const FlopCounter counter(plan, layers);
   const auto prefill = [&](Prefill schedule) {
-    return counter.count(demand_of(plan, schedule, {0, 0, context - 1, context}), 0, context);
+    const Demand demand = demand_of(plan, schedule, {0, 0, context - 1, context});
+    return counter.count(demand, 0, context) - savings.prefill_flops(layers, demand);
   };
-  Cost cost{cache_bytes(plan, cache_type, context), prefill(Prefill::demand), prefill(Prefill::exit),
-            prefill(Prefill::all)};
+  cost.demand_flops = prefill(Prefill::demand);
+  cost.exit_flops = prefill(Prefill::exit);
+  cost.all_flops = prefill(Prefill::all);
+  cost.cache_bytes = cache_bytes(plan, cache_type, context) - bytes_of(cache_type, savings.cache_elements());
   cost.decode_cache_bytes = 2 * recurrent_bytes(plan);  // it is written too
-  for (const LayerCost& layer : layer_costs(plan)) {
-    for (const LayerCost::Read& read : layer.reads)
-      cost.decode_cache_bytes +=
-          bytes_of(cache_type, read.elements * std::min<int64_t>(context, read.most_keys));
+  for (int layer = 0; layer < plan.layer_count(); ++layer) {
+    for (const LayerCost::Read& read : layers[layer].reads)
+      cost.decode_cache_bytes += bytes_of(cache_type, savings.elements_read(layer, read));
+    cost.decode_weight_bytes -= savings.unread_bytes(layer, weights[layer]);
   }
-  add_weights(plan, format_of, cost);
   return cost;
 }
 

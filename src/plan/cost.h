@@ -8,6 +8,7 @@
 
 #include "hysparse/cost.h"
 #include "plan/demand.h"
+#include "plan/policy.h"
 #include "plan/tensors.h"
 
 namespace hysparse {
@@ -26,9 +27,15 @@ struct LayerCost {
   std::vector<Read> reads;
 };
 
+std::vector<LayerCost> layer_costs(const Plan& plan);
+
+// The sum of min(position + 1, limit) over positions below `end`.
+double keys_read_before(double end, double limit);
+
 class FlopCounter {
  public:
-  explicit FlopCounter(const Plan& plan);
+  explicit FlopCounter(const Plan& plan) : FlopCounter(plan, layer_costs(plan)) {}
+  FlopCounter(const Plan& plan, std::vector<LayerCost> layers);
 
   // Of the rows at positions [begin, end) of a pass.
   double count(const Demand& demand, int32_t begin, int32_t end) const;
@@ -49,7 +56,9 @@ int64_t cache_bytes(const Plan& plan, DType type, int64_t context);
 int64_t matrix_bytes(MatrixShape shape, MatrixFormat format);
 
 using FormatOf = std::function<MatrixFormat(const TensorSpec&)>;
-Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of);
+// The zeros of sparse weights count for nothing.
+Cost cost_of(const Plan& plan, int32_t context, DType cache_type, const FormatOf& format_of,
+             const Policy& policy = {});
 
 // The same shape, with every layer attending to a growing cache of its own.
 Plan with_full_attention(const Plan& plan);

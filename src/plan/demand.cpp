@@ -32,14 +32,17 @@ Demand demand_of(const Plan& plan, Prefill schedule, const Goal& goal) {
     if (cache.grows()) demand.layers[cache.source].input = goal.entries_from;
   }
   const int unconditional = unconditional_layers(plan, schedule);
+  const auto whole = [&](int32_t first) {
+    return first < goal.end ? std::max(goal.resume, goal.tiles.start_of(first)) : first;
+  };
   int32_t needed = goal.outputs_from;
   for (int index = plan.layer_count() - 1; index >= 0; --index) {
     Stages<int32_t>& layer = demand.layers[index];
-    layer.query = index < unconditional ? std::min(needed, goal.entries_from) : needed;
+    layer.query = whole(index < unconditional ? std::min(needed, goal.entries_from) : needed);
     plan.for_each_sublayer(index,
                            [&](Site site, const auto& sublayer) { sublayer.add_demand(site, demand); });
-    layer.window = std::min(layer.window, layer.query);
-    layer.input = std::min(layer.input, layer.window);
+    layer.window = whole(std::min(layer.window, layer.query));
+    layer.input = whole(std::min(layer.input, layer.window));
     needed = layer.input;
   }
   return demand;

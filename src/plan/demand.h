@@ -7,6 +7,7 @@
 
 #include "hysparse/options.h"
 #include "plan/plan.h"
+#include "plan/tiles.h"
 
 namespace hysparse {
 
@@ -16,6 +17,7 @@ struct Goal {
   int32_t entries_from = 0;  // of the growing caches
   int32_t outputs_from = 0;  // logits
   int32_t end = 0;
+  Tiles tiles;  // no stage starts within one, unless at `resume`
 };
 
 // A layer's work in three stages, each needing a suffix of the rows of the one before.

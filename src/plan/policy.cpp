@@ -12,7 +12,7 @@ constexpr int32_t kEndless = std::numeric_limits<int32_t>::max();
 int share_of(int count, double share) { return static_cast<int>(count * share + 1e-3); }
 
 bool treats_generated_apart(const Policy& policy) {
-  return (policy.selection && !policy.selection->prefill) || (policy.ffn && !policy.ffn->prefill);
+  return policy.selection || (policy.ffn && !policy.ffn->prefill);
 }
 
 }  // namespace
@@ -54,19 +54,50 @@ bool may_leave(const Policy& policy, int32_t context, int32_t position) {
   return position < context ? position < context - policy.depth->last_tokens : policy.depth->decode;
 }
 
-float tokens_wanted(const SelectionPolicy& selection, int32_t context, int32_t position) {
+float tokens_wanted(const KeyBudget& keys, int32_t context, int32_t position) {
   const int32_t tenth = context / 10;
   const bool at_edge = position < tenth || (position >= context - tenth && position < context);
-  return selection.share * static_cast<float>(position + 1) * (at_edge ? selection.edge_boost : 1);
+  return keys.share * static_cast<float>(position + 1) * (at_edge ? keys.edge_boost : 1);
+}
+
+int tokens_selected(const KeyBudget& keys, int32_t context, int32_t position) {
+  return static_cast<int>(
+      std::clamp<double>(std::round(tokens_wanted(keys, context, position)), keys.least(), keys.max_tokens));
+}
+
+Tiles sparse_tiles(const Policy& policy, int32_t context) {
+  if (!policy.prefill) return {};
+  // Earlier tiles would leave out too little to pay for choosing.
+  const int32_t first = std::max(2 * (policy.prefill->keys.least() + policy.prefill->keys.recent_tokens),
+                                 policy.watches_warmup() ? policy.warmup_tokens : 0);
+  const int32_t begin = round_up(first, kTileRows);
+  return {begin, std::max(begin, (context - policy.prefill->last_tokens) / kTileRows * kTileRows)};
+}
+
+int keys_of_tile(const KeyBudget& keys, int32_t context, int32_t position) {
+  const int blocks = std::max(0, position + 1 - keys.recent_tokens) / kPooledBlock;
+  const int taken = std::max(1, tokens_selected(keys, context, position) / kPooledBlock);
+  return position + kTileRows - std::max(0, blocks - taken) * kPooledBlock;
+}
+
+bool prefills_sparsely(const Plan& plan, const Policy& policy, int layer) {
+  // Once rows have left, those that remain no longer form tiles.
+  const std::optional<DepthPolicy>& depth = policy.depth;
+  if (!policy.prefill || (depth && layer >= (depth->least_gain > 0 ? depth->min_layers : depth->max_layers)))
+    return false;
+  const std::span<const ReadPlan> reads = plan.layers[layer].reads();
+  return reads.size() == 1 && !reads.front().sparse && !reads.front().squared &&
+         plan.caches[reads.front().cache].grows() && plan.layers[layer].attention().selected() == 0;
 }
 
 int32_t stable_prefix(const Policy& policy, int32_t context) {
   int32_t stable = treats_generated_apart(policy) ? context : kEndless;
   if (policy.depth)
     stable = std::min(stable, std::max(policy.warmup_tokens, context - policy.depth->last_tokens));
-  if (policy.selection && policy.selection->prefill && policy.selection->edge_boost != 1)
-    stable = std::min(stable, context / 10);
-  return stable;
+  if (!policy.prefill) return stable;
+  const Tiles tiles = sparse_tiles(policy, context);
+  const int32_t end = policy.prefill->keys.edge_boost != 1 ? std::min(tiles.end, context / 10) : tiles.end;
+  return tiles.start_of(std::min(stable, std::max(tiles.begin, end)));
 }
 
 Plan freezing_plan(Plan plan, const Policy& policy) {
@@ -86,7 +117,7 @@ Plan selecting_plan(Plan plan, const SelectionPolicy& selection) {
   for (int index = selection.anchors.front(); index < plan.layer_count(); ++index) {
     AttentionPlan& layer = plan.layers[index].attention();
     if (std::ranges::binary_search(selection.anchors, index)) {
-      layer.selection = {selection.max_tokens, 1, selection.recent_tokens};
+      layer.selection = selection.keys.plan();
     } else {
       layer.reads.front().sparse = layer.cache(plan).grows();
     }

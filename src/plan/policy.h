@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plan/plan.h"
+#include "plan/tiles.h"
 
 namespace hysparse {
 
@@ -52,16 +53,34 @@ struct HeadPolicy {
 // Later layers park their attention on the first tokens, whether or not an anchor does.
 constexpr int kSinkTokens = 4;
 
-struct SelectionPolicy {
-  std::vector<int> anchors;  // ascending
-  float share = 0;           // of the context; 0 always takes `max_tokens`
+// How many keys a row reads.
+struct KeyBudget {
+  float share = 0;  // of the context; 0 always takes `max_tokens`
   int min_tokens = 0;
   int max_tokens = 1024;
   int recent_tokens = 128;
-  float entropy_weight = 0;
   float edge_boost = 1;
+
+  int least() const { return share > 0 ? min_tokens : max_tokens; }
+  SelectionPlan plan() const { return {max_tokens, 1, recent_tokens}; }
+  bool operator==(const KeyBudget&) const = default;
+};
+
+// For generated tokens.
+struct SelectionPolicy {
+  std::vector<int> anchors;  // ascending
+  KeyBudget keys;
+  bool pooled = false;  // an anchor chooses blocks, once for all its heads
+  float entropy_weight = 0;
   HeadsByLayer heads;  // for each KV head, the anchor's whose selection it reads
-  bool prefill = false;
+};
+
+// For prompts: in every layer, each tile of rows chooses blocks of keys.
+struct PrefillPolicy {
+  KeyBudget keys;
+  int last_tokens = 128;
+
+  bool operator==(const PrefillPolicy&) const = default;
 };
 
 // One value for each layer, or one for all, or none if the setting is absent.
@@ -104,11 +123,12 @@ struct Policy {
   std::optional<DepthPolicy> depth;
   std::optional<HeadPolicy> heads;
   std::optional<SelectionPolicy> selection;
+  std::optional<PrefillPolicy> prefill;
   std::optional<FfnPolicy> ffn;
   float min_confidence = 0;
   std::optional<CalibratedRange> range;
 
-  bool depends_on_positions() const { return depth || heads || selection; }
+  bool depends_on_positions() const { return depth || heads || selection || prefill; }
   bool skips() const { return depends_on_positions() || ffn; }
   bool watches_warmup() const { return heads && heads->entropy_threshold > 0; }
 };
@@ -122,7 +142,14 @@ Phase phase_at(const Policy& policy, int32_t context, int32_t position);
 int32_t phase_end(const Policy& policy, int32_t context, int32_t position);
 bool may_leave(const Policy& policy, int32_t context, int32_t position);
 // The tokens that a row wants selected, before its entropy and the bounds have their say.
-float tokens_wanted(const SelectionPolicy& selection, int32_t context, int32_t position);
+float tokens_wanted(const KeyBudget& keys, int32_t context, int32_t position);
+// With the bounds.
+int tokens_selected(const KeyBudget& keys, int32_t context, int32_t position);
+Tiles sparse_tiles(const Policy& policy, int32_t context);
+// The keys in the list of the tile that starts at this position.
+int keys_of_tile(const KeyBudget& keys, int32_t context, int32_t position);
+// Whether this layer's tiles choose their keys, for a request that has frozen none of its heads.
+bool prefills_sparsely(const Plan& plan, const Policy& policy, int layer);
 // The positions that get the same entries however long the prompt goes on.
 int32_t stable_prefix(const Policy& policy, int32_t context);
 

@@ -5,8 +5,10 @@
 namespace hysparse {
 
 std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known,
-                               int32_t outputs_from, std::span<const int32_t> snapshots, bool spliced) {
+                               int32_t outputs_from, std::span<const int32_t> snapshots, bool spliced,
+                               Tiles tiles) {
   const auto demand_for = [&](Goal goal) {
+    goal.tiles = tiles;
     const int32_t first = std::min(goal.entries_from, goal.outputs_from);
     // Exact windows reach back by the sum of all layers' windows, which can be most of a context.
     if (spliced && plan.recurrent.empty()) goal.resume = std::max(0, first - longest_window(plan));

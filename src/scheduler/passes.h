@@ -14,7 +14,7 @@ namespace hysparse {
 // them or rebuilds its windows: exactly, or, if the prompt is `spliced`, from one window's rows before its
 // own.
 std::deque<Demand> plan_passes(const Plan& plan, Prefill schedule, const std::vector<bool>& known,
-                               int32_t outputs_from, std::span<const int32_t> snapshots,
-                               bool spliced = false);
+                               int32_t outputs_from, std::span<const int32_t> snapshots, bool spliced = false,
+                               Tiles tiles = {});
 
 }  // namespace hysparse

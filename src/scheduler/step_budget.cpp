@@ -10,6 +10,15 @@ constexpr double kSharedStepSeconds = 0.11;
 constexpr double kLargestStep = 16;
 constexpr double kSmallestStep = 1.0 / 8;
 
+// The most of the `wanted` rows that cut no tile; or those of one tile, if there is room for `most`.
+int32_t whole_tiles(const Claim& claim, int32_t wanted, int32_t most) {
+  const Goal& goal = claim.demand->goal;
+  if (claim.begin + wanted == goal.end) return wanted;
+  const int32_t end =
+      std::max(goal.tiles.start_of(claim.begin + wanted), std::min(goal.tiles.end_of(claim.begin), goal.end));
+  return end - claim.begin <= most ? end - claim.begin : 0;
+}
+
 }  // namespace
 
 StepBudget::StepBudget(const Plan& plan, Prefill schedule, int chunk_rows)
@@ -45,7 +54,8 @@ std::vector<int32_t> StepBudget::grant(std::span<const Claim> claims, bool backg
   for (const size_t i : prompts) {
     if (rows == 0 || granted_flops_ >= budget) break;
     const Claim& claim = claims[i];
-    granted[i] = affordable_rows(claim, std::min(rows, claim.end - claim.begin), budget - granted_flops_);
+    const int32_t most = std::min(rows, claim.end - claim.begin);
+    granted[i] = whole_tiles(claim, affordable_rows(claim, most, budget - granted_flops_), most);
     rows -= granted[i];
     granted_flops_ += counter_.count(*claim.demand, claim.begin, claim.begin + granted[i]);
   }

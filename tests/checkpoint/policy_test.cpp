@@ -62,6 +62,21 @@ TEST_F(PolicyFiles, VersionOneOpensWhole) {
   EXPECT_EQ(floats_of(predictors[3].second).at(127), -31.75);
 }
 
+TEST_F(PolicyFiles, APrefillInheritsItsBudgetAndSurvivesWriting) {
+  const Policy both = load(
+      "selection: {anchors: [0], pooled: true, max_tokens: 512, recent_tokens: 70, prefill: {share: 0.2, "
+      "max_tokens: 40000}}");
+  EXPECT_EQ(both.prefill->keys, (KeyBudget{0.2F, 0, 40000, 70}));
+  const Policy alone = load("selection: {max_tokens: 512, prefill: true}");
+  EXPECT_FALSE(alone.selection);
+  EXPECT_EQ(alone.prefill->keys.max_tokens, 512);
+  for (const Policy& policy : {both, alone}) {
+    const Policy again = load(policy_text({policy}));
+    EXPECT_EQ(again.prefill, policy.prefill);
+    EXPECT_EQ(policy_text({again}), policy_text({policy}));
+  }
+}
+
 TEST_F(PolicyFiles, AFaultIsNamed) {
   for (const auto& [text, words] : std::vector<std::pair<std::string, std::string>>{
            {"atention: {}", "atention is not a key"},
@@ -83,6 +98,9 @@ TEST_F(PolicyFiles, AFaultIsNamed) {
            {"selection: {anchors: [3, 1]}", "selection.anchors must ascend"},
            {"selection: {anchors: [39]}", "only a window"},
            {"selection: {anchors: [0], heads: {1: [0]}}", "selection.heads must list 3"},
+           {"selection: {anchors: [0], pooled: true, entropy_weight: 1}", "selection.pooled"},
+           {"selection: {prefill: {shar: 0.1}}", "selection.prefill.shar is not a key"},
+           {"selection: {prefill: {min_tokens: 2000}}", "selection.prefill.min_tokens is 2000"},
            {"attention: {frozen_heads: {1: [3]}}", "KV head 3"},
            {"attention: {frozen_heads: {one: [0]}}", "layer's number"},
            {"a: &a [*a, *a]", "nested too deeply"}}) {

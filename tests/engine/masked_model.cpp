@@ -22,28 +22,49 @@ class MaskedModel {
 
   MaskedRun run;
 
-  void add(Token token) {
-    const float* embedding =
-        &tensors_["model.embed_tokens.weight"][static_cast<size_t>(token) * plan_.hidden];
-    Vector state(embedding, embedding + plan_.hidden);
-    bool left = false;
-    for (layer_ = 0; layer_ < plan_.layer_count(); ++layer_) {
-      Vector next = state;
-      reference::add_scaled(next, 1, attention(normed(name("input_layernorm"), state)));
-      const Vector update = ffn(normed(name("post_attention_layernorm"), next));
-      const double change =
-          std::sqrt(reference::dot(update, update.data()) / reference::dot(next, next.data()));
-      reference::add_scaled(next, 1, update);
-      if (left) continue;
-      state = next;
-      left = leaves(reference::mean(entropies_), change);
-      run.left += left ? 1 : 0;
+  // A tile, or one token.
+  void add(std::span<const Token> tokens) {
+    const int first = position_;
+    std::vector<Vector> states;
+    for (const Token token : tokens) {
+      const float* embedding =
+          &tensors_["model.embed_tokens.weight"][static_cast<size_t>(token) * plan_.hidden];
+      states.emplace_back(embedding, embedding + plan_.hidden);
     }
-    Vector logits = project("lm_head", normed("model.norm", state));
-    const double normalizer = reference::log_sum_exp(logits);
-    for (double& logit : logits) logit -= normalizer;
-    run.logprobs.push_back(logits);
+    std::vector<bool> left(states.size());
+    for (layer_ = 0; layer_ < plan_.layer_count(); ++layer_) {
+      std::vector<Vector> queries;
+      for (position_ = first; queries.size() < states.size(); ++position_)
+        queries.push_back(store_entry(normed(name("input_layernorm"), states[position_ - first])));
+      choose_for_tile(first, queries);
+      for (size_t row = 0; row < states.size(); ++row) {
+        position_ = first + static_cast<int>(row);
+        Vector next = states[row];
+        reference::add_scaled(next, 1, attention(queries[row]));
+        const Vector update = ffn(normed(name("post_attention_layernorm"), next));
+        const double change =
+            std::sqrt(reference::dot(update, update.data()) / reference::dot(next, next.data()));
+        reference::add_scaled(next, 1, update);
+        if (left[row]) continue;
+        states[row] = next;
+        left[row] = leaves(reference::mean(entropies_), change);
+        run.left += left[row] ? 1 : 0;
+      }
+    }
+    for (const Vector& state : states) {
+      Vector logits = project("lm_head", normed("model.norm", state));
+      const double normalizer = reference::log_sum_exp(logits);
+      for (double& logit : logits) logit -= normalizer;
+      run.logprobs.push_back(logits);
+    }
     if (++position_ == policy_.warmup_tokens && policy_.watches_warmup()) freeze_settled_heads();
+  }
+
+  bool starts_tile(int position) const {
+    if (!policy_.prefill || position % 64 != 0) return false;
+    const KeyBudget& keys = policy_.prefill->keys;
+    return position >= 2 * ((keys.share > 0 ? keys.min_tokens : keys.max_tokens) + keys.recent_tokens) &&
+           position + 64 <= context_ - policy_.prefill->last_tokens;
   }
 
  private:
@@ -85,17 +106,20 @@ class MaskedModel {
     return heads;
   }
 
-  bool selects() const { return policy_.selection && applies(policy_.selection->prefill); }
+  bool selects() const { return policy_.selection && applies(false); }
   bool is_anchor() const { return selects() && std::ranges::count(policy_.selection->anchors, layer_) > 0; }
 
   bool reads(int kv_head, int key) {
     const int age = position_ - key;
     if (plan_.caches[layer_].window > 0) return age < plan_.caches[layer_].window;
     if (is_anchor()) return true;
+    if (!tile_keys_.empty()) {
+      run.outside_tile += tile_keys_[kv_head][key] ? 0 : 1;
+      return tile_keys_[kv_head][key];
+    }
     if (selects() && layer_ > policy_.selection->anchors.front()) {
       const HeadsByLayer& sources = policy_.selection->heads;
-      const bool selected =
-          selected_[sources.contains(layer_) ? sources.at(layer_)[kv_head] : kv_head].contains(key);
+      const bool selected = selected_[sources.contains(layer_) ? sources.at(layer_)[kv_head] : kv_head][key];
       run.unselected += selected ? 0 : 1;
       return selected;
     }
@@ -109,53 +133,103 @@ class MaskedModel {
     return !masked;
   }
 
-  Vector attention(const Vector& input) {
+  // Returns the queries.
+  Vector store_entry(const Vector& input) {
+    layers_[layer_].keys.push_back(rotated(project(name("self_attn.k_proj"), input)));
+    layers_[layer_].values.push_back(project(name("self_attn.v_proj"), input));
+    return rotated(project(name("self_attn.q_proj"), input));
+  }
+
+  Vector scores_of(const Vector& queries, int head) {
+    const int kv = head / 2;
+    const Vector query(&queries[head * kDim], &queries[head * kDim] + kDim);
+    Vector scores;
+    for (int key = 0; key <= position_; ++key)
+      scores.push_back(reads(kv, key)
+                           ? reference::dot(query, &layers_[layer_].keys[key][kv * kDim]) / std::sqrt(kDim)
+                           : -HUGE_VAL);
+    return scores;
+  }
+
+  Vector attention(const Vector& queries) {
     Layer& layer = layers_[layer_];
-    layer.keys.push_back(rotated(project(name("self_attn.k_proj"), input)));
-    layer.values.push_back(project(name("self_attn.v_proj"), input));
-    const Vector queries = rotated(project(name("self_attn.q_proj"), input));
     Vector output(queries.size());
     std::vector<Vector> best(kKvHeads, Vector(position_ + 1));
+    Vector blocks;
     for (int head = 0; head < kHeads; ++head) {
       const int kv = head / 2;
-      const Vector query(&queries[head * kDim], &queries[head * kDim] + kDim);
-      Vector scores;
-      for (int key = 0; key <= position_; ++key)
-        scores.push_back(reads(kv, key) ? reference::dot(query, &layer.keys[key][kv * kDim]) / std::sqrt(kDim)
-                                        : -HUGE_VAL);
+      const Vector scores = scores_of(queries, head);
       const Vector weights = reference::softmax(scores);
       const auto count = std::ranges::count_if(scores, [](double score) { return std::isfinite(score); });
       entropies_[head] = 0;
       for (int key = 0; key <= position_; ++key) {
+        if (weights[key] == 0) continue;
         reference::add_scaled(std::span(output).subspan(head * kDim, kDim), weights[key],
                               std::span(layer.values[key]).subspan(kv * kDim, kDim));
-        if (weights[key] > 0)
-          entropies_[head] -= weights[key] * std::log(weights[key]) / std::log(std::max(2L, count));
+        entropies_[head] -= weights[key] * std::log(weights[key]) / std::log(std::max(2L, count));
         best[kv][key] = std::max(best[kv][key], weights[key]);
       }
+      add_block_maxima(blocks, weights);
     }
     reference::add_scaled(layer.warmup_entropies, 1.0 / (policy_.warmup_tokens - 1), entropies_);
-    for (int kv = 0; is_anchor() && kv < kKvHeads; ++kv) select(kv, best[kv]);
+    for (int kv = 0; is_anchor() && kv < kKvHeads; ++kv)
+      selected_[kv] = policy_.selection->pooled ? best_blocks(policy_.selection->keys, blocks, 1)
+                                                : best_tokens(kv, best[kv]);
     return project(name("self_attn.o_proj"), output);
   }
 
-  void select(int kv, Vector scores) {
-    const SelectionPolicy& rule = *policy_.selection;
-    int count = rule.max_tokens;
-    if (rule.share > 0) {
-      const bool edge =
-          position_ < context_ / 10 || (position_ < context_ && context_ - position_ <= context_ / 10);
-      const double entropy = (entropies_[2 * kv] + entropies_[2 * kv + 1]) / 2;
-      count = std::clamp(
-          static_cast<int>(std::lround(rule.share * (position_ + 1.0) * (edge ? rule.edge_boost : 1) *
-                                       (1 + rule.entropy_weight * (2 * entropy - 1)))),
-          rule.min_tokens, count);
-    }
-    scores.resize(std::max(0, position_ + 1 - rule.recent_tokens));
-    std::fill_n(scores.begin(), std::min<size_t>(4, scores.size()), 2);
+  int count_of(const KeyBudget& rule, double factor = 1) const {
+    if (rule.share == 0) return rule.max_tokens;
+    const bool edge =
+        position_ < context_ / 10 || (position_ < context_ && context_ - position_ <= context_ / 10);
+    return std::clamp(
+        static_cast<int>(std::lround(rule.share * (position_ + 1.0) * (edge ? rule.edge_boost : 1) * factor)),
+        rule.min_tokens, rule.max_tokens);
+  }
+
+  // Whether each key is read: those of the best `count` units of `size`, and all after the units.
+  std::vector<bool> taking(const Vector& scores, int count, int size, int rows) const {
+    std::vector<bool> taken(position_ + rows, true);
     const std::vector<int> ranked = reference::ranking(scores);
-    selected_[kv] = {ranked.begin(), ranked.begin() + std::min<int64_t>(count, std::ssize(ranked))};
-    for (auto key = static_cast<int>(scores.size()); key <= position_; ++key) selected_[kv].insert(key);
+    for (size_t rank = count; rank < ranked.size(); ++rank)
+      std::fill_n(taken.begin() + ranked[rank] * size, size, false);
+    return taken;
+  }
+
+  std::vector<bool> best_tokens(int kv, Vector scores) const {
+    const SelectionPolicy& rule = *policy_.selection;
+    scores.resize(std::max(0, position_ + 1 - rule.keys.recent_tokens));
+    std::fill_n(scores.begin(), std::min<size_t>(4, scores.size()), 2);
+    const double entropy = (entropies_[2 * kv] + entropies_[2 * kv + 1]) / 2;
+    return taking(scores, count_of(rule.keys, 1 + rule.entropy_weight * (2 * entropy - 1)), 1, 1);
+  }
+
+  static void add_block_maxima(Vector& blocks, const Vector& weights) {
+    blocks.resize(weights.size() / 32);
+    for (size_t block = 0; block < blocks.size(); ++block)
+      blocks[block] += std::ranges::max(std::span(weights).subspan(block * 32, 32));
+  }
+
+  std::vector<bool> best_blocks(const KeyBudget& rule, Vector scores, int rows) const {
+    scores.resize(std::max(0, position_ + 1 - rule.recent_tokens) / 32);
+    if (!scores.empty()) scores.front() = HUGE_VAL;
+    return taking(scores, std::max(1, count_of(rule) / 32), 32, rows);
+  }
+
+  void choose_for_tile(int first, const std::vector<Vector>& queries) {
+    tile_keys_.clear();
+    const std::optional<DepthPolicy>& depth = policy_.depth;
+    if (queries.size() == 1 || plan_.caches[layer_].window > 0 || !layers_[layer_].settled.empty() ||
+        (policy_.heads && policy_.heads->frozen.contains(layer_)) ||
+        (depth && layer_ >= (depth->least_gain > 0 ? depth->min_layers : depth->max_layers)))
+      return;
+    std::vector<Vector> blocks(kKvHeads);
+    for (position_ = first; position_ < first + 64; position_ += 16) {
+      for (int head = 0; head < kHeads; ++head)
+        add_block_maxima(blocks[head / 2], reference::softmax(scores_of(queries[position_ - first], head)));
+    }
+    position_ = first;
+    for (const Vector& scores : blocks) tile_keys_.push_back(best_blocks(policy_.prefill->keys, scores, 64));
   }
 
   Vector ffn(const Vector& input) {
@@ -211,7 +285,8 @@ class MaskedModel {
   int position_ = 0;
   int layer_ = 0;
   Vector entropies_ = Vector(kHeads);
-  std::array<std::set<int>, kKvHeads> selected_;
+  std::array<std::vector<bool>, kKvHeads> selected_;
+  std::vector<std::vector<bool>> tile_keys_;  // for each KV head; empty where the rows do not share a choice
 };
 
 }  // namespace
@@ -219,7 +294,11 @@ class MaskedModel {
 MaskedRun run_masked(const std::string& folder, const Policy& policy, const std::vector<Token>& tokens,
                      int context) {
   MaskedModel model(folder, policy, context);
-  for (const Token token : tokens) model.add(token);
+  for (int position = 0; position < std::ssize(tokens);) {
+    const int rows = model.starts_tile(position) ? 64 : 1;
+    model.add(std::span(tokens).subspan(position, rows));
+    position += rows;
+  }
   return model.run;
 }
 

@@ -1,3 +1,4 @@
+#include <array>
 #include <fstream>
 #include <numeric>
 
@@ -14,7 +15,7 @@ namespace {
 using SkippingProperties = testing::TestWithParam<Target>;
 INSTANTIATE_TEST_SUITE_P(On, SkippingProperties, testing::ValuesIn(exact_targets()), target_name);
 
-// `methods` has a bit for each of the four.
+// `methods` has a bit for each of the five.
 std::string random_policy(int methods, std::mt19937& random) {
   const auto one_of = [&](const std::vector<std::string>& choices) {
     return choices[random() % choices.size()];
@@ -35,13 +36,18 @@ std::string random_policy(int methods, std::mt19937& random) {
                            "frozen_heads: {0: [1], 2: [0, 2]}"}),
                    "}\n");
   }
+  const bool tiled = (methods & 16) != 0;
+  if (tiled) {
+    text += concat("selection:\n  prefill: {recent_tokens: 5, last_tokens: 7, ",
+                   one_of({"max_tokens: 64", "share: 0.4173, min_tokens: 32, max_tokens: 128"}), "}\n");
+  }
   if ((methods & 4) != 0) {
-    text += concat(
-        "selection: {anchors: ", one_of({"[0]", "[1]", "[0, 2]"}),
-        ", max_tokens: 11, recent_tokens: 3, prefill: ", flag(),
-        one_of({"", ", heads: {2: [1, 1, 0], 3: [2, 0, 1]}"}),
-        one_of({"", ", share: 0.1873, min_tokens: 2", ", share: 0.1319, entropy_weight: 0.5, edge_boost: 2"}),
-        "}\n");
+    text += concat(tiled ? "" : "selection:\n", "  anchors: ", one_of({"[0]", "[1]", "[0, 2]"}),
+                   "\n  recent_tokens: 3\n");
+    text += tiled ? "  pooled: true\n  max_tokens: 96\n"
+                  : concat("  max_tokens: 11\n", one_of({"", "  heads: {2: [1, 1, 0], 3: [2, 0, 1]}\n"}),
+                           one_of({"", "  share: 0.1873\n  min_tokens: 2\n",
+                                   "  share: 0.1319\n  entropy_weight: 0.5\n"}));
   }
   if ((methods & 8) != 0) {
     text +=
@@ -56,21 +62,23 @@ std::string random_policy(int methods, std::mt19937& random) {
 TEST_P(SkippingProperties, AnyHistoryGivesTheMaskedModelsAnswer) {
   MaskedRun acted;
   int64_t reused = 0;
-  for (int seed = 0; seed < 32; ++seed) {
+  for (int seed = 0; seed < 30; ++seed) {
     std::mt19937 random(seed);
+    const bool tiled = seed >= 24;
+    const int methods = tiled ? 16 + std::array{0, 1, 2, 4, 7, 14}.at(seed - 24) : (seed + 8) % 16;
     const ScratchFolder folder;
     const Plan plan = describe_model(write_ordinary_config(folder, 5, seed % 3 == 0 ? 4 : 5)).plan;
     write_weights(folder.path(), plan, seed);
-    const std::string text = random_policy(seed % 16, random);
+    const std::string text = random_policy(methods, random);
     SCOPED_TRACE(concat("seed ", seed, "\n", text));
     EngineOptions options = options_for(GetParam(), folder.path());
-    options.chunk_size = between(random, 3, 70);
+    options.chunk_size = between(random, 3, tiled ? 300 : 70);
     options.policy = write_file(folder.path() / "policy.yaml", text);
     if (seed % 5 == 0) options.trace = folder.path() / "trace.jsonl";
     const Policy policy = fit_policy(read_policy(options.policy).policy, plan, "");
     Engine engine(options);
 
-    std::vector<std::vector<Token>> prompts{random_tokens(random, 40),
+    std::vector<std::vector<Token>> prompts{random_tokens(random, tiled ? 305 : 40),
                                             random_tokens(random, between(random, 1, 12))};
     for (int turn = 0; turn < 2; ++turn) {
       std::vector<Generation> generations;
@@ -98,13 +106,14 @@ TEST_P(SkippingProperties, AnyHistoryGivesTheMaskedModelsAnswer) {
                  acted.left + masked.left,
                  acted.frozen + masked.frozen,
                  acted.unselected + masked.unselected,
-                 acted.thinned + masked.thinned};
+                 acted.thinned + masked.thinned,
+                 acted.outside_tile + masked.outside_tile};
         reused += result.usage.cached_tokens;
-        for (const Token token : random_tokens(random, 9)) prompts[i].push_back(token);
+        for (const Token token : random_tokens(random, tiled ? 29 : 9)) prompts[i].push_back(token);
       }
     }
   }
-  EXPECT_GT(std::min({acted.left, acted.frozen, acted.unselected, acted.thinned}), 500);
+  EXPECT_GT(std::min({acted.left, acted.frozen, acted.unselected, acted.thinned, acted.outside_tile}), 500);
   EXPECT_GT(reused, 500);
 }
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from hysparse._native import Trial
+from hysparse._native import MOST_TIMING_NOISE, Trial
 
 _HEADER = ("Method", "Setting", "Perplexity", "Rise", "Retrieval", "First token, ms", "Each token, ms", "Speed-up")
 
@@ -14,17 +14,29 @@ def cells(trial: Trial) -> tuple[str, ...]:
         trial.setting,
         f"{trial.perplexity:.3f}",
         f"{trial.loss:+.1%}",
-        f"{trial.retrieval:.0%}",
+        f"{trial.retrieval:.1%}",
         f"{trial.first_token_seconds * 1000:.1f}",
         f"{trial.token_seconds * 1000:.2f}",
-        f"{trial.speedup:.2f}×",
+        f"{trial.speedup:.2f}×" + (f" ± {trial.noise:.0%}" if trial.noise > MOST_TIMING_NOISE else ""),
     )
 
 
 def verdict(trials: Sequence[Trial], max_loss: float) -> str:
+    noisy = sum(trial.noise > MOST_TIMING_NOISE for trial in trials)
+    warning = (
+        f" The timings of {noisy} of {len(trials)} trials differed by over {MOST_TIMING_NOISE:.0%} when repeated, so a "
+        "faster policy may have been missed: the machine was busy, or the passages are too short."
+    )
+    return _choice(trials, max_loss) + (warning if noisy else "")
+
+
+def _choice(trials: Sequence[Trial], max_loss: float) -> str:
     chosen = next((trial for trial in trials if trial.chosen), None)
     if chosen is None:
-        return f"Nothing was faster within a rise in perplexity of {max_loss:.1%}, so the policy skips nothing."
+        return (
+            f"Nothing was faster within a rise in perplexity of {max_loss:.1%} and the allowed fall in retrieval, "
+            "so the policy skips nothing."
+        )
     full = next(trial for trial in trials if trial.held_out)
     first, each = chosen.first_token_seconds / full.first_token_seconds, chosen.token_seconds / full.token_seconds
     return (
@@ -50,7 +62,7 @@ def draw(trials: Sequence[Trial], max_loss: float, path: Path) -> None:
     methods = dict.fromkeys(trial.method for trial in trials[1:] if not trial.held_out)
     for index, method in enumerate(methods):
         points = [(trial.speedup, trial.loss * 100) for trial in trials if trial.method == method]
-        axes.plot(*zip(*points, strict=True), marker="os^"[index // 10], markersize=4, label=method)
+        axes.plot(*zip(*points, strict=True), marker="os^D"[index // 10 % 4], markersize=4, label=method)
     axes.axhline(max_loss * 100, color="grey", linestyle="--", label="budget")
     axes.set_yscale("symlog")
     axes.yaxis.set_major_formatter("{x:g}%")

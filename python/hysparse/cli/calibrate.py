@@ -1,5 +1,6 @@
 """`hysparse calibrate`: find the fastest skipping policy within a budget of quality."""
 
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -7,13 +8,14 @@ import typer
 
 from hysparse import _native
 from hysparse.calibration import report
+from hysparse.calibration.facts import make_facts
 from hysparse.calibration.passages import SETS, choose_passages
 from hysparse.checkpoint import locate, state_limits
 from hysparse.cli.options import Encoding, only, parse_tokens
 from hysparse.cli.outputs import Force, check_output, seal
 from hysparse.cli.terminal import check_plot, note
 from hysparse.error import Error
-from hysparse.options import EngineOptions
+from hysparse.options import EngineOptions, locate_policy
 from hysparse.text.documents import read_documents
 from hysparse.text.tokenizer import Tokenizer
 
@@ -30,6 +32,9 @@ def calibrate(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The policy; a report goes beside.")],
     data: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Text or JSONL; may repeat.")] = None,
     max_loss: Annotated[float, typer.Option(min=0, max=1, help="The allowed rise in perplexity: 0.02 is 2%.")] = 0.02,
+    max_retrieval_loss: Annotated[
+        float, typer.Option(min=0, max=1, help="The allowed fall in retrieval: 0.03 is 3 points.")
+    ] = 0.03,
     context: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="The longest passage.")] = 4096,
     samples: Annotated[int | None, typer.Option(min=SETS, help=f"Passages in all; by default {_SAMPLES}.")] = None,
     reply_tokens: Annotated[int, typer.Option(min=0, max=1 << 20, help="The length of a typical reply.")] = 128,
@@ -40,6 +45,7 @@ def calibrate(
 ) -> None:
     """Write the policy that skips most work on this device within a budget of quality."""
     if start:
+        start = locate_policy(start)
         named = _native.calibration_data(str(start))
         data = data or [Path(each) for each in [named.dataset] if each]
         samples = samples or (named.sample_count and max(SETS, named.sample_count))
@@ -66,13 +72,17 @@ def calibrate(
 
     wanted = _native.CalibrationOptions()
     wanted.fitting, wanted.trying, wanted.checking = ([_native.Passage(p.tokens, p.hard) for p in s] for s in sets)
-    wanted.max_loss, wanted.reply_tokens = max_loss, reply_tokens
+    wanted.facts = make_facts(tokenizer)
+    wanted.max_loss, wanted.max_retrieval_loss, wanted.reply_tokens = max_loss, max_retrieval_loss, reply_tokens
     wanted.model_name, wanted.start, wanted.output = options.model_name, str(start or ""), str(output)
     method = (
         f"{len(lengths)} passages of {min(lengths):,} to {max(lengths):,} tokens: a third each to fit on, to try "
-        f"settings on and to check on. Speed-ups are of a first token and a reply of {reply_tokens} tokens."
+        f"settings on and to check on. Speed-ups are of the longest one's first token and a reply of "
+        f"{reply_tokens} tokens."
     )
     state_limits(folder)
+    if Path(f"{output}.progress").exists():
+        note("An earlier run was cut off. Its measurements are used again, if the model and the data are the same.")
     note(f"{method}\nFitting")
     trials = _native.calibrate(options.to_native(folder, tokenizer.size), wanted, _show)
 
@@ -88,6 +98,6 @@ def calibrate(
 def _show(trial: _native.Trial, done: int, total: int) -> None:
     method, setting, _, loss, retrieval, first, each, speedup = report.cells(trial)
     name = f"{method} ({setting})" if setting else method
-    note(
-        f"[{done}/{total}] {name}: perplexity {loss}, retrieval {retrieval}, {first} ms + {each} ms a token, {speedup}"
-    )
+    times = f", {first} ms + {each} ms a token, {speedup}" if trial.first_token_seconds else ""
+    left = f", up to {timedelta(seconds=round(trial.seconds_left))} left" if trial.seconds_left else ""
+    note(f"[{done}/{total}{left}] {name}: perplexity {loss}, retrieval {retrieval}{times}")

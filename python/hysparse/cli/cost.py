@@ -15,7 +15,9 @@ from hysparse.units import scaled
 
 
 def cost(
-    options: Annotated[EngineOptions, only("dtype", "kv_dtype", "quantize", "quantize_experts", "group_size")],
+    options: Annotated[
+        EngineOptions, only("dtype", "kv_dtype", "quantize", "quantize_experts", "group_size", "policy")
+    ],
     model: Annotated[str | None, typer.Argument(help="A folder, a GGUF, a config.json, a Hub id or a preset.")] = None,
     context: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Such as 4096 or 1M.")] = 1 << 20,
     memory: Annotated[
@@ -28,13 +30,16 @@ def cost(
     path = locate(options, weights=False)
     report = _native.estimate_cost(options.to_native(path), context)
     ours, full = (_describe(each, memory) for each in (report.model, report.full_attention))
+    skipping = {"with_policy": _describe(report.with_policy, memory)} if report.with_policy else {}
     name = options.model_name
     if as_json:
-        print(json.dumps({"model": name, "context": context, "memory_bytes": memory, **ours, "full_attention": full}))
+        asked = {"model": name, "context": context, "memory_bytes": memory}
+        print(json.dumps({**asked, **ours, **skipping, "full_attention": full}))
         return
-    left, right = _lines(ours, memory), _lines(full, memory)
-    rows = [(label, left[label], right[label]) for label in left]
-    print_table(f"{name} at {context:,} tokens, by arithmetic", ["", "This model", "With full attention"], rows)
+    columns = [_lines(each, memory) for each in (ours, *skipping.values(), full)]
+    titles = ["", "This model", *(["With the policy"] if skipping else []), "With full attention"]
+    rows = [(label, *(column[label] for column in columns)) for label in columns[0]]
+    print_table(f"{name} at {context:,} tokens, by arithmetic", titles, rows)
 
 
 def _describe(cost: _native.Cost, memory: int) -> dict[str, Any]:

@@ -48,8 +48,11 @@ void Attention::run(const AttendSelect& op) {
   blocks_.clear();
   maxima_size_ = 0;
   normalisers_.reserve(int64_t{op.rows} * heads_ * cache.heads);
+  row_blocks_ = op.attend.spans.context_bound / kPooledBlock;
+  if (op.pooling.rows > 0) block_scores_.reserve(int64_t{op.rows} * cache.heads * row_blocks_);
   for (const Span& span : op.attend.spans.host) add_span(span);
   run_batch();
+  if (op.pooling.rows > 0) select_pooled();
 }
 
 void Attention::add_span(const Span& span) {
@@ -57,7 +60,8 @@ void Attention::add_span(const Span& span) {
   const int rows = std::min(span.rows, op.queries.rows - span.first_row);
   if (rows <= 0) return;
   const bool selects = span.first_row < op_->rows;
-  int64_t most = op.selection.slots != nullptr || rows * heads_ <= kFewPairs ? 1 : kBlockPairs / heads_;
+  int64_t most = rows * heads_ <= kFewPairs ? 1 : kBlockPairs / heads_;
+  if (op.selection.slots != nullptr) most = std::min<int64_t>(most, op.selection.rows_per_list());
   if (selects)
     most = std::min(most, kMaximaFloats / heads_ / ceil_div(position_of(span, rows - 1) + 1, kMaximaTile));
   const auto step = static_cast<int>(std::bit_floor<uint64_t>(std::clamp<int64_t>(most, 1, kMostTokens)));
@@ -100,10 +104,12 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
                      .squared = op.squared,
                      .positions = op.spans.positions != nullptr ? op.spans.positions + row : nullptr};
   if (op.selection.slots != nullptr) {
-    const int64_t list = int64_t{row} * op.cache.heads +
+    const int rows = op.selection.rows_per_list();
+    const int64_t list = int64_t{row / rows} * op.cache.heads +
                          (op.selection_heads != nullptr ? op.selection_heads[kv_head] : kv_head);
     task.keys.slots = op.selection.slots + list * op.selection.capacity;
-    task.keys.count = task.last_visible = op.selection.counts[list];
+    task.last_visible = op.selection.counts[list] - rows + row % rows;
+    task.keys.count = task.last_visible + tokens;
   } else if (op.window != 0) {
     const int first = std::max(span.window_start, position - op.window + 1);
     task.keys.slots = span.window_slots + (first - span.window_start);
@@ -140,7 +146,7 @@ void Attention::run_batch() {
       if (blocks_[index].pieces > 1) finish(blocks_[index], merge_pieces(blocks_[index]), workers_[worker]);
     });
   }
-  if (maxima_size_ > 0) select();
+  if (maxima_size_ > 0) op_->pooling.rows > 0 ? score_blocks() : select();
   blocks_.clear();
   maxima_size_ = 0;
 }
@@ -290,6 +296,50 @@ void Attention::select() {
          maxima_.data() + block.maxima_start + token * task.maxima_token_stride, task.tiles,
          op_->budget.leading},
         output.slots + list * output.capacity);
+  });
+}
+
+// A list's rows and heads may lie in several batches, so each leaves its own sums.
+void Attention::score_blocks() {
+  static_assert(kPooledBlock == 2 * kMaximaTile);
+  const int tokens = padded_pairs_ / heads_;
+  pool_.run(static_cast<int>(blocks_.size()) * tokens, [&](int index, int /*worker*/) {
+    const Block& block = blocks_[index / tokens];
+    const AttentionTask& task = block.task;
+    const int token = index % tokens;
+    if (!block.selects || token >= task.tokens) return;
+    const int64_t unit = int64_t{block.first_row + token} * op_->attend.cache.heads + task.keys.head;
+    const int whole = (task.last_visible + task.shift(token) + 1) / kPooledBlock;
+    float* scores = block_scores_.data() + unit * row_blocks_;
+    std::fill_n(scores, whole, 0.0F);
+    const float* maxima = maxima_.data() + block.maxima_start + token * task.maxima_token_stride;
+    for (int head = 0; head < heads_; ++head, maxima += task.tiles) {
+      const float normaliser = normalisers_.data()[unit * heads_ + head];
+      for (int64_t each = 0; each < whole; ++each)
+        scores[each] += std::exp(std::max(maxima[2 * each], maxima[2 * each + 1]) - normaliser);
+    }
+  });
+}
+
+void Attention::select_pooled() {
+  const Pooling& pooling = op_->pooling;
+  const SelectionView& output = op_->output;
+  const int kv_heads = op_->attend.cache.heads;
+  pool_.run(op_->rows / pooling.rows * kv_heads, [&](int list, int worker) {
+    const int row = list / kv_heads * pooling.rows;
+    const int kv_head = list % kv_heads;
+    const Span& span =
+        *std::prev(std::ranges::upper_bound(op_->attend.spans.host, row, {}, &Span::first_row));
+    output.counts[list] = workers_[worker].selector.select_pooled(
+        {.plan = plan_for(row, kv_head),
+         .scores =
+             block_scores_.data() + (int64_t{row} * kv_heads + (pooling.heads ? 0 : kv_head)) * row_blocks_,
+         .addends = pooling.rows * (pooling.heads ? kv_heads : 1),
+         .stride = row_blocks_ * (pooling.heads ? 1 : kv_heads),
+         .slots = span.growing_slots,
+         .position = position_of(span, row - span.first_row),
+         .rows = output.tile},
+        output.slots + int64_t{list} * output.capacity);
   });
 }
 

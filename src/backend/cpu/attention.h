@@ -52,6 +52,8 @@ class Attention {
   void finish(const Block& block, const Softmax& softmax, Worker& worker) const;
   SelectionPlan plan_for(int row, int64_t kv_head) const;
   void select();
+  void score_blocks();
+  void select_pooled();
 
   const Kernels& kernels_;
   Pool& pool_;
@@ -67,6 +69,8 @@ class Attention {
   Scratch<float> maxima_;
   Scratch<float> partial_softmaxes_;
   Scratch<float> normalisers_;  // [row, query head]
+  int64_t row_blocks_ = 0;
+  Scratch<float> block_scores_;  // [row, KV head, row_blocks_], for a pooled selection
 };
 
 }  // namespace hysparse::cpu

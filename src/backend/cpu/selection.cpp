@@ -18,6 +18,22 @@ int most_tiles_in_block(int block) {
 
 }  // namespace
 
+int Selector::select_pooled(const PooledTask& task, int32_t* slots) {
+  const int blocks = std::max(0, task.position + 1 - task.plan.recent) / kPooledBlock;
+  scores_.assign(blocks, 0);
+  for (int addend = 0; addend < task.addends; ++addend)
+    std::transform(scores_.begin(), scores_.end(), task.scores + addend * task.stride, scores_.begin(),
+                   std::plus());
+  if (blocks > 0) scores_.front() = kAlways;
+  find_best(scores_.data(), blocks, std::max(1, task.plan.tokens / kPooledBlock), best_);
+  std::ranges::sort(best_);
+  const auto slot_at = [&](int position) { return task.slots + position; };
+  int32_t* next = slots;
+  for (const int block : best_) next = std::copy_n(slot_at(block * kPooledBlock), kPooledBlock, next);
+  return static_cast<int>(
+      std::copy(slot_at(blocks * kPooledBlock), slot_at(task.position + task.rows), next) - slots);
+}
+
 int Selector::select(const Kernels& kernels, const SelectionTask& task, int32_t* slots) {
   const int block = task.plan.block;
   const int candidates = std::max(0, task.keys.count - task.plan.recent);

@@ -21,10 +21,22 @@ struct SelectionTask {
   int leading = 0;  // as in SelectionBudget
 };
 
+// One list of a pooled selection.
+struct PooledTask {
+  SelectionPlan plan;
+  const float* scores = nullptr;  // of each block: so many arrays, so far apart, that add up
+  int addends = 0;
+  int64_t stride = 0;
+  const int32_t* slots = nullptr;  // of each position
+  int position = 0;                // of the first of the rows that it serves
+  int rows = 0;
+};
+
 // Exact top-k selection on one thread. It scores again only the tiles whose maxima leave them a chance.
 class Selector {
  public:
-  // Returns how many slots it wrote.
+  // These return how many slots they wrote.
+  int select_pooled(const PooledTask& task, int32_t* slots);
   int select(const Kernels& kernels, const SelectionTask& task, int32_t* slots);
 
  private:

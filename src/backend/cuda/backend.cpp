@@ -99,7 +99,10 @@ class CudaBackend final : public Backend, public Streamed {
   void mix_blocks(const MixBlocks& op) override { cuda::mix_blocks(settled(), op); }
   void add_update(const AddUpdate& op) override { cuda::add_update(settled(), op); }
   void measure_update(const MeasureUpdate& op) override { cuda::measure_update(settled(), op); }
-  void permute_rows(const PermuteRows& op) override { cuda::permute_rows(settled(), op); }
+  void permute_rows(const PermuteRows& op) override {
+    cuda::permute_rows(settled(), op);
+    context_.just_selected = true;
+  }
   void gate_rows(const GateRows& op) override { cuda::gate_rows(settled(), op); }
   void gate_by_match(const GateByMatch& op) override { cuda::gate_by_match(settled(), op); }
   void convolve(const Convolve& op) override { cuda::convolve(settled(), op); }
@@ -109,6 +112,7 @@ class CudaBackend final : public Backend, public Streamed {
   void linear(const Linear& op) override {
     settled();
     products_.linear(op);
+    context_.just_selected = context_.just_selected && op.input.rows == 0;
   }
   void angles(const Angles& op) override { cuda::angles(settled(), op); }
   void rotate_store(const RotateStore& op) override {
@@ -121,8 +125,14 @@ class CudaBackend final : public Backend, public Streamed {
     const std::optional<RotateStore> rotation = std::exchange(rotation_, std::nullopt);
     cuda::attend(context_, op, rotation ? &*rotation : nullptr);
   }
-  void attend_select(const AttendSelect& op) override { cuda::attend_select(settled(), op); }
-  void index(const Index& op) override { cuda::index(settled(), op); }
+  void attend_select(const AttendSelect& op) override {
+    cuda::attend_select(settled(), op);
+    context_.just_selected = true;
+  }
+  void index(const Index& op) override {
+    cuda::index(settled(), op);
+    context_.just_selected = true;
+  }
   void route(const Route& op) override {
     settled();
     products_.route(op);

@@ -66,6 +66,7 @@ class Context {
   int shared_bytes = 0;           // the most dynamic shared memory that a block may have
   bool hopper = false;            // false when portable kernels are forced
   bool overlap_launches = false;  // see launch.cuh
+  bool just_selected = false;     // the last kernel may have written a selection, and may still be running
 
  private:
   Buffer counters_;

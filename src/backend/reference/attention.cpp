@@ -37,9 +37,10 @@ std::vector<int64_t> entries_read(const Attend& op, const Group& group) {
   const int head = group.kv_head;
   std::vector<int64_t> entries;
   if (op.selection.slots != nullptr) {
+    const int rows = op.selection.rows_per_list();
     const int64_t index =
-        group.row * cache.heads + (op.selection_heads != nullptr ? op.selection_heads[head] : head);
-    for (int i = 0; i < op.selection.counts[index]; ++i)
+        group.row / rows * cache.heads + (op.selection_heads != nullptr ? op.selection_heads[head] : head);
+    for (int i = 0; i < op.selection.counts[index] - (rows - 1 - group.row % rows); ++i)
       entries.push_back(cache.entry(op.selection.slots[index * op.selection.capacity + i], head));
     return entries;
   }
@@ -158,6 +159,33 @@ void select(const AttendSelect& op, const Group& group) {
   op.output.counts[index] = count;
 }
 
+// The group is that of the list's first row.
+void select_pooled(const AttendSelect& op, const Group& first) {
+  const int blocks = std::max(0, first.position + 1 - op.plan.recent) / kPooledBlock;
+  Vector scores(blocks);
+  for_each_group(op.attend, op.rows, [&](const Group& group) {
+    if (group.row / op.pooling.rows != first.row / op.pooling.rows) return;
+    if (!op.pooling.heads && group.kv_head != first.kv_head) return;
+    for (int head = group.first_head; head < group.end_head; ++head) {
+      const Vector weights = probabilities(op.attend, group, head);
+      for (size_t block = 0; block < scores.size(); ++block)
+        scores[block] += std::ranges::max(std::span(weights).subspan(block * kPooledBlock, kPooledBlock));
+    }
+  });
+  if (blocks > 0) scores.front() = HUGE_VAL;
+  std::vector<int> best = ranking(scores);
+  best.resize(std::min(blocks, std::max(1, blocks_taken(op, first) / kPooledBlock)));
+  std::ranges::sort(best);
+
+  const int64_t index = first.row / op.pooling.rows * op.attend.cache.heads + first.kv_head;
+  int32_t* const slots = op.output.slots + index * op.output.capacity;
+  const auto slot_at = [&](int position) { return first.span.growing_slots + position; };
+  int32_t* next = slots;
+  for (const int block : best) next = std::copy_n(slot_at(block * kPooledBlock), kPooledBlock, next);
+  next = std::copy(slot_at(blocks * kPooledBlock), slot_at(first.position + op.output.tile), next);
+  op.output.counts[index] = static_cast<int32_t>(next - slots);
+}
+
 }  // namespace
 
 void ReferenceBackend::attend(const Attend& op) {
@@ -168,7 +196,10 @@ void ReferenceBackend::attend(const Attend& op) {
 
 void ReferenceBackend::attend_select(const AttendSelect& op) {
   attend(op.attend);
-  for_each_group(op.attend, op.rows, [&](const Group& group) { select(op, group); });
+  for_each_group(op.attend, op.rows, [&](const Group& group) {
+    if (op.pooling.rows == 0) return select(op, group);
+    if (group.row % op.pooling.rows == 0) select_pooled(op, group);
+  });
 }
 
 }  // namespace hysparse

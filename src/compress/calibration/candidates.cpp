@@ -1,8 +1,10 @@
 #include "compress/calibration/candidates.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "base/fail.h"
 #include "compress/calibration/fitting.h"
@@ -14,8 +16,8 @@ std::string percent(double share) { return concat(std::lround(100 * share), "%")
 
 class LadderMaker {
  public:
-  LadderMaker(const Plan& plan, const Observation& seen, int context)
-      : plan_(plan), seen_(seen), context_(context) {}
+  explicit LadderMaker(const Findings& findings)
+      : findings_(findings), plan_(findings.plan), seen_(findings.seen), context_(findings.context) {}
 
   std::vector<Ladder> ladders;
 
@@ -40,47 +42,57 @@ class LadderMaker {
     add("fixed depth, in decode too", Part::depth, depths, [&](int depth) { return fixed(depth, true); });
   }
 
-  void add_heads() {
-    const std::vector shares{0.25F, 0.4F, 0.55F, 0.7F, 0.85F};
-    add("settled heads", Part::attention, shares, [](float share) {
-      return Candidate{"up to " + percent(share), {.heads = HeadPolicy{0.85F, share}}};
-    });
-    add("local heads", Part::attention, shares, [&](float share) {
-      return Candidate{percent(share), {.heads = HeadPolicy{.frozen = most_local_heads(seen_, share)}}};
-    });
-    add("window", Part::attention, std::vector{512}, [&](int tokens) {
-      return Candidate{concat(tokens, " tokens"),
-                       {.heads = HeadPolicy{.frozen = most_local_heads(seen_, 1), .recent_tokens = tokens}}};
+  void add_windows() {
+    const auto freezing = [&](HeadsByLayer heads, float share) {
+      HeadPolicy window = window_for(context_);
+      window.frozen = std::move(heads);
+      return Candidate{concat(percent(share), ", ", window.recent_tokens, " tokens"), {.heads = window}};
+    };
+    const std::vector shares{0.15F, 0.3F, 0.45F, 0.6F, 0.8F};
+    add("local layers", Part::windows, shares,
+        [&](float share) { return freezing(most_local_layers(seen_, share), share); });
+    add("local heads", Part::windows, shares,
+        [&](float share) { return freezing(most_local_heads(seen_, share), share); });
+    add("settled heads", Part::windows, std::vector{0.25F, 0.5F}, [&](float share) {
+      return Candidate{"up to " + percent(share),
+                       {.heads = HeadPolicy{.entropy_threshold = 0.85F,
+                                            .most_frozen = share,
+                                            .recent_tokens = window_for(context_).recent_tokens}}};
     });
   }
 
   void add_selections() {
-    const SelectionPolicy fitted = fit_selection(seen_, anchor_count());
-    const auto adaptive = [&](float share, bool prefill) {
-      SelectionPolicy selection = fitted;
-      selection.share = share;
-      selection.min_tokens = 64;
-      selection.max_tokens = 2048;
-      selection.entropy_weight = 0.5F;
-      selection.edge_boost = prefill ? 2 : 1;
-      selection.prefill = prefill;
-      return Candidate{percent(share) + " of the context", {.selection = selection}};
-    };
-    const std::vector shares{0.25F, 0.1F, 0.03F};
-    add("adaptive selection", Part::attention, shares, [&](float share) { return adaptive(share, false); });
-    // Both are baselines, so neither's loss spares the other its trial.
-    for (const int baseline : {512, 128}) {
-      add("fixed selection", Part::attention, std::vector{baseline}, [&](int tokens) {
-        SelectionPolicy selection = fitted;
-        selection.max_tokens = tokens;
-        return Candidate{concat("top ", tokens), {.selection = selection}};
-      });
+    std::set<int, std::greater<>> counts;
+    for (const int part : {3, 4, 5, 6, 8, 12})
+      counts.insert(ceil_div(static_cast<int>(findings_.anchors.size()), part));
+    for (const int count : counts) {
+      add(concat("pooled selection, ", count, count == 1 ? " anchor" : " anchors"), Part::selection,
+          std::vector{8, 16, 32, 64}, [&](int part) {
+            const SelectionPolicy selection = pooled_selection(anchors(count), context_ / part);
+            return Candidate{concat(selection.keys.max_tokens, " tokens"), {.selection = selection}};
+          });
     }
-    add("adaptive selection, in prefill too", Part::attention, std::vector{0.1F},
-        [&](float share) { return adaptive(share, true); });
+    add("adaptive selection", Part::selection, std::vector{0.25F, 0.1F, 0.03F}, [&](float share) {
+      SelectionPolicy selection = by_head(std::max(1, plan_.layer_count() / 4));
+      selection.keys = {
+          .share = share, .min_tokens = 64, .max_tokens = std::clamp(context_ / 16, 2048, 8192)};
+      selection.entropy_weight = 0.5F;
+      return Candidate{percent(share) + " of the context", {.selection = selection}};
+    });
   }
 
-  void add_ffns(const std::string& predictor) {
+  void add_prefills() {
+    add("sparse prefill", Part::prefill, std::vector{0.3F, 0.2F, 0.15F, 0.1F, 0.05F}, [&](float share) {
+      const int least = round_up(static_cast<int>(share * static_cast<float>(context_) / 4), kPooledBlock);
+      return Candidate{percent(share) + " of the blocks",
+                       {.prefill = PrefillPolicy{{.share = share,
+                                                  .min_tokens = least,
+                                                  .max_tokens = 1 << 20,
+                                                  .recent_tokens = std::clamp(context_ / 16, 32, 256)}}}};
+    });
+  }
+
+  void add_ffns() {
     add("fewer experts", Part::ffn, std::vector{0.9F, 0.75F, 0.6F}, [](float mass) {
       return Candidate{percent(mass) + " of their weight",
                        {.ffn = FfnPolicy{.expert_mass = mass, .prefill = true}}};
@@ -97,7 +109,7 @@ class LadderMaker {
     });
     add_neurons("top neurons", 1, "");
     add_neurons("top groups of 16", 16, "");
-    if (!predictor.empty()) add_neurons("predicted neurons", 1, predictor);
+    if (!findings_.predictor.empty()) add_neurons("predicted neurons", 1, findings_.predictor);
   }
 
   // Its layers are scaled to this model's. What belongs to the other model's weights is fitted anew.
@@ -107,11 +119,11 @@ class LadderMaker {
                            ? start.model->layers
                            : std::max(plan_.layer_count(), policy.depth ? policy.depth->max_layers : 0);
     const auto scaled = [&](int layers) { return ceil_div(layers * plan_.layer_count(), theirs); };
-    const auto add_one = [&](Part part, Policy own) {
+    const auto add_one = [&](Part part, const char* name, Policy own) {
       own.warmup_tokens = policy.warmup_tokens;
       own.bucket_size = policy.bucket_size;
       add("the starting policy", part, std::vector{own}, [&](const Policy& each) {
-        return Candidate{part == Part::depth ? "depth" : part == Part::ffn ? "FFN" : "attention", each};
+        return Candidate{name, each};
       });
     };
     if (policy.depth) {
@@ -121,17 +133,17 @@ class LadderMaker {
       depth.max_layers = depth.max_layers > 0 ? std::max(depth.min_layers, scaled(depth.max_layers)) : 0;
       depth.check_every = fitted.check_every;
       if (!depth.estimates.empty()) depth.estimates = fitted.estimates;
-      add_one(Part::depth, {.depth = depth});
+      add_one(Part::depth, "depth", {.depth = depth});
     }
     if (policy.heads && !policy.heads->frozen.empty()) policy.heads->frozen = most_local_heads(seen_, 0.5);
+    if (policy.heads) add_one(Part::windows, "windows", {.heads = policy.heads});
     if (policy.selection) {
-      const SelectionPolicy fitted =
-          fit_selection(seen_, scaled(static_cast<int>(policy.selection->anchors.size())));
+      const SelectionPolicy fitted = by_head(scaled(static_cast<int>(policy.selection->anchors.size())));
       policy.selection->anchors = fitted.anchors;
-      policy.selection->heads = fitted.heads;
+      if (!policy.selection->pooled) policy.selection->heads = fitted.heads;
+      add_one(Part::selection, "selection", {.selection = policy.selection});
     }
-    if (policy.heads || policy.selection)
-      add_one(Part::attention, {.heads = policy.heads, .selection = policy.selection});
+    if (policy.prefill) add_one(Part::prefill, "prefill", {.prefill = policy.prefill});
     if (!policy.ffn) return;
     for (LayerValues* values :
          {&policy.ffn->thresholds, &policy.ffn->kept_shares, &policy.ffn->most_skipped}) {
@@ -139,11 +151,20 @@ class LadderMaker {
         *values = {std::reduce(values->begin(), values->end()) / static_cast<float>(values->size())};
     }
     policy.ffn->predictor.clear();
-    add_one(Part::ffn, {.ffn = policy.ffn});
+    add_one(Part::ffn, "FFN", {.ffn = policy.ffn});
   }
 
  private:
-  int anchor_count() const { return std::max(1, plan_.layer_count() / 4); }
+  std::vector<int> anchors(int count) const {
+    std::vector<int> best = findings_.anchors;
+    best.resize(std::min<size_t>(count, best.size()));
+    std::ranges::sort(best);
+    return best;
+  }
+
+  SelectionPolicy by_head(int count) const {
+    return {.anchors = anchors(count), .heads = map_heads(seen_, anchors(count))};
+  }
 
   Policy with_gain(DepthPolicy depth, float gain) const {
     depth.least_gain = gain;
@@ -154,11 +175,13 @@ class LadderMaker {
   // It would pass every trial, and its cost in longer contexts would be unknown.
   bool reads_all_keys(const Policy& policy) const {
     if (const auto& selection = policy.selection) {
-      const int tokens = selection->share > 0 ? selection->min_tokens : selection->max_tokens;
-      return selection->anchors.empty() || tokens + selection->recent_tokens >= context_;
+      return selection->anchors.empty() || selection->anchors.size() == findings_.anchors.size() ||
+             selection->keys.least() + selection->keys.recent_tokens >= context_;
     }
+    if (const Tiles tiles = sparse_tiles(policy, context_); policy.prefill) return tiles.begin == tiles.end;
     const auto& heads = policy.heads;
-    return heads && (heads->first_tokens + heads->recent_tokens >= context_ ||
+    return heads && ((heads->frozen.empty() && !policy.watches_warmup()) ||
+                     heads->first_tokens + heads->recent_tokens >= context_ ||
                      std::ranges::none_of(plan_.caches, [&](const CachePlan& cache) {
                        return cache.grows() && heads->most_frozen_of(cache.heads) > 0;
                      }));
@@ -166,11 +189,13 @@ class LadderMaker {
 
   // A setting that the model does not allow, or that skips nothing in it, is left out.
   template <typename Setting, typename Make>
-  void add(const char* method, Part part, const std::vector<Setting>& settings, Make make) {
+  void add(const std::string& method, Part part, const std::vector<Setting>& settings, Make make) {
     Ladder ladder{method, part};
     for (const Setting& setting : settings) {
       Candidate candidate = make(setting);
-      if (reads_all_keys(candidate.policy)) continue;
+      const std::optional<FfnPolicy>& ffn = candidate.policy.ffn;
+      if (reads_all_keys(candidate.policy) || (ffn && ffn->skips_neurons() && !findings_.by_neuron)) continue;
+      if (!ladder.rungs.empty() && ladder.rungs.back().setting == candidate.setting) continue;
       try {
         candidate.policy = fit_policy(candidate.policy, plan_, method);
       } catch (const Error&) {
@@ -181,6 +206,7 @@ class LadderMaker {
     if (!ladder.rungs.empty()) ladders.push_back(std::move(ladder));
   }
 
+  const Findings& findings_;
   const Plan& plan_;
   const Observation& seen_;
   int context_;
@@ -188,21 +214,33 @@ class LadderMaker {
 
 }  // namespace
 
-std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, int context,
-                                const std::string& predictor, const PolicyFile* start) {
-  LadderMaker maker(plan, seen, context);
+std::vector<Ladder> ladders_for(const Findings& findings, const PolicyFile* start) {
+  LadderMaker maker(findings);
   if (start == nullptr || start->policy.selection) maker.add_selections();
-  if (start == nullptr || start->policy.heads) maker.add_heads();
+  if (start == nullptr || start->policy.prefill) maker.add_prefills();
   if (start == nullptr || start->policy.depth) maker.add_depths();
+  if (start == nullptr || start->policy.heads) maker.add_windows();
   if (start != nullptr) maker.add_start(*start);
-  if (start == nullptr || start->policy.ffn) maker.add_ffns(predictor);
+  if (start == nullptr || start->policy.ffn) maker.add_ffns();
   return maker.ladders;
+}
+
+HeadPolicy window_for(int context) {
+  return {.recent_tokens = std::max(256, static_cast<int>(std::bit_ceil<unsigned>(context / 32)))};
+}
+
+SelectionPolicy pooled_selection(std::vector<int> anchors, int tokens) {
+  const int rounded = std::clamp(static_cast<int>(std::bit_ceil<unsigned>(tokens)), 2 * kPooledBlock, 16384);
+  return {.anchors = std::move(anchors),
+          .keys = {.max_tokens = rounded, .recent_tokens = std::clamp(rounded / 4, 128, 512)},
+          .pooled = true};
 }
 
 Policy combined(Policy policy, const Policy& part) {
   if (part.depth) policy.depth = part.depth;
   if (part.heads) policy.heads = part.heads;
   if (part.selection) policy.selection = part.selection;
+  if (part.prefill) policy.prefill = part.prefill;
   if (part.ffn) policy.ffn = part.ffn;
   if (part.depth || part.watches_warmup()) policy.warmup_tokens = part.warmup_tokens;
   policy.bucket_size = std::max(policy.bucket_size, part.bucket_size);

@@ -10,7 +10,7 @@
 namespace hysparse::calibration {
 
 // A policy takes at most one setting of each.
-enum class Part { depth, attention, ffn };
+enum class Part { selection, windows, prefill, depth, ffn };
 
 struct Candidate {
   std::string setting;
@@ -24,10 +24,24 @@ struct Ladder {
   std::vector<Candidate> rungs;
 };
 
-// Those of all methods that the plan allows, or of the methods that `start` uses. Ladders whose weights lie
-// alike are neighbours. `context` is the longest that they will be tried on. `predictor` is a path, or empty.
-std::vector<Ladder> ladders_for(const Plan& plan, const Observation& seen, int context,
-                                const std::string& predictor, const PolicyFile* start);
+// What the settings are made from.
+struct Findings {
+  const Plan& plan;
+  const Observation& seen;
+  int context = 0;           // the longest that they will be tried on
+  std::vector<int> anchors;  // all layers that could be, those most needed first
+  bool by_neuron = false;    // whether neurons can be skipped
+  std::string predictor;     // a path, or empty
+};
+
+// Those of all methods that the plan allows, or of the methods that `start` uses. Ladders that can share
+// their prompts, or whose weights lie alike, are neighbours.
+std::vector<Ladder> ladders_for(const Findings& findings, const PolicyFile* start);
+
+// What a frozen head reads in prompts of this length.
+HeadPolicy window_for(int context);
+// It takes about so many tokens.
+SelectionPolicy pooled_selection(std::vector<int> anchors, int tokens);
 
 // Adds the methods of `part` to a policy.
 Policy combined(Policy policy, const Policy& part);

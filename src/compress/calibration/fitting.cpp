@@ -4,7 +4,7 @@
 #include <array>
 #include <cmath>
 #include <iterator>
-#include <set>
+#include <numeric>
 
 #include "model/skip_record.h"
 
@@ -49,13 +49,8 @@ double mean_gain(const Observation& seen, int depth, bool only_hard) {
   return gain.value();
 }
 
-struct HeadMatch {
+std::vector<int> match_heads(const LayerObservation& anchor, const LayerObservation& follower) {
   std::vector<int> heads;
-  double overlap = 0;
-};
-
-HeadMatch match_heads(const LayerObservation& anchor, const LayerObservation& follower) {
-  HeadMatch match;
   std::vector<int32_t> common;
   for (const auto& own : follower.best_slots) {
     std::vector<size_t> overlaps;
@@ -65,12 +60,9 @@ HeadMatch match_heads(const LayerObservation& anchor, const LayerObservation& fo
         std::ranges::set_intersection(own[row], theirs[row], std::back_inserter(common));
       overlaps.push_back(common.size());
     }
-    const auto best = std::ranges::max_element(overlaps);
-    // A head that reads little besides the ends is served by any selection.
-    match.overlap += static_cast<double>(*best) * follower.reach_of(match.heads.size());
-    match.heads.push_back(static_cast<int>(best - overlaps.begin()));
+    heads.push_back(static_cast<int>(std::ranges::max_element(overlaps) - overlaps.begin()));
   }
-  return match;
+  return heads;
 }
 
 }  // namespace
@@ -123,7 +115,7 @@ HeadsByLayer most_local_heads(const Observation& seen, double share) {
   std::vector<std::tuple<double, int, int>> ranked;
   for (int index = 0; index < std::ssize(seen.layers); ++index) {
     const LayerObservation& layer = seen.layers[index];
-    for (int head = 0; head < std::ssize(layer.freezing_errors); ++head)
+    for (int head = 0; head < std::ssize(layer.best_slots); ++head)
       ranked.emplace_back(layer.reach_of(head), index, head);
   }
   std::ranges::sort(ranked);
@@ -134,34 +126,39 @@ HeadsByLayer most_local_heads(const Observation& seen, double share) {
   return frozen;
 }
 
-SelectionPolicy fit_selection(const Observation& seen, int anchor_count) {
-  std::vector<int> layers;  // with full attention
-  std::map<std::pair<int, int>, HeadMatch> matches;
-  for (int layer = 0; layer < std::ssize(seen.layers); ++layer) {
-    if (seen.layers[layer].best_slots.empty()) continue;
-    layers.push_back(layer);
-    for (const int anchor : layers)
-      matches[{anchor, layer}] = match_heads(seen.layers[anchor], seen.layers[layer]);
-  }
-  if (layers.empty()) return {};
-  std::set<int> anchors{layers.front()};
-  const auto match_of = [&](const std::set<int>& chosen, int layer) -> const HeadMatch& {
-    return matches.at({*std::prev(chosen.upper_bound(layer)), layer});
-  };
-  const auto overlap_with = [&](int added) {
-    std::set<int> chosen = anchors;
-    double overlap = 0;
-    if (!chosen.insert(added).second) return -1.0;
-    for (const int layer : layers) overlap += match_of(chosen, layer).overlap;
-    return overlap;
-  };
-  for (int count = 1; count < anchor_count; ++count)
-    anchors.insert(std::ranges::max(layers, {}, overlap_with));
-  SelectionPolicy selection{.anchors = {anchors.begin(), anchors.end()}};
+HeadsByLayer most_local_layers(const Observation& seen, double share) {
+  std::vector<int> layers = selecting_layers(seen);
+  std::ranges::stable_sort(layers, {}, [&](int index) {
+    double reach = 0;
+    for (size_t head = 0; head < seen.layers[index].best_slots.size(); ++head)
+      reach += seen.layers[index].reach_of(head);
+    return reach;
+  });
+  layers.resize(std::lround(share * static_cast<double>(layers.size())));
+  HeadsByLayer frozen;
   for (const int layer : layers) {
-    if (!anchors.contains(layer)) selection.heads[layer] = match_of(anchors, layer).heads;
+    frozen[layer].resize(seen.layers[layer].best_slots.size());
+    std::iota(frozen[layer].begin(), frozen[layer].end(), 0);
   }
-  return selection;
+  return frozen;
+}
+
+std::vector<int> selecting_layers(const Observation& seen) {
+  std::vector<int> layers;
+  for (int layer = 0; layer < std::ssize(seen.layers); ++layer) {
+    if (!seen.layers[layer].best_slots.empty()) layers.push_back(layer);
+  }
+  return layers;
+}
+
+HeadsByLayer map_heads(const Observation& seen, const std::vector<int>& anchors) {
+  HeadsByLayer heads;
+  for (const int layer : selecting_layers(seen)) {
+    const auto later = std::ranges::upper_bound(anchors, layer);
+    if (later != anchors.begin() && *std::prev(later) != layer)
+      heads[layer] = match_heads(seen.layers[*std::prev(later)], seen.layers[layer]);
+  }
+  return heads;
 }
 
 CalibratedRange fit_range(const Observation& seen) {

@@ -20,11 +20,14 @@ Exits simulate_exits(const Observation& seen, const DepthPolicy& depth);
 // The threshold at which tokens go through this many layers on average.
 float gain_for(const Observation& seen, DepthPolicy depth, double layers);
 
-// This share of all KV heads: those whose output changes least when they are frozen.
+// This share of all KV heads, or all those of this share of the layers: the ones that a window changes least.
 HeadsByLayer most_local_heads(const Observation& seen, double share);
+HeadsByLayer most_local_layers(const Observation& seen, double share);
 
-// The anchors, and the heads of theirs, whose best tokens are most like those of the layers after them.
-SelectionPolicy fit_selection(const Observation& seen, int anchor_count);
+// Those that could be anchors.
+std::vector<int> selecting_layers(const Observation& seen);
+// For each KV head of the other layers, the one of its anchor whose best tokens are most like its own.
+HeadsByLayer map_heads(const Observation& seen, const std::vector<int>& anchors);
 
 CalibratedRange fit_range(const Observation& seen);
 

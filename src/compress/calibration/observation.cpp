@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include "compress/calibration/runner.h"
+#include "compress/calibration/meter.h"
 
 namespace hysparse::calibration {
 namespace {
 
-constexpr int kObservedTokens = 64;  // of each passage
+constexpr int kObservedTokens = 64;  // of the text of each quiz
 constexpr int kSelectingRows = 8;    // of each step that scores
 constexpr int kFfnInputRows = 2048;
 constexpr int kExitsPerModel = 8;
@@ -37,7 +37,8 @@ class Observer final : public Hooks {
 
   Observation seen;
 
-  void begin(int32_t context) {
+  void begin(const Quiz& quiz, int32_t context) {
+    quiz_ = &quiz;
     context_ = context;
     entropy_ = change_ = {};
     states_.clear();
@@ -49,14 +50,16 @@ class Observer final : public Hooks {
     if (states_.empty()) return;
     const Floats final = logits_of(weights, states_.at(plan_.layer_count()));
     states_.erase(plan_.layer_count());
+    std::vector<std::vector<float>> wanted;
+    for (int row = 0; row < final.rows(); ++row)
+      wanted.push_back(log_probabilities(final.row(row), plan_.logit_cap));
     for (const auto& [depth, state] : states_) {
       const Floats early = logits_of(weights, state);
       const auto samples = std::span(seen.depths[depth]).last(final.rows());
       for (int row = 0; row < final.rows(); ++row) {
-        const std::vector<float> wanted = log_probabilities(final.row(row), plan_.logit_cap);
         const std::vector<float> got = log_probabilities(early.row(row), plan_.logit_cap);
         for (size_t id = 0; id < got.size(); ++id)
-          samples[row].gain += std::exp(wanted[id]) * (wanted[id] - got[id]);
+          samples[row].gain += std::exp(wanted[row][id]) * (wanted[row][id] - got[id]);
       }
     }
     seen.hard.insert(seen.hard.end(), final.rows(), hard);
@@ -83,9 +86,11 @@ class Observer final : public Hooks {
     if (!scoring(pass)) {
       if (pass.layer == seen.range_layer) note_prompt(pass.step.spans_of(op.sums.rows).host, progress);
     } else if (done % seen.exit_interval == 0 || done == plan_.layer_count()) {
-      states_[done].append(download_floats(backend_, op.sums));
+      const int rows = std::min(op.sums.rows, quiz_->text_end - pass.step.host_spans.front().first_position);
+      if (rows <= 0) return;
+      states_[done].append(download_floats(backend_, op.sums.slice(0, rows)));
       if (done == plan_.layer_count()) return;
-      for (const Progress& row : progress) seen.depths[done].push_back({row});
+      for (const Progress& row : std::span(progress).first(rows)) seen.depths[done].push_back({row});
     }
   }
 
@@ -136,11 +141,14 @@ class Observer final : public Hooks {
     op.frozen = {0, ends_.first_tokens, ends_.recent_tokens};
     backend_.attend(op);
     const Floats frozen = download_floats(backend_, output);
-    layer.freezing_errors.resize(heads);
-    for (size_t i = 0; i < full.values.size(); ++i) {
-      layer.freezing_errors[i % full.cols * heads / full.cols] +=
-          std::pow(full.values[i] - frozen.values[i], 2);
-      layer.output_energy += std::pow(full.values[i], 2);
+    for (int row = 0; row < rows; ++row) {
+      WindowEffect& effect =
+          quiz_->recalls(spans.front().first_position + row) ? layer.on_answers : layer.on_text;
+      effect.errors.resize(heads);
+      for (int i = 0; i < full.cols; ++i) {
+        effect.errors[i * heads / full.cols] += std::pow(full.row(row)[i] - frozen.row(row)[i], 2);
+        effect.energy += std::pow(full.row(row)[i], 2);
+      }
     }
   }
 
@@ -159,6 +167,7 @@ class Observer final : public Hooks {
   const HeadPolicy& ends_;
   int ffn_rows_;  // to keep from each passage
   std::vector<int> ffn_rows_left_;
+  const Quiz* quiz_ = nullptr;
   int32_t context_ = 0;
   Mean entropy_;
   Mean change_;
@@ -167,20 +176,17 @@ class Observer final : public Hooks {
 
 }  // namespace
 
-Observation observe(EngineOptions options, const Plan& plan, const HeadPolicy& ends,
-                    std::span<const Passage> passages) {
-  options.trace = "/dev/null";
-  options.reuse = Reuse::off;
-  Runner runner(options, {});
-  Observer observer(*runner.model().backend, plan, ends,
-                    ceil_div(kFfnInputRows, static_cast<int>(passages.size())));
+Observation observe(const LoadedModel& loaded, const HeadPolicy& ends, std::span<const Quiz> quizzes) {
+  Runner runner(loaded, loaded.weights, {}, tokens_of({&longest_of(quizzes), 1}), spare_bytes(loaded));
+  runner.follow({}, "/dev/null");
+  Observer observer(*loaded.backend, loaded.description.plan, ends,
+                    ceil_div(kFfnInputRows, static_cast<int>(quizzes.size())));
   runner.attach(observer);
-  for (const Passage& passage : passages) {
-    const int32_t context =
-        std::max(context_of(passage), static_cast<int32_t>(passage.tokens.size()) - kObservedTokens);
-    observer.begin(context);
-    runner.score(passage.tokens, context);
-    observer.end(runner.model().weights, passage.hard);
+  for (const Quiz& quiz : quizzes) {
+    const int32_t context = std::max(quiz.context, quiz.text_end - kObservedTokens);
+    observer.begin(quiz, context);
+    runner.score(quiz.tokens, context, std::to_string(&quiz - quizzes.data()));
+    observer.end(loaded.weights, quiz.hard);
   }
   return std::move(observer.seen);
 }

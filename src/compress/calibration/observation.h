@@ -1,12 +1,14 @@
 // What full compute shows of where a model could skip.
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <span>
 #include <vector>
 
 #include "compress/calibration/floats.h"
-#include "hysparse/calibrate.h"
+#include "compress/calibration/quiz.h"
+#include "engine/loaded_model.h"
 #include "plan/policy.h"
 
 namespace hysparse::calibration {
@@ -17,15 +19,24 @@ struct DepthSample {
   float gain = 0;  // the divergence of its prediction there from the final one, in nats
 };
 
+// Over some rows: for each KV head, the energy of what a window changes in the output; and that of the
+// output.
+struct WindowEffect {
+  std::vector<double> errors;
+  double energy = 0;
+
+  double share_of(size_t head) const { return energy > 0 ? errors[head] / energy : 0; }
+};
+
 struct LayerObservation {
   Floats ffn_inputs;
-  // For each KV head: the energy of what reading only the ends changes in the output, and of the output.
-  std::vector<double> freezing_errors;
-  double output_energy = 0;
+  WindowEffect on_text;
+  WindowEffect on_answers;
   std::vector<std::vector<std::vector<int32_t>>> best_slots;  // [KV head][row], sorted
 
-  // How much of the layer's output comes from what this KV head reads between the ends.
-  double reach_of(size_t head) const { return output_energy > 0 ? freezing_errors[head] / output_energy : 0; }
+  // How much of the layer's output comes from what this KV head reads outside its window. A head that looks
+  // things up may seldom do so in plain text.
+  double reach_of(size_t head) const { return std::max(on_text.share_of(head), on_answers.share_of(head)); }
 };
 
 struct Observation {
@@ -38,7 +49,6 @@ struct Observation {
 };
 
 // A plan that is not ordinary shows only its FFNs' inputs.
-Observation observe(EngineOptions options, const Plan& plan, const HeadPolicy& ends,
-                    std::span<const Passage> passages);
+Observation observe(const LoadedModel& loaded, const HeadPolicy& ends, std::span<const Quiz> quizzes);
 
 }  // namespace hysparse::calibration

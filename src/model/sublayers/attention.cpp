@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "model/sublayers/mixer.h"
 
 namespace hysparse {
@@ -135,7 +137,7 @@ class AttentionSublayer final : public Mixer {
       pass.before(both);
       pass.backend.attend_select(both);
       pass.selection = both.output;
-    } else {
+    } else if (std::ranges::none_of(pass.hooks, [&](Hooks* each) { return each->instead(pass, op); })) {
       pass.backend.attend(op);
     }
     pass.after(op);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -28,6 +29,13 @@ struct SelectionPlan {
 
   int capacity() const { return tokens + recent; }
 };
+
+constexpr int kPooledBlock = 32;  // keys that a pooled selection takes or leaves together
+
+// Of a pooled list that serves so many rows. Its recent keys begin where a block does.
+constexpr int pooled_capacity(const SelectionPlan& plan, int rows) {
+  return std::max(kPooledBlock, plan.tokens) + plan.recent + kPooledBlock + rows;
+}
 
 // Selects without attending, for all KV heads at once. See the operation Index.
 struct IndexPlan {

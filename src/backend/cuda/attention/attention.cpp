@@ -46,12 +46,24 @@ class SelectionLayout {
     const int bound = op.attend.spans.context_bound;
     const int candidates = std::max(0, bound - op.plan.recent);
     Selecting& s = selecting_;
-    s = {.plan = op.plan, .output = op.output, .budget = op.budget, .blocks = op.plan.tokens / op.plan.block};
+    s = {.plan = op.plan,
+         .output = op.output,
+         .budget = op.budget,
+         .pooling = op.pooling,
+         .blocks = op.plan.tokens / op.plan.block};
+    const int strips = round_up(ceil_div(bound, kStripKeys), 4);  // the widest tile has four
+    if (op.pooling.rows > 0) {
+      strips_ = strips;
+      s.best_bound = std::max(1, op.plan.tokens / kPooledBlock);
+      s.sieve_bound = round_up(strips / 2, 4);
+      return;
+    }
+    s.best_bound = s.blocks;
     const int least = op.budget.wanted != nullptr ? op.budget.least : op.plan.tokens;
     if (s.blocks == 0 || candidates <= least) return;  // there is nothing to choose between
     s.stretch = std::lcm(kStripKeys, op.plan.block);
     const bool ranked = tensor_cores_ && candidates / s.stretch > s.blocks;
-    strips_ = ranked ? round_up(ceil_div(bound, kStripKeys), 4) : 0;  // the widest tile has four
+    strips_ = ranked ? strips : 0;
     s.scored_bound = round_up(ranked ? (s.blocks + 1) * s.stretch : candidates, 4);
     s.block_bound = op.plan.block > 1 ? round_up(ceil_div(s.scored_bound, op.plan.block), 4) : 0;
     s.sieve_bound = round_up(std::max(strips_, s.scored_bound) / 2, 4);
@@ -65,11 +77,11 @@ class SelectionLayout {
     carver.take(p.normalizers, units * group_);
     carver.take(p.maxima, units * strips_ * group_);
     carver.take(s.stretch_scores, units * strips_);
-    carver.take(s.best_stretches, strips_ > 0 ? units * s.blocks : 0);
+    carver.take(s.best_stretches, strips_ > 0 && s.pooling.rows == 0 ? units * s.blocks : 0);
     carver.take(s.token_scores, units * s.scored_bound);
     carver.take(s.block_scores, units * s.block_bound);
     carver.take(s.sieve, units * s.sieve_bound);
-    carver.take(s.best_blocks, units * s.blocks);
+    carver.take(s.best_blocks, units * s.best_bound);
     return s;
   }
 
@@ -116,6 +128,7 @@ void run_and_select(const Context& context, Schedule& schedule, const SelectionL
   Problem& p = schedule.problem;
   const Selecting selecting = layout.carve(carver, int64_t{p.end_row - p.first_row} * p.cache.heads, p);
   run(context, schedule, carver);
+  if (selecting.pooling.rows > 0) return launch_pooled_choice(context, p, selecting);
   if (selecting.best_stretches != nullptr) launch_stretch_choice(context, p, selecting);
   if (selecting.token_scores != nullptr)
     (layout.scores_on_tensor_cores() ? launch_scores : launch_plain_scores)(context, p, selecting);
@@ -131,9 +144,9 @@ bool leads_to(const RotateStore& rotation, const Attend& op) {
   const bool queries =
       !rotation.queries.input || (fits(rotation.queries) && rotation.queries.dim == op.cache.key_dim &&
                                   rotation.query_output.data == op.queries.data);
-  const bool entries =
-      !rotation.keys.input || (fits(rotation.keys) && fits(rotation.values) &&
-                               rotation.cache.keys == op.cache.keys && op.selection.slots == nullptr);
+  const bool entries = !rotation.keys.input || (fits(rotation.keys) && fits(rotation.values) &&
+                                                rotation.cache.keys == op.cache.keys &&
+                                                (op.selection.slots == nullptr || op.selection.tile == 1));
   return queries && entries;
 }
 
@@ -161,7 +174,8 @@ void attend_select(Context& context, const AttendSelect& op) {
   const SelectionLayout layout(context, op);
   const int kv_heads = op.attend.cache.heads;
   const int most_rows = static_cast<int>(std::max<int64_t>(1, kSelectionBytes / layout.bytes(kv_heads)));
-  const int block_rows = ceil_div(op.rows, ceil_div(op.rows, most_rows));
+  const int block_rows =
+      round_up(ceil_div(op.rows, ceil_div(op.rows, most_rows)), std::max(1, op.pooling.rows));
 
   std::vector<Schedule> schedules;
   for (int row = 0; row < op.rows; row += block_rows)

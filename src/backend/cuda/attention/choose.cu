@@ -89,7 +89,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
   const int blocks = ceil_div(candidates.scored, block);
   const int wanted = candidates.blocks;
   int taken = wanted == 0 ? 0 : candidates.scored;
-  int32_t* best = s.best_blocks + unit * s.blocks;
+  int32_t* best = s.best_blocks + unit * s.best_bound;
   const bool choosing = wanted > 0 && blocks > wanted;
   if (choosing) {
     float* scores = s.token_scores + unit * s.scored_bound;

@@ -23,6 +23,7 @@ struct Decoding {
   Problem p;
   RotateStore rotation;  // what is still to be done of it
   int head_parts = 0;
+  bool awaits_selection = false;
   uint32_t* counters =
       nullptr;  // for each row and item: of splits that are done, and of readers of the queries
 };
@@ -254,8 +255,6 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
       prefetch(first + byte);
   };
 
-  // A step's tables are uploaded before it starts, but a selection comes from a kernel.
-  const bool selected = p.selection.slots != nullptr;
   const int team = threadIdx.x / kTeamLanes;
   const Heads& own_heads = team < kDecodeHeads    ? rotation.queries
                            : team == kDecodeHeads ? rotation.keys
@@ -267,7 +266,8 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
       prefetch(static_cast<const float*>(own_heads.angles.data) + row * own_heads.angles.cols + d);
   }
   const float sink = p.sinks != nullptr && warp_id() < heads ? p.sinks[first_head + warp_id()] : -INFINITY;
-  if (selected) await_inputs();
+  // A step's tables are uploaded before it starts, but a selection may come from the kernel before.
+  if (decoding.awaits_selection) await_inputs();
   const KeyRange range = keys_of(p, row, kv_head);
   const int tiles = ceil_div(range.count, kDecodeKeys);
   const int splits = max(1, min(static_cast<int>(gridDim.x), ceil_div(tiles, kDecodeWarps)));
@@ -276,7 +276,7 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, 2)
   int slot = tile < tiles ? range.slot_for(tile) : 0;
   int next_slot = tile + stride < tiles ? range.slot_for(tile + stride) : 0;
   if (tile < tiles) prefetch_entry(slot);
-  if (!selected) await_inputs();
+  if (!decoding.awaits_selection) await_inputs();
   if (blockIdx.x >= splits) return;
 
   // Every block that reads the new entry first stores it.
@@ -379,7 +379,8 @@ bool suits_decode(const Context& context, const Problem& p, int most_keys) {
 
 void launch_decode(Context& context, const Problem& problem, int most_keys, const RotateStore& rotation) {
   constexpr int kMostSplits = 24;
-  Decoding decoding{problem, rotation, ceil_div(problem.group, kDecodeHeads), context.counters()};
+  Decoding decoding{problem, rotation, ceil_div(problem.group, kDecodeHeads),
+                    problem.selection.slots != nullptr && context.just_selected, context.counters()};
   Problem& p = decoding.p;
   p.value_parts = ceil_div(p.cache.value_dim, kDecodedValues);
   const int items = p.end_row * items_of(p);

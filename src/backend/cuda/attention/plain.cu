@@ -42,7 +42,12 @@ __global__ void plain_kernel(const Problem p) {
     const int64_t entry =
         p.cache.cells != nullptr ? entry_in_cells(p, work, own_key, slot) : p.cache.entry(slot, work.kv_head);
     const float score = lane_id() < keys ? score_of(p, pair.row, pair.head, entry) : -INFINITY;
-    const float raised = fmaxf(maximum, p.squared ? 0 : max_over_lanes<32>(score));
+    const float best = max_over_lanes<32>(score);
+    if (p.maxima != nullptr && lane_id() == 0) {
+      const int64_t unit = int64_t{pair.row - p.first_row} * p.cache.heads + work.kv_head;
+      p.maxima[(unit * p.strips + first / kStripKeys) * p.group + pair.member] = best;
+    }
+    const float raised = fmaxf(maximum, p.squared ? 0 : best);
     const float decay = exp2f(maximum - raised);
     const float weight = p.squared ? squared_weight(score, raised) : exp2f(score - raised);
     moment = shift_moment(moment, total, maximum - raised) +

@@ -75,6 +75,7 @@ struct Selecting {
   SelectionPlan plan;
   SelectionView output;
   SelectionBudget budget;
+  Pooling pooling;
   int blocks = 0;            // the most to choose
   int stretch = kStripKeys;  // positions that are ranked together first: whole strips, and whole blocks
   float* stretch_scores = nullptr;    // stride Problem::strips
@@ -85,7 +86,8 @@ struct Selecting {
   int block_bound = 0;
   float* sieve = nullptr;  // stride `sieve_bound`
   int sieve_bound = 0;
-  int32_t* best_blocks = nullptr;  // stride `blocks`
+  int32_t* best_blocks = nullptr;  // stride `best_bound`
+  int best_bound = 0;
 };
 
 // Tiles are filled from a cache's rows: its slots, or the entries of its cells.
@@ -137,6 +139,7 @@ constexpr int kWidestScoredHead = 256;
 void launch_scores(const Context& context, const Problem& problem, const Selecting& selecting);
 
 void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting);
+void launch_pooled_choice(const Context& context, const Problem& problem, const Selecting& selecting);
 void launch_token_choice(const Context& context, const Problem& problem, const Selecting& selecting);
 
 }  // namespace hysparse::cuda::attention

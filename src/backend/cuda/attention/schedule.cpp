@@ -46,7 +46,8 @@ Problem problem_of(const Attend& op, int first_row, int end_row) {
 }
 
 int count_row_tiles(const Attend& op, const Problem& p, int tile_rows) {
-  if (p.selection.slots != nullptr) return (p.end_row - p.first_row) * ceil_div(p.group, tile_rows);
+  if (const int rows = p.selection.rows_per_list(); p.selection.slots != nullptr)
+    return (p.end_row - p.first_row) / rows * ceil_div(rows * p.group, tile_rows);
   int tiles = 0;
   for (const Span& span : op.spans.host) {
     const int rows = std::min(span.first_row + span.rows, p.end_row) - std::max(span.first_row, p.first_row);

@@ -164,6 +164,12 @@ class Softmax {
         const int index = maxima_offset_ + (static_cast<unsigned>(first_key) / kStripKeys + strip) * p.group;
         if (maxima_offset_ >= 0) p.maxima[index] = score * p.scale;
       }
+      if constexpr (kStrips == 1) {
+        const float half = fold<1>(strips[0][0], strips[1][0]);
+        const float score = fold<2>(half, half);
+        const int index = maxima_offset_ + static_cast<unsigned>(first_key) / kStripKeys * p.group;
+        if (maxima_offset_ >= 0 && lane_id() % 4 < 2) p.maxima[index] = score * p.scale;
+      }
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -66,19 +66,23 @@ __device__ inline int entry_in_cells(const Problem& p, const Work& work, int key
   return p.cache.entry_in(recent ? p.cache.recent_cells : p.cache.cells, slot, work.kv_head);
 }
 
-// Each token has a selection of its own, so it shares no tile with another.
+// A tile holds only rows that share a list.
 template <int kRows>
 __device__ void locate_selected(const Problem& p, unsigned tile, Work& work) {
-  const unsigned token_tiles = ceil_div(p.group, kRows);
-  work.row = p.first_row + tile / token_tiles;
-  work.first_pair = tile % token_tiles * kRows;
-  work.pairs = min(kRows, p.group - work.first_pair);
-  const int64_t index = int64_t{work.row} * p.cache.heads +
+  const unsigned rows = p.selection.rows_per_list();
+  const unsigned list_tiles = ceil_div(rows * p.group, kRows);
+  const unsigned list = p.first_row / rows + tile / list_tiles;
+  const unsigned skipped = tile % list_tiles * kRows;
+  const int tokens = uint64_t{skipped} * p.group_inverse >> 31;
+  work.row = list * rows + tokens;
+  work.first_pair = skipped - tokens * p.group;
+  work.pairs = min(kRows, static_cast<int>(rows * p.group - skipped));
+  const int64_t index = int64_t{list} * p.cache.heads +
                         (p.selection_heads != nullptr ? p.selection_heads[work.kv_head] : work.kv_head);
   work.later_slots = work.slots = p.selection.slots + index * p.selection.capacity;
-  work.end_key = p.selection.counts[index];
   work.first_key = 0;
-  work.last_key = work.end_key - 1;
+  work.last_key = p.selection.counts[index] - static_cast<int>(rows) + tokens;
+  work.end_key = pair_at(p, work, kRows - 1).last_key + 1;
 }
 
 // Items are dealt out in turn, which is even only if the long ones come first: those of later rows, and of

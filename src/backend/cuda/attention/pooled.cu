@@ -1,0 +1,73 @@
+// A pooled selection, in one launch from attention's maxima. A block of threads makes one list.
+#include "backend/cuda/attention/best.cuh"
+#include "backend/cuda/attention/candidates.cuh"
+#include "backend/cuda/launch.cuh"
+
+namespace hysparse::cuda::attention {
+namespace {
+
+static_assert(kPooledBlock == kStripKeys);
+
+__global__ __launch_bounds__(kChoosingThreads) void choose_pooled_kernel(const Problem p, const Selecting s) {
+  // Choosing passes over these several times, and decode waits for it.
+  __shared__ __align__(16) float few_scores[kMostUnsieved];
+  __shared__ int32_t few_best[kChoosingThreads];
+  const int kv_head = blockIdx.x % p.cache.heads;
+  const int first_unit = blockIdx.x / p.cache.heads * s.pooling.rows * p.cache.heads;
+  const int64_t unit = first_unit + kv_head;
+  const Candidates candidates(p, s, unit);  // from the step's tables, which no kernel writes
+  const int blocks = candidates.whole_stretches;
+  const int wanted = min(blocks, max(1, candidates.blocks / kPooledBlock));
+  float* scores = blocks <= kMostUnsieved ? few_scores : s.stretch_scores + unit * p.strips;
+  int32_t* best = wanted <= kChoosingThreads ? few_best : s.best_blocks + unit * s.best_bound;
+  await_inputs();
+
+  const bool choosing = wanted < blocks;
+  if (choosing) {
+    const int addends = s.pooling.rows * (s.pooling.heads ? p.heads : p.group);
+#pragma unroll 1
+    for (int block = threadIdx.x; block < blocks; block += kChoosingThreads) {
+      float sum = block == 0 ? INFINITY : 0;
+      constexpr int kAtOnce = 16;
+#pragma unroll 1
+      for (int first = 0; first < addends; first += kAtOnce) {
+        float logs[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          const unsigned addend = min(first + i, addends - 1);
+          const int step = uint64_t{addend} * p.group_inverse >> 31;
+          const int member = addend - step * p.group;
+          const int own = s.pooling.heads ? first_unit + step : first_unit + step * p.cache.heads + kv_head;
+          logs[i] =
+              p.maxima[(own * p.strips + block) * p.group + member] - p.normalizers[own * p.group + member];
+        }
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) sum += first + i < addends ? fast_exp2(logs[i]) : 0;
+      }
+      scores[block] = sum;
+    }
+    __syncthreads();
+    choose_best(scores, blocks, wanted, best, s.sieve + unit * s.sieve_bound);
+  }
+
+  const int64_t list = int64_t{candidates.row / s.pooling.rows} * p.cache.heads + kv_head;
+  int32_t* __restrict__ slots = s.output.slots + list * s.output.capacity;
+  const int32_t* __restrict__ table = candidates.slots;
+  const int skipped = (blocks - wanted) * kPooledBlock;
+  const int count = candidates.position + s.output.tile - skipped;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < count; i += kChoosingThreads) {
+    const bool chosen = choosing && i < wanted * kPooledBlock;
+    slots[i] = table[chosen ? best[i / kPooledBlock] * kPooledBlock + i % kPooledBlock : i + skipped];
+  }
+  if (threadIdx.x == 0) s.output.counts[list] = count;
+}
+
+}  // namespace
+
+void launch_pooled_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
+  launch(context, choose_pooled_kernel, {dim3(units_of(problem) / selecting.pooling.rows), kChoosingThreads},
+         problem, selecting);
+}
+
+}  // namespace hysparse::cuda::attention
