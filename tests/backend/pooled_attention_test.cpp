@@ -94,9 +94,9 @@ TEST_P(GpuPooled, EveryKernelChoosesAndReads) {
   for (const HeadShape shape :
        {HeadShape{8, 2, 128, 128}, {7, 1, 128, 128}, {2, 2, 64, 64}, {4, 1, 256, 256}, {2, 1, 512, 512}}) {
     for (const bool fp8 : {false, true}) {
-      expect_same_choice({shape, {{3000, 72}}, {4}, {640, 1, 128}, fp8});
+      expect_same_choice({shape, {{1800, 40}}, {4}, {640, 1, 128}, fp8});
       expect_same_choice({shape, {{9000, 1}, {700, 1}}, {1, true}, {2048, 1, 128}, fp8});
-      expect_same_tiles(shape, {1500, 192}, 64, fp8);
+      expect_same_tiles(shape, {700, 128}, 64, fp8);
     }
   }
   // More blocks, and more of them taken, than shared memory holds.

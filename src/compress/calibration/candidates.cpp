@@ -201,6 +201,10 @@ class LadderMaker {
       } catch (const Error&) {
         continue;
       }
+      if (const auto& heads = candidate.policy.heads)
+        candidate.windowed_layers = candidate.policy.watches_warmup()
+                                        ? 1
+                                        : 1.0 * static_cast<int>(heads->frozen.size()) / plan_.layer_count();
       if (candidate.policy.skips()) ladder.rungs.push_back(std::move(candidate));
     }
     if (!ladder.rungs.empty()) ladders.push_back(std::move(ladder));

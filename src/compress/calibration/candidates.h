@@ -15,6 +15,7 @@ enum class Part { selection, windows, prefill, depth, ffn };
 struct Candidate {
   std::string setting;
   Policy policy;
+  double windowed_layers = 0;  // the share that may have a frozen head
 };
 
 // One method's settings, each skipping more than the one before.

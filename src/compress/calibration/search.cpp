@@ -17,6 +17,20 @@ bool is_faster(const Trial& trial) { return trial.speedup >= std::max(kLeastSpee
 
 }  // namespace
 
+Search::Combination Search::Combination::with(const Combination& next) const {
+  Combination both{settings, loss + next.loss, lost_retrieval + next.lost_retrieval,
+                   first_token * next.first_token, later_tokens * next.later_tokens};
+  const auto& [next_ladder, next_rung] = both.settings.emplace_back(next.settings.front());
+  for (const auto& [ladder, rung] : settings) {
+    // Selection takes the place of windows for generated tokens, and windows that of tiles in their layers.
+    if (ladder->part == Part::selection && next_ladder->part == Part::windows)
+      both.later_tokens = later_tokens;
+    if (ladder->part == Part::windows && next_ladder->part == Part::prefill)
+      both.first_token = first_token - (1 - next.first_token) * (1 - rung->windowed_layers);
+  }
+  return both;
+}
+
 void Search::expect(const std::vector<Ladder>& ladders, int anchor_layers) {
   left_ = {std::max(0, anchor_layers - 1), 0, 2 + kMostChecks};
   for (const Ladder& ladder : ladders)
@@ -117,14 +131,7 @@ std::vector<Search::Combination> Search::climb(const std::vector<Ladder>& ladder
   for (const auto& [part, settings] : parts) {
     for (const Combination& so_far : std::vector(all)) {
       for (const Combination& next : settings) {
-        Combination both{so_far.settings, so_far.loss + next.loss,
-                         so_far.lost_retrieval + next.lost_retrieval, so_far.first_token * next.first_token,
-                         so_far.later_tokens * next.later_tokens};
-        // Selection comes first, and takes the place of windows in generated tokens.
-        if (part == Part::windows && !so_far.settings.empty() &&
-            so_far.settings.front().first->part == Part::selection)
-          both.later_tokens = so_far.later_tokens;
-        both.settings.push_back(next.settings.front());
+        Combination both = so_far.with(next);
         if (within(both.loss, both.lost_retrieval, 1)) all.push_back(std::move(both));
       }
     }
@@ -138,10 +145,19 @@ Policy Search::run(const std::vector<Ladder>& ladders, const std::optional<Calib
     return speedup_of(each.first_token, each.later_tokens);
   };
   std::erase_if(combinations, [&](const Combination& each) { return promise(each) < kLeastSpeedup; });
-  std::ranges::stable_sort(combinations, std::greater(), promise);
+  if (combinations.empty()) return {};
+  const double best_gain = promise(std::ranges::max(combinations, {}, promise)) - 1;
+  measure("full compute", {}, Set::checking);
+  // Each failure lowers the aim, and the mildest combination that promises that much is checked next.
   for (int check = 0; check < kMostChecks && !combinations.empty(); ++check) {
-    if (check == 0) measure("full compute", {}, Set::checking);
-    const Combination best = combinations.front();
+    const double aim = best_gain * (kMostChecks - check) / kMostChecks;
+    const auto next = std::ranges::min_element(combinations, {}, [&](const Combination& each) {
+      const double gain = promise(each) - 1;
+      return std::tuple(std::max(0.0, aim - gain), each.loss + each.lost_retrieval, each.settings.size(),
+                        gain);
+    });
+    const Combination best = *next;
+    combinations.erase(next);
     Candidate candidate;
     for (const auto& [ladder, rung] : best.settings) {
       candidate.setting += concat(candidate.setting.empty() ? "" : "; ", ladder->method, ": ", rung->setting);
@@ -150,21 +166,8 @@ Policy Search::run(const std::vector<Ladder>& ladders, const std::optional<Calib
     // The range is that of dense attention's entropy.
     if (!candidate.policy.prefill) candidate.policy.range = range;
     Trial& trial = measure("combination", candidate, Set::checking);
-    const double lost_retrieval = baseline_.retrieval - trial.retrieval;
-    const bool good = within(trial.loss, lost_retrieval, 1);
-    trial.chosen = good && is_faster(trial);
+    trial.chosen = within(trial.loss, baseline_.retrieval - trial.retrieval, 1) && is_faster(trial);
     if (trial.chosen) return candidate.policy;
-    // Its neighbours would fail in the same way.
-    const auto no_milder = [](double own, double failed, double budget) {
-      return own >= failed - std::min(failed / 2, budget / kMostChecks);
-    };
-    combinations.erase(combinations.begin());
-    std::erase_if(combinations, [&](const Combination& each) {
-      return !good && (within(trial.loss, 0, 1) || no_milder(each.loss, best.loss, options_.max_loss)) &&
-             (within(0, lost_retrieval, 1) ||
-              no_milder(each.lost_retrieval + each.loss, best.lost_retrieval + best.loss,
-                        options_.max_retrieval_loss));
-    });
   }
   return {};
 }

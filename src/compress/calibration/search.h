@@ -33,6 +33,9 @@ class Search {
     double lost_retrieval = 0;
     double first_token = 1;  // over full compute's time
     double later_tokens = 1;
+
+    // `next` has one setting, of a later part.
+    Combination with(const Combination& next) const;
   };
 
   // Trials of one kind take about equally long.

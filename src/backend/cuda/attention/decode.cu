@@ -372,13 +372,15 @@ int items_of(const Problem& p) {
 bool suits_decode(const Context& context, const Problem& p, int most_keys) {
   const int rows = p.end_row;
   const int64_t turns = int64_t{rows} * items_of(p) * ceil_div(most_keys, kDecodeKeys * kDecodeWarps);
+  // Long runs of keys stream faster through the tiled kernels.
+  const int turns_each = most_keys <= 4096 ? 16 : most_keys <= 16384 ? 8 : 0;
   return rows == p.span_count && p.cache.key_dim <= kWidestDecodedHead && p.cache.cells == nullptr &&
          !p.squared && p.entropies == nullptr && p.positions == nullptr && p.frozen.recent == 0 &&
-         2 * rows * items_of(p) <= Context::kCounters && turns <= 16 * context.sm_count;
+         2 * rows * items_of(p) <= Context::kCounters && turns <= turns_each * context.sm_count;
 }
 
 void launch_decode(Context& context, const Problem& problem, int most_keys, const RotateStore& rotation) {
-  constexpr int kMostSplits = 24;
+  constexpr int kMostSplits = 33;
   Decoding decoding{problem, rotation, ceil_div(problem.group, kDecodeHeads),
                     problem.selection.slots != nullptr && context.just_selected, context.counters()};
   Problem& p = decoding.p;

@@ -1,12 +1,37 @@
 // A pooled selection, in one launch from attention's maxima. A block of threads makes one list.
 #include "backend/cuda/attention/best.cuh"
 #include "backend/cuda/attention/candidates.cuh"
+#include "backend/cuda/elements.cuh"
 #include "backend/cuda/launch.cuh"
 
 namespace hysparse::cuda::attention {
 namespace {
 
 static_assert(kPooledBlock == kStripKeys);
+
+// Sums over the units that share a list, from `first_unit` on, and over their heads, so many at a time.
+template <int kHeads>
+__device__ void score_blocks(const Problem& p, const Selecting& s, int first_unit, int blocks,
+                             float* scores) {
+  const int units = s.pooling.rows * (s.pooling.heads ? p.cache.heads : 1);
+  const int unit_step = s.pooling.heads ? 1 : p.cache.heads;
+#pragma unroll 1
+  for (int block = threadIdx.x; block < blocks; block += kChoosingThreads) {
+    float sum = block == 0 ? INFINITY : 0;
+#pragma unroll 1
+    for (int member = 0; member < p.group; member += kHeads) {
+#pragma unroll 4
+      for (int index = 0; index < units; ++index) {
+        const int unit = first_unit + index * unit_step;
+        const Floats<kHeads> maxima = load<kHeads>(p.maxima, (unit * p.strips + block) * p.group + member);
+        const Floats<kHeads> normalizers = load<kHeads>(p.normalizers, unit * p.group + member);
+#pragma unroll
+        for (int i = 0; i < kHeads; ++i) sum += fast_exp2(maxima.at[i] - normalizers.at[i]);
+      }
+    }
+    scores[block] = sum;
+  }
+}
 
 __global__ __launch_bounds__(kChoosingThreads) void choose_pooled_kernel(const Problem p, const Selecting s) {
   // Choosing passes over these several times, and decode waits for it.
@@ -24,27 +49,10 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_pooled_kernel(const P
 
   const bool choosing = wanted < blocks;
   if (choosing) {
-    const int addends = s.pooling.rows * (s.pooling.heads ? p.heads : p.group);
-#pragma unroll 1
-    for (int block = threadIdx.x; block < blocks; block += kChoosingThreads) {
-      float sum = block == 0 ? INFINITY : 0;
-      constexpr int kAtOnce = 16;
-#pragma unroll 1
-      for (int first = 0; first < addends; first += kAtOnce) {
-        float logs[kAtOnce];
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const unsigned addend = min(first + i, addends - 1);
-          const int step = uint64_t{addend} * p.group_inverse >> 31;
-          const int member = addend - step * p.group;
-          const int own = s.pooling.heads ? first_unit + step : first_unit + step * p.cache.heads + kv_head;
-          logs[i] =
-              p.maxima[(own * p.strips + block) * p.group + member] - p.normalizers[own * p.group + member];
-        }
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) sum += first + i < addends ? fast_exp2(logs[i]) : 0;
-      }
-      scores[block] = sum;
+    if (p.group % 4 == 0) {
+      score_blocks<4>(p, s, first_unit + (s.pooling.heads ? 0 : kv_head), blocks, scores);
+    } else {
+      score_blocks<1>(p, s, first_unit + (s.pooling.heads ? 0 : kv_head), blocks, scores);
     }
     __syncthreads();
     choose_best(scores, blocks, wanted, best, s.sieve + unit * s.sieve_bound);
