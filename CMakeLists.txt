@@ -23,6 +23,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_UNITY_BUILD ${HYSPARSE_UNITY})
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+set(CMAKE_INSTALL_RPATH $ORIGIN)
 # Back ends are found beside the binary that opens them.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -40,6 +41,10 @@ if(sanitizers)
   add_link_options(-fsanitize=${sanitizers})
 endif()
 
+# NVIDIA's packages do not put the compiler on the path.
+if(HYSPARSE_CUDA)
+  set(ENV{PATH} "$ENV{PATH}:/usr/local/cuda/bin")
+endif()
 if(HYSPARSE_CUDA STREQUAL "AUTO")
   check_language(CUDA)
   set(HYSPARSE_CUDA ${CMAKE_CUDA_COMPILER})
@@ -55,8 +60,7 @@ if(HYSPARSE_CUDA)
   enable_language(CUDA)
 endif()
 
-find_package(Threads REQUIRED)
-find_package(yaml-cpp REQUIRED)
+include(cmake/Dependencies.cmake)
 
 # From the bottom up: a layer includes only those before it.
 set(layers base plan checkpoint backend cache scheduler model engine compress bench)

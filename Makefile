@@ -4,14 +4,13 @@ CUDA ?= AUTO
 UNITY ?= ON
 JOBS ?= $(shell nproc)
 
-export PATH := $(PATH):/usr/local/cuda/bin
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # pip is told not to compile Python modules, most of which are never used. Those that are must be compiled only once.
 unexport PYTHONDONTWRITEBYTECODE
 
 BUILD_PACKAGES := g++ cmake ninja-build python3-dev python3-venv libhwy-dev \
                   nlohmann-json3-dev libxxhash-dev libyaml-cpp-dev libgtest-dev libgmock-dev
-LINT_PACKAGES := clang-format clang-tidy
+TEST_PACKAGES := clang-format clang-tidy chromium
 
 BIN := .venv/bin
 PIP := $(BIN)/pip --disable-pip-version-check
@@ -29,7 +28,7 @@ NOT_SANITIZED := $(NOT_SANITIZED):On/Cpu.Selection*/cpu_int8
 # Long sweeps that use threads as the others do.
 ONLY_ARITHMETIC := On/Checkpoints.*:On/*Properties.*:Snapshots.AreThinned*:GuessBudget.*
 
-.PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install wheel format tools clean
+.PHONY: all demo test lint test-cpp test-sanitized test-threads test-python test-install test-bare wheel format tools clean
 .NOTPARALLEL:
 
 all: $(BIN)/pip
@@ -47,7 +46,7 @@ demo: all
 
 # The other checks often leave a core idle, so the sanitized trees are built and tested beside them.
 test:
-	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
+	@cmake/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	@mkdir -p build-sanitized
 	@nice -n 19 $(MAKE) test-sanitized test-threads > build-sanitized/make.log 2>&1 & \
 	 $(MAKE) --no-print-directory lint test-cpp test-python test-install; others=$$?; \
@@ -56,7 +55,7 @@ test:
 	 [ $$others = 0 ] && [ $$sanitized = 0 ]
 
 tools:
-	@cmake/install-packages.sh $(BUILD_PACKAGES) $(LINT_PACKAGES)
+	@cmake/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	@$(MAKE) --no-print-directory all EXTRAS='[test]'
 
 lint: tools
@@ -98,6 +97,10 @@ wheel: all
 
 test-install: wheel
 	tests/install/check.sh $(BIN)/python
+
+test-bare: wheel
+	@cmake/install-packages.sh debootstrap
+	tests/install/bare.sh $(BIN)/python
 
 clean:
 	rm -rf build build-sanitized build-threads dist .venv

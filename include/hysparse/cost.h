@@ -28,6 +28,7 @@ struct CostReport {
   Cost full_attention;  // the same shape with full attention in every layer
   // If the options name a policy: with the savings that no input can change.
   std::optional<Cost> with_policy;
+  int64_t max_context = 0;  // the model's
 };
 
 // Reads `model` (a folder, a config.json or a preset), `dtype` (`automatic` is bf16), `kv_dtype`,

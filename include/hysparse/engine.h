@@ -46,7 +46,7 @@ class HYSPARSE_API Generation {
   // Ends the request, with the reason `stop`, once it has this many tokens.
   void finish_at(int64_t completion_tokens);
 
-  // For a request that awaits pages: the stretches of its prompt that no cache holds. Nothing until it
+  // For a request that awaits pages: the ranges of its prompt that no cache holds. Nothing until it
   // starts.
   std::optional<std::vector<Positions>> missing(std::chrono::milliseconds timeout);
 

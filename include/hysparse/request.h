@@ -73,14 +73,22 @@ struct Usage {
   int64_t spliced_tokens = 0;  // of the cached ones, those whose entries are approximate
 };
 
+// Positions of a prompt whose cache entries came from earlier requests.
+struct ReusedRange {
+  int32_t first = 0;
+  int32_t end = 0;
+  bool spliced = false;  // approximate, unlike the others
+};
+
 // What happened to a request since the last update.
 struct Update {
   int64_t prefilled_tokens = 0;              // of the prompt, in all
   std::vector<ScoredToken> prompt_logprobs;  // the next ones, from the prompt's second token by default
   std::vector<ScoredToken> tokens;           // the next ones; a stop token is the last of them
   std::optional<FinishReason> finish_reason;
-  Usage usage;                 // so far
-  std::vector<Token> guesses;  // at what follows `tokens`, if the request is masked
+  Usage usage;                      // so far
+  std::vector<Token> guesses;       // at what follows `tokens`, if the request is masked
+  std::vector<ReusedRange> reused;  // in order, in the first update
 };
 
 }  // namespace hysparse

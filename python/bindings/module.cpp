@@ -198,7 +198,12 @@ void bind_update(nb::module_& module) {
       .def_ro("drafted_tokens", &Usage::drafted_tokens)
       .def_ro("accepted_tokens", &Usage::accepted_tokens)
       .def_ro("decode_seconds", &Usage::decode_seconds);
+  nb::class_<ReusedRange>(module, "ReusedRange")
+      .def_ro("first", &ReusedRange::first)
+      .def_ro("end", &ReusedRange::end)
+      .def_ro("spliced", &ReusedRange::spliced);
   nb::class_<Update>(module, "Update")
+      .def_ro("reused", &Update::reused)
       .def_ro("prefilled_tokens", &Update::prefilled_tokens)
       .def_ro("prompt_logprobs", &Update::prompt_logprobs)
       .def_ro("tokens", &Update::tokens)
@@ -330,6 +335,7 @@ void bind_cost(nb::module_& module) {
       .def_ro("active_parameters", &Cost::active_parameters);
   nb::class_<CostReport>(module, "CostReport")
       .def_ro("model", &CostReport::model)
+      .def_ro("max_context", &CostReport::max_context)
       .def_ro("with_policy", &CostReport::with_policy)
       .def_ro("full_attention", &CostReport::full_attention);
   nb::class_<DeviceLimits>(module, "DeviceLimits")

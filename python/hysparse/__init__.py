@@ -8,3 +8,11 @@ from hysparse.stream import Output, Stream
 from hysparse.text.tokenizer import Tokenizer
 
 __all__ = ["Engine", "EngineOptions", "Error", "Output", "Sampling", "ScoredToken", "Stream", "Tokenizer", "Usage"]
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module 'hysparse' has no attribute {name!r}")
+    from importlib.metadata import version  # slow to import
+
+    return version("hysparse")

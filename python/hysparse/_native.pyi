@@ -166,7 +166,13 @@ class Usage:
     drafted_tokens: int
     accepted_tokens: int
 
+class ReusedRange:
+    first: int
+    end: int
+    spliced: bool
+
 class Update:
+    reused: list[ReusedRange]
     prefilled_tokens: int
     prompt_logprobs: list[ScoredToken]
     tokens: list[ScoredToken]
@@ -250,6 +256,7 @@ class CostReport:
     model: Cost
     full_attention: Cost
     with_policy: Cost | None
+    max_context: int
 
 class DeviceLimits:
     flops_per_second: float

@@ -1,12 +1,13 @@
 """A loaded model that takes text, chat messages or token ids."""
 
 import dataclasses
+import functools
 import logging
 import os
 from array import array
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from hysparse import _native, gguf
 from hysparse.checkpoint import locate, read_settings, state_limits
@@ -19,6 +20,9 @@ from hysparse.text.harmony import NO_REASONING, AnswerDecoder, speaks_harmony
 from hysparse.text.special import well_formed
 from hysparse.text.template import thinking_variables
 from hysparse.text.tokenizer import Message, Tokenizer
+
+if TYPE_CHECKING:
+    from hysparse.server.reader import Readers
 
 Prompt = str | Sequence[Message] | Sequence[int]
 
@@ -73,6 +77,10 @@ class Engine:
         full_compute: bool = False,
         awaits_pages: bool = False,
         think: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] = (),
+        tool_choice: str | Mapping[str, Any] = "auto",
+        response_schema: Any = None,
+        **sampling_options: Any,
     ) -> Stream:
         """Check a request and queue it.
 
@@ -81,8 +89,28 @@ class Engine:
         those with the given ids, in the text. Requests share caches only if their `cache_salt` is equal.
         `scored_tokens` limits `prompt_logprobs` to the prompt's last tokens. `full_compute` ignores the `policy`, and
         takes nothing spliced. With `awaits_pages`, prefill waits for `Stream.supply`. `think` is as for `encode`.
+        `tools` and `tool_choice` are as in a chat completion, and `response_schema` is a JSON schema or a pydantic
+        model. Any other keyword is a field of `Sampling`, such as `temperature`.
         """
-        ids = self.encode(prompt, think=think)
+        if unknown := sampling_options.keys() - {each.name for each in dataclasses.fields(Sampling)}:
+            raise TypeError(f"stream() got an unexpected keyword argument {min(unknown)!r}")
+        stop = [well_formed(each) for each in ([stop] if isinstance(stop, str) else stop)]
+        reader = None
+        if tools or response_schema is not None:
+            from hysparse import structured  # slow to import
+
+            if masked or keep_special or (tools and not _is_chat(prompt)):
+                raise Error("tools need chat messages, and neither they nor a schema go with masked or keep_special")
+            if _is_chat(prompt):
+                asked = {"messages": list(prompt), "tools": list(tools), "tool_choice": tool_choice}
+                think = self._think if think is None else think
+                ids, conversation = structured.encode_conversation(self._readers, asked, think, self.info.max_context)
+            else:
+                ids, conversation = self.encode(prompt), None
+            reader = structured.make_reader(self._readers, ids, conversation, response_schema, stop)
+            masked, keep_special, stop = reader.masks.needed, reader.markers, []
+        else:
+            ids = self.encode(prompt, think=think)
         stop_ids = set(stop_tokens) | (set() if ignore_eos else self.eos_tokens)
         request = _native.Request(ids)
         assign(
@@ -98,14 +126,15 @@ class Engine:
             awaits_pages=awaits_pages,
             cache_salt=well_formed(cache_salt),
         )
-        self._sampling.apply_to(request.sampling)
-        if sampling:
-            sampling.apply_to(request.sampling)
+        for each in filter(None, (self._sampling, sampling, Sampling(**sampling_options))):
+            each.apply_to(request.sampling)
         decoder = self._decoder(ids, keep_special) if self._tokenizer or stop else None
         if _is_chat(prompt) and not keep_special and speaks_harmony(self.tokenizer):
             decoder = AnswerDecoder(self.tokenizer)
-        stops = StopStrings([well_formed(each) for each in ([stop] if isinstance(stop, str) else stop)])
-        return Stream(self._engine.submit(request), decoder, stops, stop_ids)
+        stream = Stream(self._engine.submit(request), decoder, StopStrings(stop), stop_ids)
+        if reader:
+            structured.attach(reader, stream)
+        return stream
 
     def generate(self, prompt: Prompt, **settings: Any) -> Output:
         """Run a request to its end. Takes the keywords of `stream`."""
@@ -137,6 +166,12 @@ class Engine:
             return array("i", cast(Sequence[int], prompt))
         except (TypeError, OverflowError):
             raise Error(f"token ids must be whole numbers below {self.info.vocab_size}") from None
+
+    @functools.cached_property
+    def _readers(self) -> "Readers":
+        from hysparse.server.reader import Readers
+
+        return Readers(self)
 
     def _decoder(self, prompt: "array[int]", keep_special: bool | Collection[int]) -> Decoder:
         # Text that goes on from an ordinary token keeps its leading space; a reply that follows a special one does not.

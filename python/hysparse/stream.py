@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from hysparse import _native
-from hysparse._native import ScoredToken, Usage
+from hysparse._native import ReusedRange, ScoredToken, Usage
 from hysparse.text.decoder import Decoder, StopStrings
 
 _SIGNAL_INTERVAL = 0.1  # seconds; Python handles Ctrl-C only between waits
@@ -22,17 +23,24 @@ class Output:
     finish_reason: str | None = None  # "stop", "length" or "cancelled"
     stop_string: str | None = None  # the one that ended the text
     guesses: list[int] = field(default_factory=list)  # at what follows `tokens`, if the request is masked
+    reused: list[ReusedRange] = field(default_factory=list)  # of the prompt, in the first output
+    # With `tools` or a `response_schema`, these are taken out of the text.
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as an assistant's message has them
 
     @classmethod
     def join(cls, parts: Iterable["Output"]) -> "Output":
-        whole, texts = cls(), []
+        whole, texts, thoughts = cls(), [], []
         for part in parts:
             texts.append(part.text)
+            thoughts.append(part.reasoning)
+            whole.tool_calls += part.tool_calls
+            whole.reused += part.reused
             whole.tokens += part.tokens
             whole.prompt_logprobs += part.prompt_logprobs
             whole.prefilled_tokens, whole.usage = part.prefilled_tokens, part.usage
             whole.finish_reason, whole.stop_string = part.finish_reason, part.stop_string
-        whole.text = "".join(texts)
+        whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
         return whole
 
 
@@ -54,6 +62,8 @@ class Stream:
         self.finished = False
         # Sees the text token by token, and ends the request at the one for which it returns true.
         self.until: Callable[[str], bool] = lambda text: False
+        # Sees each output before the reader does, and may change it.
+        self.refine: Callable[[Stream, Output], None] = lambda stream, output: None
 
     def poll(self, timeout: float) -> Output | None:
         """The next output, or None if there is none within `timeout` seconds. Releases the GIL."""
@@ -61,6 +71,7 @@ class Stream:
         if update is None:
             return None
         output = Output("", [], update.prompt_logprobs, update.prefilled_tokens, update.usage, guesses=update.guesses)
+        output.reused = update.reused
         for token in update.tokens:
             if not self._cut:
                 output.tokens.append(token)
@@ -74,6 +85,7 @@ class Stream:
                 output.text += rest
             output.stop_string = self._stops.found
             output.finish_reason = "stop" if self._cut else update.finish_reason.name
+        self.refine(self, output)
         return output
 
     def __iter__(self) -> Iterator[Output]:

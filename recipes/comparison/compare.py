@@ -1,4 +1,4 @@
-"""Train every variant on the same batches, and print the tables of docs/comparison.md.
+"""Train every variant on the same batches, and print the tables of README.md.
 
 python recipes/comparison/compare.py --seeds 0,1 [--only cycles] [stages.0.steps=100 ...]
 """

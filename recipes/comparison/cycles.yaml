@@ -1,4 +1,4 @@
-# A HySparse2 with one full layer, to leave a second look-up to its sparse layers. See docs/comparison.md.
+# A HySparse2 with one full layer, to leave a second look-up to its sparse layers. See README.md.
 output: comparison-cycles
 cuda_graph: true
 

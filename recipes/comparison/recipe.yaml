@@ -1,4 +1,4 @@
-# The small HySparse2 of docs/comparison.md. compare.py trains it beside the variants of variants.yaml.
+# The small HySparse2 of README.md. compare.py trains it beside the variants of variants.yaml.
 output: comparison-hysparse2
 cuda_graph: true
 

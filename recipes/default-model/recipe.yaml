@@ -1,4 +1,4 @@
-# The bundled model, from random weights. docs/needle-4m.md explains it.
+# The bundled model, from random weights. README.md explains it.
 #   hysparse train recipes/default-model/recipe.yaml
 output: needle-4m
 cuda_graph: true

@@ -23,7 +23,12 @@ std::unique_ptr<Backend> open_module(const std::string& name, const BackendOptio
   // Never closed: errors and buffers that it made may outlive the back end.
   void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* create = module != nullptr ? dlsym(module, "hysparse_create_backend") : nullptr;
-  if (create == nullptr) fail(ErrorKind::device, "cannot load the ", name, " back end: ", dlerror());
+  if (create == nullptr) {
+    const std::string why = dlerror();
+    fail(ErrorKind::device, "cannot load the ", name, " back end: ", why,
+         why.starts_with("libcublas") ? "; install CUDA's cuBLAS, or the extra hysparse[cuda13] or [cuda12]"
+                                      : "");
+  }
   return std::unique_ptr<Backend>(reinterpret_cast<decltype(&hysparse_create_backend)>(create)(options));
 }
 

@@ -189,18 +189,19 @@ struct RotateStore {
   const int32_t* slots = nullptr;  // for each row of `keys`; kNoSlot stores nothing
   CacheView cache;
   float epsilon = 0;
-  const int32_t* recent_slots = nullptr;  // likewise, for the cache's `recent_cells`; optional
+  const int32_t* recent_slots = nullptr;  // likewise, for the cache's `recent_head_pages`; optional
 
   // Where one head of a row goes; negative for nowhere. For back ends in the host's memory.
   std::array<int64_t, 2> entries_of(int row, int head) const {
-    return {slots[row] != kNoSlot ? cache.entry(slots[row], head) : kNoSlot,
-            recent_slots != nullptr ? cache.entry_in(cache.recent_cells, recent_slots[row], head) : kNoSlot};
+    return {
+        slots[row] != kNoSlot ? cache.entry(slots[row], head) : kNoSlot,
+        recent_slots != nullptr ? cache.entry_in(cache.recent_head_pages, recent_slots[row], head) : kNoSlot};
   }
 };
 
 // Rounds stored keys and values to NVFP4.
 struct RoundEntries {
-  CacheView cache;      // not in cells
+  CacheView cache;      // not in head pages
   CacheView unrounded;  // first gets the first head's keys, unless its `keys` are null
   int count = 0;
   const int32_t* slots = nullptr;  // kNoSlot is passed over
@@ -216,8 +217,8 @@ struct MoveEntries {
 };
 
 // A KV head whose bit is set in Span::frozen_heads[layer] reads only the first and the last positions; the
-// latter through Span::window_slots if the cache has `recent_cells`. Only for dense reads of growing caches
-// that do not select.
+// latter through Span::window_slots if the cache has `recent_head_pages`. Only for dense reads of growing
+// caches that do not select.
 struct FrozenReads {
   int layer = 0;
   int first = 0;

@@ -28,12 +28,12 @@ struct Rows {
 
 constexpr int32_t kPageSlots = 64;
 constexpr int32_t kNoSlot = -1;
-constexpr int32_t kNoCell = -1;
+constexpr int32_t kNoHeadPage = -1;
 
 // One cache's entries, as [slot, head, dim]. A slot that holds no entry may hold anything, NaN too.
 //
 // Where heads can freeze, pages differ in the heads that they hold. All growing caches then share one array
-// [cell, slot of the page, dim], and tables of [page, head] say which cell has what.
+// [head page, slot of the page, dim], and tables of [page, head] say which head page has what.
 struct CacheView {
   void* keys = nullptr;
   void* values = nullptr;
@@ -41,17 +41,18 @@ struct CacheView {
   int heads = 0;
   int key_dim = 0;
   int value_dim = 0;
-  int64_t slots = 0;  // of all cells together, if there are any
-  const int32_t* cells = nullptr;
-  const int32_t* recent_cells = nullptr;  // of window slots, where its frozen heads keep their recent tokens
-  int cell_stride = 0;                    // from one page's cells to the next's
+  int64_t slots = 0;  // of all head pages together, if there are any
+  const int32_t* head_pages = nullptr;
+  const int32_t* recent_head_pages =
+      nullptr;               // of window slots, where its frozen heads keep their recent tokens
+  int head_page_stride = 0;  // from one page's head pages to the next's
 
   // Where an entry lies, in units of its `dim`; negative if the page lacks the head.
   constexpr int64_t entry(int64_t slot, int head) const {
-    return cells != nullptr ? entry_in(cells, slot, head) : slot * heads + head;
+    return head_pages != nullptr ? entry_in(head_pages, slot, head) : slot * heads + head;
   }
   constexpr int32_t entry_in(const int32_t* table, uint32_t slot, int head) const {
-    return table[int64_t{slot / kPageSlots} * cell_stride + head] * kPageSlots +
+    return table[int64_t{slot / kPageSlots} * head_page_stride + head] * kPageSlots +
            static_cast<int32_t>(slot % kPageSlots);
   }
 };

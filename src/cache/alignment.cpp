@@ -22,12 +22,12 @@ uint64_t seed_hash(std::span<const Token> tokens, int32_t first) {
 }
 
 // Of matches in the earlier context's order, those in the prompt's order too that cover the most.
-std::vector<Stretch> heaviest_chain(const std::vector<Stretch>& matches) {
+std::vector<Hit> heaviest_chain(const std::vector<Hit>& matches) {
   if (matches.empty()) return {};
   std::vector<int32_t> covered(matches.size());
   std::vector<int64_t> before(matches.size(), -1);
   for (int64_t last = 0; last < std::ssize(matches); ++last) {
-    const Stretch& match = matches[last];
+    const Hit& match = matches[last];
     covered[last] = match.length;
     for (int64_t other = 0; other < last; ++other) {
       const int32_t added = match.end() - std::max(match.first, matches[other].end());
@@ -36,9 +36,9 @@ std::vector<Stretch> heaviest_chain(const std::vector<Stretch>& matches) {
       before[last] = other;
     }
   }
-  std::vector<Stretch> chain;
+  std::vector<Hit> chain;
   for (int64_t link = std::ranges::max_element(covered) - covered.begin(); link >= 0; link = before[link]) {
-    const Stretch& match = matches[link];
+    const Hit& match = matches[link];
     chain.push_back(match.between(before[link] < 0 ? 0 : matches[before[link]].end(), match.end()));
   }
   std::ranges::reverse(chain);
@@ -54,13 +54,13 @@ void Aligner::index_prompt() {
 }
 
 // The hash only suggests places. Each is extended both ways by comparing tokens, and the longest is taken.
-std::vector<Stretch> Aligner::matches(ContextId id, std::span<const Token> earlier, int32_t prefix) const {
-  std::vector<Stretch> found;
-  Stretch last{0, prefix, id, 0};
+std::vector<Hit> Aligner::matches(ContextId id, std::span<const Token> earlier, int32_t prefix) const {
+  std::vector<Hit> found;
+  Hit last{0, prefix, id, 0};
   for (int32_t source = prefix; source + kSeedTokens <= std::ssize(earlier);) {
     const uint64_t hash = seed_hash(earlier, source);
     const int64_t middle = std::ranges::lower_bound(seeds_, std::pair(hash, last.end())) - seeds_.begin();
-    Stretch best;
+    Hit best;
     for (int64_t step = 0; step < 2 * kNearestPlaces; ++step) {
       const int64_t place = step < kNearestPlaces ? middle + step : middle + kNearestPlaces - 1 - step;
       if (place < 0 || place >= std::ssize(seeds_)) continue;
@@ -80,17 +80,17 @@ std::vector<Stretch> Aligner::matches(ContextId id, std::span<const Token> earli
   return found;
 }
 
-std::vector<Stretch> Aligner::align(ContextId id, std::span<const Token> earlier) {
+std::vector<Hit> Aligner::align(ContextId id, std::span<const Token> earlier) {
   const int32_t prefix = common_prefix(prompt_, earlier);
   const auto rest = static_cast<int32_t>(std::min(prompt_.size(), earlier.size())) - prefix;
-  std::vector<Stretch> alignment;
+  std::vector<Hit> alignment;
   if (rest >= kSeedTokens) {
     if (seeds_.empty()) index_prompt();
-    std::vector<Stretch> found = matches(id, earlier, prefix);
+    std::vector<Hit> found = matches(id, earlier, prefix);
     if (found.size() > kMostMatches) {
-      std::ranges::stable_sort(found, std::greater(), &Stretch::length);
+      std::ranges::stable_sort(found, std::greater(), &Hit::length);
       found.resize(kMostMatches);
-      std::ranges::sort(found, {}, &Stretch::source);
+      std::ranges::sort(found, {}, &Hit::source);
     }
     alignment = heaviest_chain(found);
     if (total_length(alignment) < rest / kRelatedShare) alignment.clear();
@@ -99,16 +99,15 @@ std::vector<Stretch> Aligner::align(ContextId id, std::span<const Token> earlier
   return alignment;
 }
 
-std::vector<Stretch> trim(std::span<const Stretch> alignment, const SpliceMargins& margins, int32_t known,
-                          int32_t length) {
-  std::vector<Stretch> kept;
-  for (const Stretch& stretch : alignment) {
-    const Stretch part =
-        stretch.is_prefix()
-            ? stretch.between(known, length)
-            : stretch.between(std::max({known, margins.opening, stretch.first + margins.seam}),
-                              length - margins.tail);
-    if (part.length >= (stretch.is_prefix() ? 1 : kSeedTokens)) kept.push_back(part);
+std::vector<Hit> trim(std::span<const Hit> alignment, const SpliceMargins& margins, int32_t known,
+                      int32_t length) {
+  std::vector<Hit> kept;
+  for (const Hit& hit : alignment) {
+    const Hit part = hit.is_prefix()
+                         ? hit.between(known, length)
+                         : hit.between(std::max({known, margins.kept_prefix, hit.first + margins.seam}),
+                                       length - margins.tail);
+    if (part.length >= (hit.is_prefix() ? 1 : kSeedTokens)) kept.push_back(part);
   }
   return kept;
 }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "cache/stretch.h"
+#include "cache/hit.h"
 
 namespace hysparse {
 
@@ -17,11 +17,11 @@ class Aligner {
 
   // Runs of equal tokens, disjoint and in the order of both. Only their common prefix, if too little else is
   // equal for the prompt to be an edit of that context.
-  std::vector<Stretch> align(ContextId id, std::span<const Token> earlier);
+  std::vector<Hit> align(ContextId id, std::span<const Token> earlier);
 
  private:
   void index_prompt();
-  std::vector<Stretch> matches(ContextId id, std::span<const Token> earlier, int32_t prefix) const;
+  std::vector<Hit> matches(ContextId id, std::span<const Token> earlier, int32_t prefix) const;
 
   std::span<const Token> prompt_;
   std::vector<std::pair<uint64_t, int32_t>> seeds_;  // each position with the hash of its next tokens, sorted
@@ -29,14 +29,14 @@ class Aligner {
 
 // What is computed even though it survives.
 struct SpliceMargins {
-  int32_t seam = 0;     // at the start of each stretch after an edit
-  int32_t tail = 0;     // at the end of the prompt
-  int32_t opening = 0;  // at its start, where pages hold more heads than later ones
+  int32_t seam = 0;         // at the start of each hit after an edit
+  int32_t tail = 0;         // at the end of the prompt
+  int32_t kept_prefix = 0;  // at its start, where pages hold more heads than later ones
 };
 
 // The parts of an alignment that are worth keeping, for a prompt of `length` whose first `known` entries are
 // there already. The margins do not apply to the common prefix, which no edit has touched.
-std::vector<Stretch> trim(std::span<const Stretch> alignment, const SpliceMargins& margins, int32_t known,
-                          int32_t length);
+std::vector<Hit> trim(std::span<const Hit> alignment, const SpliceMargins& margins, int32_t known,
+                      int32_t length);
 
 }  // namespace hysparse

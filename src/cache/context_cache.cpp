@@ -36,8 +36,8 @@ bool can_turn_in_place(std::span<const Reused> all) {
 }  // namespace
 
 ContextCache::ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
-                           std::optional<Cells> cells, int32_t state_slots)
-    : cells_(std::move(cells)),
+                           std::optional<HeadPages> head_pages, int32_t state_slots)
+    : head_pages_(std::move(head_pages)),
       growing_(pool_of(PageKind::growing, growing_pages)),
       window_(pool_of(PageKind::window, window_pages)),
       states_(state_slots),
@@ -46,20 +46,20 @@ ContextCache::ContextCache(int32_t growing_pages, int32_t window_pages, std::opt
 
 PagePool ContextCache::pool_of(PageKind kind, int32_t pages) {
   return PagePool(pages, [this, kind](int32_t page) {
-    if (cells_) cells_->clear(kind, page);
+    if (head_pages_) head_pages_->clear(kind, page);
   });
 }
 
 Extents ContextCache::take(PageKind kind, PagePool& pool, int32_t pages) {
   Extents taken = pool.take(pages);
-  if (cells_) cells_->cover(kind, pool.touched_pages());
+  if (head_pages_) head_pages_->cover(kind, pool.touched_pages());
   return taken;
 }
 
 std::vector<Ring> ContextCache::snapshots_for(const std::string& salt, std::span<const Token> tokens,
                                               int32_t last, std::optional<ContextId> spliced_from) const {
   std::vector<Ring> snapshots;
-  for (const Stretch& prefix : index_.prefixes(salt, tokens)) {
+  for (const Hit& prefix : index_.prefixes(salt, tokens)) {
     for (const Ring& snapshot : by_id_.at(prefix.context)->snapshots) {
       if (snapshot.end() > index_.exact(prefix.context) && prefix.context != spliced_from) continue;
       const int32_t end = std::min({snapshot.end(), prefix.length, last});
@@ -72,8 +72,8 @@ std::vector<Ring> ContextCache::snapshots_for(const std::string& salt, std::span
 std::optional<Placement> ContextCache::place(const std::string& salt, std::span<const Token> tokens,
                                              int32_t reusable, const Spliced& spliced) {
   const auto length = static_cast<int32_t>(tokens.size());
-  Placement placement{.known = std::vector<bool>(length), .spliced = total_length(spliced.stretches)};
-  if (!spliced.stretches.empty()) placement.spliced_from = spliced.stretches.front().context;
+  Placement placement{.known = std::vector<bool>(length), .spliced = total_length(spliced.hits)};
+  if (!spliced.hits.empty()) placement.spliced_from = spliced.hits.front().context;
   // The last row runs in any case.
   placement.snapshots = snapshots_for(salt, tokens.first(reusable), length - 1, placement.spliced_from);
 
@@ -81,14 +81,14 @@ std::optional<Placement> ContextCache::place(const std::string& salt, std::span<
   std::vector<Reused> reused;
   int32_t missing = length;
   int32_t moving = 0;
-  const auto hold = [&](const Stretch& stretch, int32_t shift) {
-    reused.push_back({stretch.first, touch(stretch.context).slice(stretch.source, stretch.length), shift});
-    std::fill_n(placement.known.begin() + stretch.first, stretch.length, true);
-    missing -= stretch.length;
-    moving += shift != 0 ? stretch.length : 0;
+  const auto hold = [&](const Hit& hit, int32_t shift) {
+    reused.push_back({hit.first, touch(hit.context).slice(hit.source, hit.length), shift});
+    std::fill_n(placement.known.begin() + hit.first, hit.length, true);
+    missing -= hit.length;
+    moving += shift != 0 ? hit.length : 0;
   };
-  for (const Stretch& stretch : index_.find(salt, tokens.first(reusable))) hold(stretch, 0);
-  for (const Stretch& stretch : spliced.stretches) hold(stretch, spliced.keys_rotate ? stretch.shift() : 0);
+  for (const Hit& hit : index_.find(salt, tokens.first(reusable))) hold(hit, 0);
+  for (const Hit& hit : spliced.hits) hold(hit, spliced.keys_rotate ? hit.shift() : 0);
 
   std::optional<Extents> fresh = take_growing(ceil_div(missing + moving, kPageSlots));
   // With no room for a copy the earlier context has been evicted, so its entries may be ours alone.
@@ -123,13 +123,13 @@ std::optional<Extents> ContextCache::take_window(int32_t pages) {
   return take(PageKind::window, window_, pages);
 }
 
-bool ContextCache::furnish(PageKind kind, const Extents& extents, const HeadList& heads) {
-  if (!cells_) return true;
+bool ContextCache::allocate_heads(PageKind kind, const Extents& extents, const HeadList& heads) {
+  if (!head_pages_) return true;
   const std::vector<int32_t> pages = extents.pages();
-  const int64_t most_used = cells_->capacity() - cells_->missing(kind, pages, heads);
-  while (cells_->used() > most_used && !contexts_.empty()) forget(contexts_.begin());
-  if (cells_->used() > most_used) return false;
-  cells_->fill(kind, pages, heads);
+  const int64_t most_used = head_pages_->capacity() - head_pages_->missing(kind, pages, heads);
+  while (head_pages_->used() > most_used && !contexts_.empty()) forget(contexts_.begin());
+  if (head_pages_->used() > most_used) return false;
+  head_pages_->fill(kind, pages, heads);
   return true;
 }
 
@@ -147,7 +147,7 @@ void ContextCache::adopt_exact(Context& context, const Context& other, int32_t c
 ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tokens, const Extents& extents,
                              int32_t exact, std::optional<Ring> snapshot, SnapshotChain states) {
   const auto length = static_cast<int32_t>(tokens.size());
-  const std::vector<Stretch> prefixes = index_.prefixes(salt, tokens);
+  const std::vector<Hit> prefixes = index_.prefixes(salt, tokens);
   const ContextId id = next_id_++;
   const auto added = contexts_.insert(contexts_.end(), {id, extents.slice(0, length), {}, std::move(states)});
   by_id_[id] = added;
@@ -156,10 +156,10 @@ ContextId ContextCache::keep(const std::string& salt, std::span<const Token> tok
   if (snapshot) context.snapshots.push_back(std::move(*snapshot));
   index_.insert(id, salt, tokens);
   index_.set_exact(id, std::min(exact, length));
-  for (const Stretch& prefix : prefixes) adopt_exact(context, *by_id_.at(prefix.context), prefix.length);
+  for (const Hit& prefix : prefixes) adopt_exact(context, *by_id_.at(prefix.context), prefix.length);
 
   std::vector<Ring> snapshots;
-  for (const Stretch& prefix : prefixes) {
+  for (const Hit& prefix : prefixes) {
     const auto older = by_id_.at(prefix.context);
     adopt_exact(*older, context, prefix.length);
     // A context that this one continues has nothing more to offer than its snapshots.

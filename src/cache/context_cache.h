@@ -11,10 +11,10 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cache/cells.h"
+#include "cache/context_index.h"
 #include "cache/extents.h"
+#include "cache/head_pages.h"
 #include "cache/snapshots.h"
-#include "cache/stretch_index.h"
 
 namespace hysparse {
 
@@ -53,26 +53,28 @@ struct Placement {
   int32_t reused() const { return static_cast<int32_t>(std::count(known.begin(), known.end(), true)); }
 };
 
-// Stretches of one context to take though they are not exact. They follow all that is.
+// Hits of one context to take though they are not exact. They follow all that is.
 struct Spliced {
-  std::span<const Stretch> stretches;
+  std::span<const Hit> hits;
   bool keys_rotate = false;  // else even those that have moved are shared as they are
 };
 
 class ContextCache {
  public:
-  // With `cells`, a page has no room for entries until it is furnished.
+  // With `head_pages`, a page has no room for entries until it is given its heads.
   ContextCache(int32_t growing_pages, int32_t window_pages, std::optional<int32_t> reach,
-               std::optional<Cells> cells = std::nullopt, int32_t state_slots = 0);
+               std::optional<HeadPages> head_pages = std::nullopt, int32_t state_slots = 0);
 
   const PagePool& growing() const { return growing_; }
   const PagePool& window() const { return window_; }
-  const StretchIndex& index() const { return index_; }
+  const ContextIndex& index() const { return index_; }
   StatePool& states() { return states_; }
   const SnapshotChain& states_of(ContextId id) const { return by_id_.at(id)->states; }
-  Cells* cells() { return cells_ ? &*cells_ : nullptr; }
+  HeadPages* head_pages() { return head_pages_ ? &*head_pages_ : nullptr; }
   // The memory in use, as so many pages of all heads.
-  int32_t used_pages() const { return cells_ ? cells_->used() / cells_->heads() : growing_.used_pages(); }
+  int32_t used_pages() const {
+    return head_pages_ ? head_pages_->used() / head_pages_->heads() : growing_.used_pages();
+  }
 
   // These evict the least recently used contexts as needed, and give nothing if that is not enough.
   // `place` reuses entries of the first `reusable` tokens.
@@ -80,8 +82,8 @@ class ContextCache {
                                  const Spliced& spliced = {});
   std::optional<Extents> take_growing(int32_t pages);
   std::optional<Extents> take_window(int32_t pages);
-  // Gives their pages a cell for each of these heads.
-  bool furnish(PageKind kind, const Extents& extents, const HeadList& heads);
+  // Gives their pages a head page for each of these heads.
+  bool allocate_heads(PageKind kind, const Extents& extents, const HeadList& heads);
 
   // Offers the entries of these tokens to later requests, and the windows at their end if they are complete.
   // The first `exact` also replace the approximate ones of other contexts. There must be some tokens.
@@ -113,11 +115,11 @@ class ContextCache {
   PagePool pool_of(PageKind kind, int32_t pages);
   Extents take(PageKind kind, PagePool& pool, int32_t pages);
 
-  std::optional<Cells> cells_;
+  std::optional<HeadPages> head_pages_;
   PagePool growing_;
   PagePool window_;
   StatePool states_;
-  StretchIndex index_;
+  ContextIndex index_;
   std::list<Context> contexts_;  // least recently used first
   std::unordered_map<ContextId, Position> by_id_;
   ContextId next_id_ = 0;

@@ -88,20 +88,20 @@ void DiskCache::mark_used(const Context& context) {
   folder_.mark_used(context.file);
 }
 
-std::vector<Stretch> DiskCache::find(const std::string& salt, std::span<const Token> tokens) const {
+std::vector<Hit> DiskCache::find(const std::string& salt, std::span<const Token> tokens) const {
   return index_.find(conceal(salt), tokens);
 }
 
-std::vector<Stretch> DiskCache::closest(const std::string& salt, std::span<const Token> tokens,
-                                        int32_t to_beat) const {
+std::vector<Hit> DiskCache::closest(const std::string& salt, std::span<const Token> tokens,
+                                    int32_t to_beat) const {
   return index_.closest(conceal(salt), tokens, to_beat);
 }
 
-std::deque<BlockRead> DiskCache::plan_reads(std::span<const Stretch> exact, std::span<const Stretch> spliced,
+std::deque<BlockRead> DiskCache::plan_reads(std::span<const Hit> exact, std::span<const Hit> spliced,
                                             const std::vector<bool>& known) {
   std::deque<BlockRead> reads;
   std::map<std::string, BlockRead*> by_name;
-  const auto add = [&](const Stretch& part, bool is_spliced) {
+  const auto add = [&](const Hit& part, bool is_spliced) {
     const int32_t block = part.source / block_tokens_;
     const std::string& name = contexts_.at(part.context).blocks[block];
     BlockRead*& read = by_name[name];
@@ -114,12 +114,12 @@ std::deque<BlockRead> DiskCache::plan_reads(std::span<const Stretch> exact, std:
   };
   std::set<ContextId> used;
   for (const bool is_spliced : {false, true}) {
-    for (const Stretch& stretch : is_spliced ? spliced : exact) {
-      if (used.insert(stretch.context).second) mark_used(contexts_.at(stretch.context));
-      for (int32_t first = stretch.first, end = first; first < stretch.end(); first = end) {
-        const int32_t block_end = round_up(first - stretch.shift() + 1, block_tokens_) + stretch.shift();
-        while (end < std::min(stretch.end(), block_end) && known[end] == known[first]) ++end;
-        if (!known[first]) add(stretch.between(first, end), is_spliced);
+    for (const Hit& hit : is_spliced ? spliced : exact) {
+      if (used.insert(hit.context).second) mark_used(contexts_.at(hit.context));
+      for (int32_t first = hit.first, end = first; first < hit.end(); first = end) {
+        const int32_t block_end = round_up(first - hit.shift() + 1, block_tokens_) + hit.shift();
+        while (end < std::min(hit.end(), block_end) && known[end] == known[first]) ++end;
+        if (!known[first]) add(hit.between(first, end), is_spliced);
       }
     }
   }
@@ -134,18 +134,16 @@ bool DiskCache::load(const BlockRead& read, std::span<const int32_t> slots, Cach
     folder_.remove(read.name);  // so that the next save replaces it
     return false;
   }
-  for (const auto& [stretch, spliced] : read.parts)
-    storage.write(slots.subspan(stretch.first, stretch.length), *bytes, stretch.source - read.block.first,
-                  count);
+  for (const auto& [hit, spliced] : read.parts)
+    storage.write(slots.subspan(hit.first, hit.length), *bytes, hit.source - read.block.first, count);
   return true;
 }
 
-std::optional<Snapshot> DiskCache::load_state(const Stretch& stretch, StatePool& pool,
-                                              StateStorage& storage) {
-  for (auto position = state_positions_.upper_bound(stretch.source + stretch.length);
-       position != state_positions_.begin() && *--position > stretch.source;) {
+std::optional<Snapshot> DiskCache::load_state(const Hit& hit, StatePool& pool, StateStorage& storage) {
+  for (auto position = state_positions_.upper_bound(hit.source + hit.length);
+       position != state_positions_.begin() && *--position > hit.source;) {
     const std::string name =
-        state_file(contexts_.at(stretch.context), index_.tokens(stretch.context).first(*position));
+        state_file(contexts_.at(hit.context), index_.tokens(hit.context).first(*position));
     if (!folder_.has(name)) continue;
     const auto bytes = folder_.read(name);
     if (!bytes || std::ssize(*bytes) != storage.slot_bytes()) {
@@ -156,7 +154,7 @@ std::optional<Snapshot> DiskCache::load_state(const Stretch& stretch, StatePool&
     if (!slot) break;
     storage.write(*slot, *bytes);
     folder_.mark_used(name);
-    return Snapshot{*position + stretch.shift(), slot};
+    return Snapshot{*position + hit.shift(), slot};
   }
   return std::nullopt;
 }
@@ -223,7 +221,7 @@ bool DiskCache::save_some(const std::string& salt, std::span<const Token> tokens
 // Contexts that this one continues go only once it is whole, so a kill at any moment loses none of them.
 void DiskCache::commit(const std::string& salt, std::span<const Token> tokens, const Context& context) {
   if (!write(context.file, encode_context(salt, tokens))) return;
-  for (const Stretch& prefix : index_.prefixes(salt, tokens)) {
+  for (const Hit& prefix : index_.prefixes(salt, tokens)) {
     if (prefix.length < std::ssize(index_.tokens(prefix.context))) continue;
     const Context older = std::move(contexts_.extract(prefix.context).mapped());
     index_.erase(prefix.context);

@@ -9,9 +9,9 @@
 #include <vector>
 
 #include "cache/cache_folder.h"
+#include "cache/context_index.h"
 #include "cache/snapshots.h"
 #include "cache/storage.h"
-#include "cache/stretch_index.h"
 #include "hysparse/engine.h"
 
 namespace hysparse {
@@ -19,7 +19,7 @@ namespace hysparse {
 // All that a prompt takes from one saved block.
 struct BlockRead {
   struct Part {
-    Stretch stretch;
+    Hit hit;
     bool spliced = false;
   };
 
@@ -37,18 +37,18 @@ class DiskCache {
   DiskCache(const std::string& folder, int64_t limit, uint64_t identity, int64_t entry_bytes,
             std::optional<int32_t> reach, int64_t state_bytes = 0, int32_t tile = 1);
 
-  // As StretchIndex's.
-  std::vector<Stretch> find(const std::string& salt, std::span<const Token> tokens) const;
-  std::vector<Stretch> closest(const std::string& salt, std::span<const Token> tokens, int32_t to_beat) const;
+  // As ContextIndex's.
+  std::vector<Hit> find(const std::string& salt, std::span<const Token> tokens) const;
+  std::vector<Hit> closest(const std::string& salt, std::span<const Token> tokens, int32_t to_beat) const;
 
-  // What it takes to load the entries of these stretches that are not `known`. No block is read twice.
-  std::deque<BlockRead> plan_reads(std::span<const Stretch> exact, std::span<const Stretch> spliced,
+  // What it takes to load the entries of these hits that are not `known`. No block is read twice.
+  std::deque<BlockRead> plan_reads(std::span<const Hit> exact, std::span<const Hit> spliced,
                                    const std::vector<bool>& known);
   // `slots` are the whole prompt's. False if the block has gone, or is damaged.
   bool load(const BlockRead& read, std::span<const int32_t> slots, CacheStorage& storage);
 
-  // The latest state saved within the stretch, after its start, with its position in the prompt.
-  std::optional<Snapshot> load_state(const Stretch& stretch, StatePool& pool, StateStorage& storage);
+  // The latest state saved within the hit, after its start, with its position in the prompt.
+  std::optional<Snapshot> load_state(const Hit& hit, StatePool& pool, StateStorage& storage);
 
   // Writes one file. Call it with the same arguments until it returns true, or abandon the save.
   bool save_some(const std::string& salt, std::span<const Token> tokens, std::span<const int32_t> slots,
@@ -84,7 +84,7 @@ class DiskCache {
   int64_t most_tokens_;                // of one context
   int64_t most_states_;                // likewise
   std::set<int32_t> state_positions_;  // at which some context may have one
-  StretchIndex index_;
+  ContextIndex index_;
   std::map<ContextId, Context> contexts_;
   ContextId next_id_ = 0;
   std::optional<Save> saving_;

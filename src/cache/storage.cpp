@@ -36,18 +36,19 @@ void CacheStorage::Planes::reserve(int64_t slots) {
 }
 
 CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit,
-                           int64_t window_limit, Cells* cells, int32_t state_slots)
+                           int64_t window_limit, HeadPages* head_pages, int32_t state_slots)
     : backend_(backend),
       plan_(plan),
       entry_bytes_(growing_entry_bytes(plan, type)),
       growing_{growing_limit},
       window_{window_limit},
       states_(backend, plan, state_slots) {
-  if (cells != nullptr) in_cells_.emplace(backend, plan, type, *cells, growing_limit, window_limit);
+  if (head_pages != nullptr)
+    in_head_pages_.emplace(backend, plan, type, *head_pages, growing_limit, window_limit);
   int earlier_heads = 0;
   for (const CachePlan& cache : plan.caches) {
-    if (in_cells_ && cache.grows()) {
-      views_.push_back(in_cells_->view(cache, earlier_heads));
+    if (in_head_pages_ && cache.grows()) {
+      views_.push_back(in_head_pages_->view(cache, earlier_heads));
       earlier_heads += cache.heads;
       continue;
     }
@@ -61,13 +62,13 @@ CacheStorage::CacheStorage(Backend& backend, const Plan& plan, DType type, int64
 void CacheStorage::reserve(int64_t growing_slots, int64_t window_slots) {
   growing_.reserve(growing_slots);
   window_.reserve(window_slots);
-  if (in_cells_) in_cells_->reserve();
+  if (in_head_pages_) in_head_pages_->reserve();
 }
 
 void CacheStorage::reserve_all() {
   reserve(growing_.limit, window_.limit);
   states_.reserve_all();
-  if (in_cells_) in_cells_->reserve(true);
+  if (in_head_pages_) in_head_pages_->reserve(true);
 }
 
 // Calls move(entries in storage, offset in the saved form, bytes) for each run of consecutive slots in each
@@ -88,7 +89,7 @@ void CacheStorage::for_each_run(std::span<const int32_t> slots, int64_t first, i
 std::vector<std::byte> CacheStorage::read(std::span<const int32_t> slots, int64_t header_bytes) const {
   std::vector<std::byte> block(header_bytes + std::ssize(slots) * entry_bytes_);
   const std::span<std::byte> bytes = std::span(block).subspan(header_bytes);
-  if (in_cells_) in_cells_->read(slots, bytes);
+  if (in_head_pages_) in_head_pages_->read(slots, bytes);
   for_each_run(slots, 0, std::ssize(slots), [&](const std::byte* entries, int64_t offset, int64_t size) {
     backend_.download(&bytes[offset], entries, size);
   });
@@ -97,7 +98,7 @@ std::vector<std::byte> CacheStorage::read(std::span<const int32_t> slots, int64_
 
 void CacheStorage::write(std::span<const int32_t> slots, std::span<const std::byte> bytes, int64_t first,
                          int64_t count) {
-  if (in_cells_) in_cells_->write(slots, bytes, first, count);
+  if (in_head_pages_) in_head_pages_->write(slots, bytes, first, count);
   for_each_run(slots, first, count, [&](std::byte* entries, int64_t offset, int64_t size) {
     backend_.upload(entries, &bytes[offset], size);
   });

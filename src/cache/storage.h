@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "cache/cell_storage.h"
+#include "cache/head_page_storage.h"
 #include "cache/state_storage.h"
 #include "plan/plan.h"
 
@@ -19,9 +19,9 @@ namespace hysparse {
 // and views never change.
 class CacheStorage {
  public:
-  // `cells` is for a plan whose heads can freeze. Both must outlive it.
+  // `head_pages` is for a plan whose heads can freeze. Both must outlive it.
   CacheStorage(Backend& backend, const Plan& plan, DType type, int64_t growing_limit, int64_t window_limit,
-               Cells* cells = nullptr, int32_t state_slots = 0);
+               HeadPages* head_pages = nullptr, int32_t state_slots = 0);
 
   const CacheView& view(int cache) const { return views_[cache]; }
   StateStorage& states() { return states_; }
@@ -60,7 +60,7 @@ class CacheStorage {
   int64_t entry_bytes_;  // of one slot, in all growing caches
   Planes growing_;
   Planes window_;
-  std::optional<CellStorage> in_cells_;  // in place of `growing_`
+  std::optional<HeadPageStorage> in_head_pages_;  // in place of `growing_`
   std::vector<CacheView> views_;
   StateStorage states_;
 };

@@ -95,7 +95,7 @@ class ScaleGrid {
   const StoredTensor* scales_;
   int block_rows_ = 1;  // that share a scale
   int block_cols_ = 1;
-  int runs_ = 1;       // stretches of rows, at each of which the blocks restart
+  int runs_ = 1;       // ranges of rows, at each of which the blocks restart
   int lead_rows_ = 0;  // rows of another tensor that came first in each run
   const StoredTensor* lead_scales_ = nullptr;
 };

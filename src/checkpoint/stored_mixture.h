@@ -1,4 +1,4 @@
-// The layout of matrices with subgroups, which docs/quantization.md defines.
+// The layout of matrices with subgroups, which docs/formats.md defines.
 #pragma once
 
 #include "checkpoint/stored_matrix.h"

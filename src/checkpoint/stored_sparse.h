@@ -1,4 +1,4 @@
-// The compact layout of pruned matrices, which docs/pruning.md defines.
+// The compact layout of pruned matrices, which docs/formats.md defines.
 #pragma once
 
 #include <string>

@@ -32,6 +32,7 @@ void merge(Update& all, Update&& more) {
             std::back_inserter(all.prompt_logprobs));
   if (!more.tokens.empty()) all.guesses = std::move(more.guesses);
   std::move(more.tokens.begin(), more.tokens.end(), std::back_inserter(all.tokens));
+  if (!more.reused.empty()) all.reused = std::move(more.reused);
   all.prefilled_tokens = more.prefilled_tokens;
   all.finish_reason = more.finish_reason;
   all.usage = more.usage;
@@ -52,7 +53,8 @@ std::optional<Update> Channel::next(std::optional<std::chrono::milliseconds> tim
                 std::exchange(unread_.tokens, {}),
                 unread_.finish_reason,
                 unread_.usage,
-                std::exchange(unread_.guesses, {})};
+                std::exchange(unread_.guesses, {}),
+                std::exchange(unread_.reused, {})};
 }
 
 template <typename Change>

@@ -48,6 +48,7 @@ CostReport estimate_cost(const EngineOptions& options, int64_t context) {
   };
   CostReport report{cost(plan), cost(with_full_attention(plan))};
   if (!options.policy.empty()) report.with_policy = cost(plan, policy_for(options, plan, nullptr));
+  report.max_context = plan.max_context;
   return report;
 }
 

@@ -5,6 +5,23 @@
 #include <limits>
 
 namespace hysparse {
+namespace {
+
+// The spliced entries follow all the exact ones.
+std::vector<ReusedRange> reused_ranges(const Placement& placement) {
+  std::vector<ReusedRange> ranges;
+  int32_t exact_left = placement.reused() - placement.spliced;
+  for (int32_t position = 0; position < std::ssize(placement.known); ++position) {
+    if (!placement.known[position]) continue;
+    const bool spliced = exact_left-- <= 0;
+    if (ranges.empty() || ranges.back().end < position || ranges.back().spliced != spliced)
+      ranges.push_back({position, position, spliced});
+    ++ranges.back().end;
+  }
+  return ranges;
+}
+
+}  // namespace
 
 Import::Import(std::shared_ptr<Job> job, Placement placement, DiskCache* disk, std::deque<BlockRead> reads)
     : job_(std::move(job)),
@@ -31,12 +48,12 @@ void Import::read_some(CacheStorage& storage) {
   if (job_->ending()) reads_.clear();
   for (; reading() && std::chrono::steady_clock::now() - started < kTurn; reads_.pop_front()) {
     if (!disk_->load(reads_.front(), slots_, storage)) continue;
-    for (const auto& [stretch, spliced] : reads_.front().parts) {
-      std::fill_n(placement_.known.begin() + stretch.first, stretch.length, true);
+    for (const auto& [hit, spliced] : reads_.front().parts) {
+      std::fill_n(placement_.known.begin() + hit.first, hit.length, true);
       if (!spliced) continue;
-      placement_.spliced += stretch.length;
-      const auto slots = std::span(slots_).subspan(stretch.first, stretch.length);
-      if (stretch.shift() != 0) storage.move(slots, slots, stretch.shift());
+      placement_.spliced += hit.length;
+      const auto slots = std::span(slots_).subspan(hit.first, hit.length);
+      if (hit.shift() != 0) storage.move(slots, slots, hit.shift());
     }
   }
 }
@@ -48,7 +65,7 @@ void Import::finish_reading() {
                          ? std::numeric_limits<int32_t>::max()
                          : static_cast<int32_t>(std::find(known, known + placement_.exact, false) - known);
   reused_ = placement_.reused();
-  job_->note_reuse(reused_, placement_.spliced);
+  job_->note_reuse(reused_ranges(placement_));
   awaits_pages_ = job_->awaits_pages();
   if (!awaits_pages_) return;
   std::vector<Positions> gaps = unknown({0, job_->reusable()});

@@ -109,11 +109,17 @@ std::optional<FinishReason> Job::ending() {
   return ending_;
 }
 
-void Job::note_reuse(int64_t cached_tokens, int64_t spliced_tokens) {
+void Job::note_reuse(std::vector<ReusedRange> reused) {
   // After pre-emption, it would count its own work.
   if (std::exchange(admitted_, true)) return;
-  usage_.cached_tokens = cached_tokens;
-  usage_.spliced_tokens = spliced_tokens;
+  usage_.cached_tokens = usage_.spliced_tokens = 0;
+  for (const ReusedRange& range : reused) {
+    usage_.cached_tokens += range.end - range.first;
+    usage_.spliced_tokens += range.spliced ? range.end - range.first : 0;
+  }
+  news_.reused = std::move(reused);
+  // A step can take seconds, and its owner wants to show this at once.
+  report_news();
 }
 
 void Job::add_draws(Segment& segment) const {

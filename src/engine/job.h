@@ -58,7 +58,7 @@ class Job {
   // Why it has ended or is to end, if so.
   std::optional<FinishReason> ending();
 
-  void note_reuse(int64_t cached_tokens, int64_t spliced_tokens);
+  void note_reuse(std::vector<ReusedRange> reused);
   void add_draws(Segment& segment) const;
   const Sampler& sampler() const { return sampler_; }
   // How many guesses its next step could use, up to `most`.

@@ -6,11 +6,11 @@
 
 namespace hysparse {
 
-KeptHeads::KeptHeads(const Plan& plan, const SkipRecord* record, int32_t opening)
+KeptHeads::KeptHeads(const Plan& plan, const SkipRecord* record, int32_t kept_prefix)
     : provisional_(record != nullptr && record->awaits_warmup),
-      opening_(opening),
+      kept_prefix_(kept_prefix),
       window_(longest_window(plan) + window_slack(plan)) {
-  if (heads_in_cells(plan) == 0) return;
+  if (heads_in_head_pages(plan) == 0) return;
   for (const CachePlan& cache : plan.caches) {
     for (int head = 0; cache.grows() && head < cache.heads; ++head) {
       const bool frozen = record != nullptr && cache.recent > 0 &&
@@ -22,13 +22,13 @@ KeptHeads::KeptHeads(const Plan& plan, const SkipRecord* record, int32_t opening
   }
 }
 
-bool KeptHeads::furnish(ContextCache& contexts, const Extents& extents, int32_t first) const {
-  return contexts.furnish(PageKind::growing, extents.slice(0, opening_ - first), all_) &&
-         contexts.furnish(PageKind::growing, extents, lasting_);
+bool KeptHeads::allocate_heads(ContextCache& contexts, const Extents& extents, int32_t first) const {
+  return contexts.allocate_heads(PageKind::growing, extents.slice(0, kept_prefix_ - first), all_) &&
+         contexts.allocate_heads(PageKind::growing, extents, lasting_);
 }
 
 int64_t KeptHeads::dropped_elements(int32_t length) const {
-  return frozen_elements_ * std::max<int64_t>(0, int64_t{length} - opening_ - window_);
+  return frozen_elements_ * std::max<int64_t>(0, int64_t{length} - kept_prefix_ - window_);
 }
 
 }  // namespace hysparse

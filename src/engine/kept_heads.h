@@ -7,16 +7,16 @@
 
 namespace hysparse {
 
-// The KV heads that one request's pages hold. A frozen head keeps the opening, and a window.
+// The KV heads that one request's pages hold. A frozen head keeps a prefix, and a window.
 class KeptHeads {
  public:
   // `plan` is the one whose heads can freeze. With no `record`, the request has full compute.
-  KeptHeads(const Plan& plan, const SkipRecord* record, int32_t opening);
+  KeptHeads(const Plan& plan, const SkipRecord* record, int32_t kept_prefix);
 
   // These are false if memory is full. The extents are those of positions from `first` on.
-  bool furnish(ContextCache& contexts, const Extents& extents, int32_t first) const;
-  bool furnish_window(ContextCache& contexts, const Extents& extents) const {
-    return contexts.furnish(PageKind::window, extents, frozen_);
+  bool allocate_heads(ContextCache& contexts, const Extents& extents, int32_t first) const;
+  bool allocate_window_heads(ContextCache& contexts, const Extents& extents) const {
+    return contexts.allocate_heads(PageKind::window, extents, frozen_);
   }
 
   // Whether it was made before the request had chosen. It then takes all heads for frozen.
@@ -26,7 +26,7 @@ class KeptHeads {
 
  private:
   bool provisional_;
-  int32_t opening_;
+  int32_t kept_prefix_;
   int32_t window_;
   int64_t frozen_elements_ = 0;  // of one token
   HeadList all_;

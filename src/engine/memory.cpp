@@ -32,15 +32,15 @@ int64_t usable_bytes(const Backend& backend, const Plan& plan, int chunk_rows) {
 
 constexpr int64_t kMostPages = std::numeric_limits<int32_t>::max() / kPageSlots;
 
-// Pages that lack frozen heads take fewer cells, so there can be more of them.
-void divide_into_cells(int heads, int32_t opening, CacheLimits& limits) {
+// Pages that lack frozen heads take fewer head pages, so there can be more of them.
+void divide_into_head_pages(int heads, int32_t kept_prefix, CacheLimits& limits) {
   constexpr int64_t kMostGain = 8;
   const int64_t whole_pages = std::min<int64_t>(limits.growing_pages, kMostPages / heads);
-  limits.cells.emplace(heads, whole_pages * heads);
+  limits.head_pages.emplace(heads, whole_pages * heads);
   limits.growing_pages = static_cast<int32_t>(std::min(kMostGain * whole_pages, kMostPages));
-  // The opening can be in a window too.
+  // The kept prefix can be in a window too.
   limits.context_pages =
-      static_cast<int32_t>(std::max(whole_pages - ceil_div(opening, kPageSlots), whole_pages / 2));
+      static_cast<int32_t>(std::max(whole_pages - ceil_div(kept_prefix, kPageSlots), whole_pages / 2));
 }
 
 }  // namespace
@@ -74,7 +74,7 @@ int32_t snapshot_pages(const Plan& plan) {
 }
 
 CacheLimits divide_memory(const Backend& backend, const Plan& plan, const EngineOptions& options,
-                          int chunk_rows, int32_t opening) {
+                          int chunk_rows, int32_t kept_prefix) {
   const DType type = cache_type_for(options, backend.traits().cache_type);
   const int64_t budget = options.memory_bytes > 0 ? std::min(options.memory_bytes, backend.free_bytes())
                                                   : usable_bytes(backend, plan, chunk_rows);
@@ -107,9 +107,10 @@ CacheLimits divide_memory(const Backend& backend, const Plan& plan, const Engine
       static_cast<int32_t>(std::clamp<int64_t>((budget - fixed) / growing_page, 0, kMostPages));
   CacheLimits limits{growing_pages, static_cast<int32_t>(window_pages), static_cast<int32_t>(sequences),
                      growing_pages, static_cast<int32_t>(state_slots)};
-  if (const int heads = heads_in_cells(plan); heads > 0) divide_into_cells(heads, opening, limits);
+  if (const int heads = heads_in_head_pages(plan); heads > 0)
+    divide_into_head_pages(heads, kept_prefix, limits);
   if (limits.context_pages < 1) {
-    const int64_t least_pages = limits.cells && opening > 0 ? 2 : 1;
+    const int64_t least_pages = limits.head_pages && kept_prefix > 0 ? 2 : 1;
     fail(ErrorKind::out_of_memory, "out of memory: the caches need at least ",
          readable_bytes(fixed + least_pages * growing_page), " and have ", readable_bytes(budget));
   }

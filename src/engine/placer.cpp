@@ -40,19 +40,19 @@ void Placer::reserve_storage() {
 
 Placer::Splice Placer::find_splice(Job& job, std::span<const Token> tokens) {
   if (!could_splice_ || !job.may_splice() || (reuse_ != Reuse::splice && missed_splice_ > 0)) return {};
-  const StretchIndex& index = shared_.contexts.index();
+  const ContextIndex& index = shared_.contexts.index();
   const auto length = static_cast<int32_t>(tokens.size());
   Splice splice{index.closest(job.salt(), tokens), false, total_length(index.find(job.salt(), tokens))};
   if (disk_ != nullptr) {
     splice.exact = std::max(splice.exact, total_length(disk_->find(job.salt(), tokens)));
-    std::vector<Stretch> saved = disk_->closest(job.salt(), tokens, total_length(splice.stretches));
+    std::vector<Hit> saved = disk_->closest(job.salt(), tokens, total_length(splice.hits));
     splice.saved = !saved.empty();
-    if (splice.saved) splice.stretches = std::move(saved);
+    if (splice.saved) splice.hits = std::move(saved);
   }
-  margins_.opening = shared_.opening();
-  splice.stretches = trim(splice.stretches, margins_, splice.exact, length);
+  margins_.kept_prefix = shared_.kept_prefix();
+  splice.hits = trim(splice.hits, margins_, splice.exact, length);
   if (reuse_ == Reuse::splice) return splice;
-  const int32_t kept = total_length(splice.stretches);
+  const int32_t kept = total_length(splice.hits);
   if (kept >= std::max(kWorthMentioning, (length - splice.exact) / 2)) missed_splice_ = kept;
   return {};
 }
@@ -70,17 +70,17 @@ std::optional<Import> Placer::place(const std::shared_ptr<Job>& job, bool alone)
   std::optional<Resumption> resumption;
   if (!shared_.plan.recurrent.empty()) {
     resumption.emplace(shared_.contexts, storage_.states(), disk_, *job);
-    resumption->splice(splice.stretches, splice.saved);
+    resumption->splice(splice.hits, splice.saved);
     tokens = tokens.first(resumption->exact());
     splice.exact = resumption->exact();
   }
   const auto spliced_from = [&](bool disk) {
-    return std::span(splice.stretches).first(splice.saved == disk ? splice.stretches.size() : 0);
+    return std::span(splice.hits).first(splice.saved == disk ? splice.hits.size() : 0);
   };
-  const auto reusing = [&](int32_t reusable, std::span<const Stretch> spliced) {
+  const auto reusing = [&](int32_t reusable, std::span<const Hit> spliced) {
     std::optional<Placement> placement =
         shared_.contexts.place(job->salt(), job->tokens(), reusable, {spliced, keys_rotate(shared_.plan)});
-    if (placement && !shared_.heads_of(*job).furnish(shared_.contexts, placement->extents, 0))
+    if (placement && !shared_.heads_of(*job).allocate_heads(shared_.contexts, placement->extents, 0))
       placement.reset();
     return placement;
   };

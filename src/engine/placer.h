@@ -32,9 +32,9 @@ class Placer {
 
  private:
   struct Splice {
-    std::vector<Stretch> stretches;  // of one context
-    bool saved = false;              // which is on disk
-    int32_t exact = 0;               // the entries before them that need no splicing
+    std::vector<Hit> hits;  // of one context
+    bool saved = false;     // which is on disk
+    int32_t exact = 0;      // the entries before them that need no splicing
   };
 
   Splice find_splice(Job& job, std::span<const Token> tokens);

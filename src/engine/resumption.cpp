@@ -7,7 +7,7 @@ namespace hysparse {
 Resumption::Resumption(ContextCache& contexts, StateStorage& storage, DiskCache* disk, const Job& job)
     : contexts_(contexts), storage_(storage), disk_(disk), last_(std::min(job.reusable(), job.length() - 1)) {
   const auto tokens = std::span(job.tokens()).first(last_);
-  for (const Stretch& prefix : contexts.index().prefixes(job.salt(), tokens)) {
+  for (const Hit& prefix : contexts.index().prefixes(job.salt(), tokens)) {
     const int32_t end = std::min(prefix.length, contexts.index().exact(prefix.context));
     for (const SnapshotChain& each : snapshots_of(contexts.states_of(prefix.context))) {
       if (!each->exact || each->position > end || each->position <= exact_) continue;
@@ -16,7 +16,7 @@ Resumption::Resumption(ContextCache& contexts, StateStorage& storage, DiskCache*
       exact_ = each->position;
     }
   }
-  for (const Stretch& prefix : disk != nullptr ? disk->find(job.salt(), tokens) : std::vector<Stretch>()) {
+  for (const Hit& prefix : disk != nullptr ? disk->find(job.salt(), tokens) : std::vector<Hit>()) {
     for (Snapshot& loaded : states_within(prefix.between(exact_, last_), true)) {
       loaded.earlier = chain_;
       chain_ = contexts.states().add(std::move(loaded));
@@ -26,33 +26,32 @@ Resumption::Resumption(ContextCache& contexts, StateStorage& storage, DiskCache*
 }
 
 // In order, with their positions in the prompt. From disk, only the last.
-std::vector<Snapshot> Resumption::states_within(const Stretch& stretch, bool saved) {
+std::vector<Snapshot> Resumption::states_within(const Hit& hit, bool saved) {
   if (saved) {
-    const std::optional<Snapshot> loaded = disk_->load_state(stretch, contexts_.states(), storage_);
+    const std::optional<Snapshot> loaded = disk_->load_state(hit, contexts_.states(), storage_);
     return loaded ? std::vector{*loaded} : std::vector<Snapshot>();
   }
   std::vector<Snapshot> found;
-  for (const SnapshotChain& each : snapshots_of(contexts_.states_of(stretch.context))) {
-    const int32_t position = each->position + stretch.shift();
-    if (position > stretch.first && position <= stretch.end())
-      found.insert(found.begin(), {position, each->state});
+  for (const SnapshotChain& each : snapshots_of(contexts_.states_of(hit.context))) {
+    const int32_t position = each->position + hit.shift();
+    if (position > hit.first && position <= hit.end()) found.insert(found.begin(), {position, each->state});
   }
   return found;
 }
 
-void Resumption::splice(std::vector<Stretch>& stretches, bool saved) {
-  for (Stretch& stretch : stretches) {
-    std::vector<Snapshot> states = states_within(stretch.between(exact_, last_), saved);
-    stretch = stretch.between(exact_, states.empty() ? 0 : states.back().position);
+void Resumption::splice(std::vector<Hit>& hits, bool saved) {
+  for (Hit& hit : hits) {
+    std::vector<Snapshot> states = states_within(hit.between(exact_, last_), saved);
+    hit = hit.between(exact_, states.empty() ? 0 : states.back().position);
     for (Snapshot& state : states) {
       state.earlier = chain_;
       state.exact = false;
       state.branch = &state == &states.back();
       chain_ = contexts_.states().add(std::move(state));
     }
-    if (!saved && !states.empty()) source_ = contexts_.states_of(stretch.context);
+    if (!saved && !states.empty()) source_ = contexts_.states_of(hit.context);
   }
-  std::erase_if(stretches, [](const Stretch& stretch) { return stretch.length == 0; });
+  std::erase_if(hits, [](const Hit& hit) { return hit.length == 0; });
 }
 
 SnapshotChain Resumption::commit() {

@@ -17,13 +17,13 @@ class Resumption {
 
   // The tokens whose exact entries are of use.
   int32_t exact() const { return exact_; }
-  // Cuts the stretches of one context back to its states, which then stand for those of the new positions.
-  void splice(std::vector<Stretch>& stretches, bool saved);
+  // Cuts the hits of one context back to its states, which then stand for those of the new positions.
+  void splice(std::vector<Hit>& hits, bool saved);
   // The request is under way, so the others on its context's chain are no longer the next turn's.
   SnapshotChain commit();
 
  private:
-  std::vector<Snapshot> states_within(const Stretch& stretch, bool saved);
+  std::vector<Snapshot> states_within(const Hit& hit, bool saved);
 
   ContextCache& contexts_;
   StateStorage& storage_;

@@ -48,7 +48,7 @@ bool Sequence::make_room() {
   if (table_.host().empty()) table_.append(shared_.backend, cache_.extents.slots());
   if (heads_.provisional() && !job_->record()->awaits_warmup) {
     KeptHeads chosen = shared_.heads_of(*job_);
-    if (!chosen.furnish(shared_.contexts, cache_.extents, 0)) return false;
+    if (!chosen.allocate_heads(shared_.contexts, cache_.extents, 0)) return false;
     heads_ = std::move(chosen);
   }
   return reserve_slots(job_->length());
@@ -57,7 +57,7 @@ bool Sequence::make_room() {
 bool Sequence::reserve_slots(int32_t end) {
   if (cache_.extents.size() >= end) return true;
   const std::optional<Extents> page = shared_.contexts.take_growing(1);
-  if (!page || !heads_.furnish(shared_.contexts, *page, cache_.extents.size())) return false;
+  if (!page || !heads_.allocate_heads(shared_.contexts, *page, cache_.extents.size())) return false;
   table_.append(shared_.backend, page->slots());
   cache_.extents.append(*page);
   return true;
@@ -101,7 +101,7 @@ std::optional<Segment> Sequence::segment(int32_t rows) {
 bool Sequence::reserve_window(Segment& segment, int32_t end) {
   if (window_ == 0) return true;
   const auto pages = shared_.contexts.take_window(ceil_div(std::max(0, end - ring_.end()), kPageSlots));
-  if (!pages || !heads_.furnish_window(shared_.contexts, *pages)) return false;
+  if (!pages || !heads_.allocate_window_heads(shared_.contexts, *pages)) return false;
   ring_.extents.append(*pages);
   segment.window_start = ring_.start;
   segment.window_slots = ring_.between(ring_.start, end).extents.slots();

@@ -25,8 +25,8 @@ struct Shared {
   ContextCache& contexts;
   const Skipping* skipping = nullptr;
 
-  int32_t opening() const { return skipping != nullptr ? opening_tokens(skipping->policy) : 0; }
-  KeptHeads heads_of(Job& job) const { return {freezing_plan, job.record(), opening()}; }
+  int32_t kept_prefix() const { return skipping != nullptr ? kept_prefix_of(skipping->policy) : 0; }
+  KeptHeads heads_of(Job& job) const { return {freezing_plan, job.record(), kept_prefix()}; }
 };
 
 struct Guessing {
@@ -40,7 +40,7 @@ struct Guessing {
 // A running job: its cache, and the passes that remain before its next token.
 class Sequence {
  public:
-  // The placement's pages are already furnished for the job's heads.
+  // The placement's pages already have room for the job's heads.
   Sequence(const Shared& shared, std::shared_ptr<Job> job, Placement placement);
 
   Job& job() { return *job_; }

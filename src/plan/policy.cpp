@@ -108,7 +108,7 @@ Plan freezing_plan(Plan plan, const Policy& policy) {
   return plan;
 }
 
-int32_t opening_tokens(const Policy& policy) {
+int32_t kept_prefix_of(const Policy& policy) {
   if (!policy.heads) return 0;
   return std::max(policy.heads->first_tokens, policy.watches_warmup() ? policy.warmup_tokens : 0);
 }

@@ -156,7 +156,7 @@ int32_t stable_prefix(const Policy& policy, int32_t context);
 // The plan whose frozen heads keep only a window. Selection reads all heads, so its layers keep everything.
 Plan freezing_plan(Plan plan, const Policy& policy);
 // The first positions, for which frozen heads keep their entries too.
-int32_t opening_tokens(const Policy& policy);
+int32_t kept_prefix_of(const Policy& policy);
 
 // The plan whose anchors select, and whose later layers read what they selected.
 Plan selecting_plan(Plan plan, const SelectionPolicy& selection);

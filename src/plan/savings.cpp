@@ -69,7 +69,7 @@ int64_t Savings::cache_elements() const {
   const Plan freezing = freezing_plan(plan_, policy_);
   for (const CachePlan& cache : freezing.caches) {
     const int64_t dropped =
-        std::max<int64_t>(0, context_ - opening_tokens(policy_) - 2 * int64_t{cache.recent});
+        std::max<int64_t>(0, context_ - kept_prefix_of(policy_) - 2 * int64_t{cache.recent});
     if (cache.recent > 0)
       elements += cache.entry_elements() / cache.heads * frozen_heads(cache.layer) * dropped;
   }

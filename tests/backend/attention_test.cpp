@@ -61,7 +61,7 @@ TEST_P(Attention, WindowsThatAreCutOff) {
       SCOPED_TRACE(concat(shape.heads, " heads of ", shape.key_dim, ", frozen ", frozen));
       expect_agreement(kRoundings, [&](Rig& rig) {
         AttentionRig made(rig, shape, {{300, 1}, {22, 20}, {400, 190}}, false);
-        if (frozen) made.move_into_cells(rig);
+        if (frozen) made.move_into_head_pages(rig);
         for (Span& span : made.spans) {
           span.window_start = span.first_position - (span.rows == 1 ? 7 : 0);
           span.window_slots = span.growing_slots + span.window_start;
@@ -84,13 +84,13 @@ TEST_P(Attention, MoveEntries) {
       const bool fp8 = variant >= 4;
       const auto [actual, expected] = both([&](Rig& rig) {
         AttentionRig made(rig, shape, {{90, 1}, {90, 90}}, fp8);
-        if (variant % 2 == 1) made.move_into_cells(rig);
+        if (variant % 2 == 1) made.move_into_head_pages(rig);
         const int pairs = variant == 2 ? 0 : shape.key_dim / (variant == 3 ? 4 : 2);
         rig->move_entries({made.op.cache, 90, rig.put(made.slots[variant % 3 == 1 ? 1 : 0]),
                            rig.put(made.slots[1]),
                            pairs > 0 ? rig.input(1, 2 * pairs, 0.7F, DType::f32) : Rows()});
         const CacheView& cache = made.op.cache;
-        const auto entries = static_cast<int>(cache.slots * (cache.cells != nullptr ? 1 : cache.heads));
+        const auto entries = static_cast<int>(cache.slots * (cache.head_pages != nullptr ? 1 : cache.heads));
         Floats all = join({rig.get(Rows{cache.keys, cache.type, entries, cache.key_dim}),
                            rig.get(Rows{cache.values, cache.type, entries, cache.value_dim})});
         std::ranges::replace_if(

@@ -25,7 +25,7 @@ class PooledTest : public OperationTest {
     const int capacity = pooled_capacity(test.plan, test.pooling.rows);
     const auto [actual, expected] = both([&](Rig& rig) {
       AttentionRig made(rig, test.shape, test.tails, test.fp8);
-      if (test.fp8) made.move_into_cells(rig);
+      if (test.fp8) made.move_into_head_pages(rig);
       const int rows = made.op.queries.rows;
       const int64_t lists = int64_t{rows / test.pooling.rows} * test.shape.kv_heads;
       const SelectionView view{rig.put(std::vector<int32_t>(lists * capacity, -1)),
@@ -55,7 +55,7 @@ class PooledTest : public OperationTest {
     SCOPED_TRACE(concat(shape.heads, " heads of ", shape.key_dim, ", tiles of ", tile, fp8 ? ", FP8" : ""));
     expect_agreement(16, [&](Rig& rig) {
       AttentionRig made(rig, shape, {tail}, fp8);
-      if (fp8) made.move_into_cells(rig);
+      if (fp8) made.move_into_head_pages(rig);
       std::vector<int32_t> slots;
       std::vector<int32_t> counts;
       for (int list = 0; list < tail.rows / tile * shape.kv_heads; ++list) {

@@ -131,7 +131,7 @@ TEST_P(Selection, AgreesButForNearTies) {
   expect_same_selections(cases);
 }
 
-TEST_P(GpuSelection, RanksStretchesInBlocksOfRows) {
+TEST_P(GpuSelection, RanksSegmentsInBlocksOfRows) {
   expect_same_selections({
       {{64, 1, 256, 256}, {4, 1, 8}, {{500, 20}, {5, 1}}, false, 0, 1 << 22},
       {{64, 4, 192, 128}, {128, 64, 0}, {{70, 9}, {450, 17}, {5, 1}}, true, 0, 1 << 22},

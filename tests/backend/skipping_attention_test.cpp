@@ -45,7 +45,7 @@ TEST_P(SkippingAttention, FrozenHeads) {
     for (const FrozenReads frozen : {FrozenReads{1, 4, 16}, {1, 4, 17}, {1, 70, 130}, {1, 0, 1}}) {
       expect_agreement(kOutputRoundings, [&](Rig& rig) {
         AttentionRig made(rig, shape, tails, frozen.first == 70);
-        if (frozen.recent != 17) made.move_into_cells(rig);
+        if (frozen.recent != 17) made.move_into_head_pages(rig);
         uint64_t heads = 1;
         for (Span& span : made.spans) span.frozen_heads = rig.put(std::vector<uint64_t>{0, heads++});
         made.op.spans.data = rig.put(made.spans);
@@ -95,7 +95,7 @@ TEST_P(SkippingAttention, ReadsAnotherHeadsSelection) {
         counts.push_back(kListed - list);
       }
       made.op.selection = {rig.put(slots), rig.put(counts), kListed};
-      made.move_into_cells(rig);
+      made.move_into_head_pages(rig);
       made.op.selection_heads = rig.put(std::vector<int32_t>{1, 0, 1});
       rig->attend(made.op);
       return rig.get(made.op.output);
@@ -108,7 +108,7 @@ TEST_P(SkippingAttention, SelectsWithinABudget) {
     for (const float entropy_weight : {0.0F, 0.8F}) {
       const auto [actual, expected] = both([&](Rig& rig) {
         AttentionRig made(rig, shape, tails, false);
-        if (entropy_weight == 0) made.move_into_cells(rig);
+        if (entropy_weight == 0) made.move_into_head_pages(rig);
         const int rows = made.op.queries.rows;
         const SelectionPlan plan{48, 1, 8};
         const int64_t lists = int64_t{rows} * shape.kv_heads;

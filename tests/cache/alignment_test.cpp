@@ -19,15 +19,15 @@ Tokens joined(const std::vector<Tokens>& messages) {
 
 // Returns the tokens that it covers.
 int32_t expect_valid_alignment(const Tokens& earlier, const Tokens& prompt) {
-  const std::vector<Stretch> alignment = Aligner(prompt).align(1, earlier);
-  Stretch last;
-  for (const Stretch& stretch : alignment) {
-    EXPECT_GT(stretch.length, 0);
-    EXPECT_GE(stretch.first, last.end());
-    EXPECT_GE(stretch.source, last.source + last.length);
-    EXPECT_TRUE(std::ranges::equal(std::span(prompt).subspan(stretch.first, stretch.length),
-                                   std::span(earlier).subspan(stretch.source, stretch.length)));
-    last = stretch;
+  const std::vector<Hit> alignment = Aligner(prompt).align(1, earlier);
+  Hit last;
+  for (const Hit& hit : alignment) {
+    EXPECT_GT(hit.length, 0);
+    EXPECT_GE(hit.first, last.end());
+    EXPECT_GE(hit.source, last.source + last.length);
+    EXPECT_TRUE(std::ranges::equal(std::span(prompt).subspan(hit.first, hit.length),
+                                   std::span(earlier).subspan(hit.source, hit.length)));
+    last = hit;
   }
   return total_length(alignment);
 }
@@ -84,8 +84,8 @@ TEST(Alignment, TakesOnlyThePrefixOfAnotherConversation) {
 }
 
 TEST(Alignment, MarginsSpareThePrefix) {
-  const std::vector<Stretch> alignment{{0, 50, 1, 0}, {60, 20, 1, 90}, {90, 110, 1, 150}};
-  const std::vector<Stretch> kept = trim(alignment, {.seam = 8, .tail = 30}, 20, 200);
+  const std::vector<Hit> alignment{{0, 50, 1, 0}, {60, 20, 1, 90}, {90, 110, 1, 150}};
+  const std::vector<Hit> kept = trim(alignment, {.seam = 8, .tail = 30}, 20, 200);
   ASSERT_EQ(kept.size(), 2);
   EXPECT_EQ(std::tuple(kept[0].first, kept[0].end(), kept[0].source), std::tuple(20, 50, 20));
   EXPECT_EQ(std::tuple(kept[1].first, kept[1].end(), kept[1].source), std::tuple(98, 170, 158));

@@ -21,7 +21,7 @@ TEST(Extents, SlicesShareAndReturnPages) {
   EXPECT_EQ(pool.take(1).slots().front(), kPageSlots);
 }
 
-TEST(StretchIndex, FindsOnlyEqualEntriesAndEveryLongStretch) {
+TEST(ContextIndex, FindsOnlyEqualEntriesAndEveryLongHit) {
   constexpr int kReach = 7;
   for (int seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
@@ -29,7 +29,7 @@ TEST(StretchIndex, FindsOnlyEqualEntriesAndEveryLongStretch) {
     std::vector<Token> known = random_tokens(random, 600);
     // Two letters make many false starts.
     for (Token& token : known) token %= seed % 2 == 0 ? 2 : kSmallVocabulary;
-    StretchIndex index(kReach);
+    ContextIndex index(kReach);
     index.insert(1, "", known);
     std::vector<Token> prompt;
     std::vector<std::pair<int, int>> copied;
@@ -41,15 +41,14 @@ TEST(StretchIndex, FindsOnlyEqualEntriesAndEveryLongStretch) {
     }
     std::vector<bool> found(prompt.size());
     int covered = 0;
-    for (const Stretch& stretch : index.find("", prompt)) {
-      ASSERT_GE(stretch.first, covered);
-      covered = stretch.end();
-      const int before = stretch.first == 0 ? 0 : kReach;
-      ASSERT_TRUE(stretch.first >= before && stretch.source >= before &&
-                  (stretch.first > 0 || stretch.source == 0));
-      EXPECT_TRUE(std::equal(prompt.begin() + stretch.first - before, prompt.begin() + stretch.end(),
-                             known.begin() + stretch.source - before));
-      std::fill_n(found.begin() + stretch.first, stretch.length, true);
+    for (const Hit& hit : index.find("", prompt)) {
+      ASSERT_GE(hit.first, covered);
+      covered = hit.end();
+      const int before = hit.first == 0 ? 0 : kReach;
+      ASSERT_TRUE(hit.first >= before && hit.source >= before && (hit.first > 0 || hit.source == 0));
+      EXPECT_TRUE(std::equal(prompt.begin() + hit.first - before, prompt.begin() + hit.end(),
+                             known.begin() + hit.source - before));
+      std::fill_n(found.begin() + hit.first, hit.length, true);
     }
     for (const auto& [first, end] : copied) {
       if (seed % 2 == 1) {

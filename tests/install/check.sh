@@ -25,6 +25,12 @@ cmake --build example/build > /dev/null
 expect_fact "The C++ package" "$(example/build/ask prefix/share/hysparse/needle-4m "$fact
 $question")"
 
+# Any system has the C and C++ libraries. cuBLAS comes with CUDA or from pip.
+if ldd venv/lib/*/site-packages/hysparse/*.so* | grep '=>' |
+    grep -vE "$scratch/venv|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+|cublasLt)\.so"; then
+  echo "The wheel needs a library that it does not hold" >&2
+  exit 1
+fi
 if ldd prefix/lib*/*.so venv/lib/*/site-packages/hysparse/*.so | grep -F "$checkout"; then
   echo "An installed library depends on the checkout" >&2
   exit 1

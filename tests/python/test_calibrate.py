@@ -2,6 +2,7 @@ import json
 import random
 import re
 import shutil
+import subprocess
 from pydoc_data.topics import topics
 
 import pytest
@@ -31,6 +32,7 @@ def write_model(folder, layers, idle_from):
         initializer_range=0.2,
     )
     model = AutoModelForCausalLM.from_config(config)
+    torch.nn.init.constant_(model.model.norm.weight, 1 + idle_from / 16)
     for layer in model.model.layers[idle_from:]:
         torch.nn.init.zeros_(layer.self_attn.o_proj.weight)
         torch.nn.init.zeros_(layer.mlp.down_proj.weight)
@@ -64,21 +66,31 @@ def test_calibration_finds_what_is_free_and_reports_every_method(calibrated):
     _, policy, done = calibrated
     report = policy.with_suffix(".report.md").read_text()
     assert rises(report, "fixed depth") == rises(report, "fixed depth, in decode too") == [0.0] * 4
-    for method in ("dynamic depth", "settled heads", "local heads", "adaptive selection"):
+    for method in (
+        "dynamic depth",
+        "settled heads",
+        "local heads",
+        "local layers",
+        "adaptive selection",
+        "sparse prefill",
+        "pooled selection, 2 anchors",
+    ):
         assert rises(report, method), method
     for method in ("top neurons", "top groups of 16", "predicted neurons"):
         assert any(rises(report, method)), method
-    assert not rises(report, "window"), "512 tokens are all there are"
     assert done.stdout.strip() in report
-    assert "[1/" in done.stderr
+    assert re.search(r"\[1/\d+(, up to [\d:]+ left)?\] choosing anchors", done.stderr)
     assert (policy.parent / "a.png").stat().st_size > 1000
-    assert not list(policy.parent.glob("*.partial"))
+    assert not list(policy.parent.glob("*.partial")) + list(policy.parent.glob("*.progress"))
 
 
 def test_the_policy_runs_and_serves_only_its_model(command, calibrated, tmp_path):
     model, policy, _ = calibrated
     assert re.search(r"^version: 1$.*fingerprint", policy.read_text(), re.MULTILINE | re.DOTALL)
     assert command.json("run", "--model", model, "--policy", policy, "--raw", "--max-tokens", 2, TEXTS[0])["usage"]
+    if "predictor" not in policy.read_text():
+        command.output("quantize", model, "--to", "int8", "--text-tokens", 0, "-o", tmp_path / "small")
+        command.output("run", "--model", tmp_path / "small", "--policy", policy, "--raw", "--max-tokens", 1, "Hi")
     other = write_model(tmp_path, 8, 3)
     assert "another model" in command.refusal("run", "--model", other, "--policy", policy, "--raw", "Hi")
 
@@ -96,6 +108,27 @@ def test_it_starts_from_a_deeper_models_policy_and_hard_samples_raise_the_depth(
         assert rises(report, "the starting policy") and not rises(report, "top neurons")
         depths.append(re.findall(r"fixed depth \| (\d) layers", report))
     assert depths == [["2", "1"], ["2"]]
+
+
+def test_a_run_that_was_killed_goes_on(command, calibrated, data, tmp_path):
+    (tmp_path / "start.yaml").write_text("selection: {prefill: {max_tokens: 32, recent_tokens: 8}}")
+    arguments = ["calibrate", "-m", calibrated[0], "--data", data, "--from", tmp_path / "start.yaml", *QUICK]
+    arguments += ["-o", tmp_path / "p.yaml"]
+    with subprocess.Popen([command.program, *arguments], stderr=subprocess.PIPE, text=True) as process:
+        first = next(line for line in process.stderr if "sparse prefill" in line)
+        process.kill()
+    again = command(*arguments)
+    # Times would not repeat to the last digit.
+    assert again.returncode == 0 and "cut off" in again.stderr and first.partition("]")[2] in again.stderr
+
+
+def test_the_bundled_policy_is_found_by_name_and_cost_counts_what_it_saves(command):
+    report = command.json("cost", "smollm3-3b", "--context", "64k", "--policy", "smollm3-3b")
+    own, layer = report["with_policy"], 2 * 4 * 128 * 2
+    assert own["decode_cache_bytes"] == layer * (3 * 65536 + 33 * (4096 + 512))
+    assert 0.5 < own["prefill_flops"]["demand"] / report["prefill_flops"]["demand"] < 0.62
+    assert "past the 65,536" in command("cost", "smollm3-3b", "--context", "65k").stderr
+    assert "another model" in command.refusal("run", "--policy", "smollm3-3b", "Hi")
 
 
 def test_when_nothing_can_be_skipped_the_policy_says_so_and_is_exact(command, tmp_path):

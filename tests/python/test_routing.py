@@ -8,7 +8,7 @@ from array import array
 import pytest
 
 from hysparse.cluster.pieces import LONGEST_PIECE, SHORTEST_PIECE, pieces_of
-from hysparse.cluster.placements import Placements, Route, stretches_of
+from hysparse.cluster.placements import Placements, Route, blocks_of
 
 
 def tokens(seed, length, vocabulary=50_000):
@@ -22,7 +22,7 @@ class Fleet:
 
     def send(self, prompt, salt="", ends=True):
         self._sent += 1
-        route = Route(stretches_of(prompt, salt, self._reuse), *self._limits)
+        route = Route(blocks_of(prompt, salt, self._reuse), *self._limits)
         chosen = self._placements.place(str(self._sent), route, self.replicas)
         if ends:
             self._placements.release(str(self._sent), chosen)

@@ -3,7 +3,6 @@
 import gzip
 import json
 import os
-import pty
 import signal
 import subprocess
 import time
@@ -142,14 +141,3 @@ def test_ctrl_c_stops_a_long_prefill(command, tmp_path):
             assert process.stderr.read() == b""
         finally:
             process.kill()
-
-
-def test_a_terminal_gets_a_chat_that_remembers(command):
-    keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"{FACT} {QUESTION}\n{QUESTION}\n\x04".encode())
-    done = subprocess.run([command.program, *RUN], stdin=terminal, capture_output=True, text=True, timeout=60)
-    os.close(keyboard)
-    os.close(terminal)
-    assert done.returncode == 0
-    assert done.stdout.count(FACT) == 2
-    assert "cached)" in done.stderr

@@ -75,31 +75,32 @@ AttentionRig::AttentionRig(Rig& rig, HeadShape shape, const std::vector<Tail>& t
   keys = rig.get(key_rows);
 }
 
-void AttentionRig::move_into_cells(Rig& rig) {
+void AttentionRig::move_into_head_pages(Rig& rig) {
   CacheView& cache = op.cache;
   const auto entries = static_cast<int>(cache.slots * cache.heads);
   const auto count = static_cast<int>(ceil_div(cache.slots, kPageSlots) * cache.heads);
-  std::vector<int32_t> cells(int64_t{2} * count);
-  std::iota(cells.begin(), cells.end(), 0);
-  std::shuffle(cells.begin(), cells.end(), rig.random());
-  cache.cell_stride = cache.heads;
+  std::vector<int32_t> head_pages(int64_t{2} * count);
+  std::iota(head_pages.begin(), head_pages.end(), 0);
+  std::shuffle(head_pages.begin(), head_pages.end(), rig.random());
+  cache.head_page_stride = cache.heads;
   const auto moved = [&](void* data, int64_t dim) {
     const Floats old = rig.get(Rows{data, cache.type, entries, static_cast<int>(dim)});
-    Floats fresh(cells.size() * kPageSlots * dim, std::nanf(""));
+    Floats fresh(head_pages.size() * kPageSlots * dim, std::nanf(""));
     for (int entry = 0; entry < entries; ++entry) {
       const auto place = [&](const int32_t* table) {
         return fresh.begin() + cache.entry_in(table, entry / cache.heads, entry % cache.heads) * dim;
       };
-      std::copy_n(old.begin() + entry * dim, dim, place(cells.data()));
-      std::reverse_copy(old.begin() + entry * dim, old.begin() + (entry + 1) * dim, place(&cells[count]));
+      std::copy_n(old.begin() + entry * dim, dim, place(head_pages.data()));
+      std::reverse_copy(old.begin() + entry * dim, old.begin() + (entry + 1) * dim,
+                        place(&head_pages[count]));
     }
     return rig.rows(fresh, static_cast<int>(dim), cache.type).data;
   };
   cache.keys = moved(cache.keys, cache.key_dim);
   cache.values = moved(cache.values, cache.value_dim);
-  cache.slots = std::ssize(cells) * kPageSlots;
-  cache.cells = rig.put(cells);
-  cache.recent_cells = cache.cells + count;
+  cache.slots = std::ssize(head_pages) * kPageSlots;
+  cache.head_pages = rig.put(head_pages);
+  cache.recent_head_pages = cache.head_pages + count;
   for (Span& span : spans) span.window_slots = span.growing_slots;
   op.spans.data = rig.put(spans);
 }

@@ -22,8 +22,8 @@ struct AttentionRig {
                int period = 0);
   AttentionRig(const AttentionRig&) = delete;
 
-  // Moves the entries into cells, in a random order. The recent ones are copies with other values.
-  void move_into_cells(Rig& rig);
+  // Moves the entries into head pages, in a random order. The recent ones are copies with other values.
+  void move_into_head_pages(Rig& rig);
 
   Attend op;
   std::vector<Span> spans;

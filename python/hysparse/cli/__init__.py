@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+import hysparse
 from hysparse.cli.bench import bench
 from hysparse.cli.calibrate import calibrate
 from hysparse.cli.cost import cost
@@ -21,6 +23,21 @@ from hysparse.error import Error
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)
 for command in (run, serve, cost, bench, eval, calibrate, quantize, prune, train, convert, models):
     app.command()(with_settings(command))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("hysparse", hysparse.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ import typer
 from hysparse import _native
 from hysparse.checkpoint import locate
 from hysparse.cli.options import only, parse_size, parse_tokens
-from hysparse.cli.terminal import print_table
+from hysparse.cli.terminal import note, print_table
 from hysparse.options import EngineOptions
 from hysparse.units import scaled
 
@@ -32,8 +32,10 @@ def cost(
     ours, full = (_describe(each, memory) for each in (report.model, report.full_attention))
     skipping = {"with_policy": _describe(report.with_policy, memory)} if report.with_policy else {}
     name = options.model_name
+    if context > report.max_context:
+        note(f"{context:,} tokens are past the {report.max_context:,} that {name} takes; give --context.")
     if as_json:
-        asked = {"model": name, "context": context, "memory_bytes": memory}
+        asked = {"model": name, "context": context, "max_context": report.max_context, "memory_bytes": memory}
         print(json.dumps({**asked, **ours, **skipping, "full_attention": full}))
         return
     columns = [_lines(each, memory) for each in (ours, *skipping.values(), full)]

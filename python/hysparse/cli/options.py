@@ -77,6 +77,7 @@ def _option(field: "dataclasses.Field[Any]", panel: str) -> inspect.Parameter:
     metavar = field.metadata["metavar"]
     option = typer.Option(
         "--" + field.name.replace("_", "-"),
+        *(["-m"] if field.name == "model" else []),
         help=field.metadata["help"],
         metavar=metavar,
         parser=_PARSERS.get(metavar),

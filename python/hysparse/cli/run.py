@@ -1,10 +1,8 @@
 """`hysparse run`: answer one message, or chat."""
 
-import contextlib
 import functools
 import json
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,14 +10,14 @@ import typer
 
 from hysparse.cli.options import Encoding, Think
 from hysparse.cli.outputs import check_not_input
-from hysparse.cli.terminal import killed_by_ctrl_c, note, progress_bar
+from hysparse.cli.replies import follow, summary
+from hysparse.cli.terminal import killed_by_ctrl_c, note
 from hysparse.engine import Engine, Prompt
 from hysparse.error import Error
 from hysparse.options import EngineOptions, Sampling
-from hysparse.stream import Output, Stream
+from hysparse.stream import Output
 from hysparse.text.files import read_text
 from hysparse.text.special import well_formed
-from hysparse.units import scaled
 
 Conversation = list[dict[str, str]]
 
@@ -51,7 +49,7 @@ def run(
     prompt_logprobs: Annotated[bool, typer.Option("--prompt-logprobs", help="Score the prompt's tokens.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one object. Log-probabilities imply it.")] = False,
 ) -> None:
-    """Answer a question about some files. With no input on a terminal, chat."""
+    """Answer a question about some files. With no question on a terminal, chat."""
     check_not_input(options.trace, [*(file or [Path("-")]), tokens, options.policy])
     if any(text and well_formed(text) != text for text in (question, system)):
         raise Error("the question or --system is not UTF-8: check the terminal's encoding")
@@ -59,6 +57,8 @@ def run(
     as_json = as_json or prompt_logprobs or logprobs > 0
     if given is None and (as_json or raw):
         raise Error("a chat has no JSON or raw form: give a question, --file or --tokens")
+    at_terminal = sys.stdin.isatty() and sys.stdout.isatty() and Path("-") not in (file or [])
+    asks_later = bool(file) and question is None and at_terminal and not (as_json or raw)
     with killed_by_ctrl_c():
         engine = Engine(options)
     with engine:
@@ -74,16 +74,19 @@ def run(
             prompt_logprobs=prompt_logprobs,
         )
         history = [] if system is None else [{"role": "system", "content": system}]
-        if given is None:
-            _chat(start, history)
+        if given is None or asks_later:
+            from hysparse.cli.chat import Chat  # slow to import
+
+            encode = functools.partial(engine.encode, think=think)
+            Chat(engine, encode, start, history, encoding).talk(given if isinstance(given, str) else "")
             return
         stream = start(_prompt(engine, given, history, raw) if isinstance(given, str) else given)
-        output = _follow(stream, echo=not as_json and engine.has_tokenizer)
+        output = follow(stream, echo=not as_json and engine.has_tokenizer)
         if as_json:
             print(json.dumps(_report(output, prompt_logprobs)))
         elif not engine.has_tokenizer:
             print([token.id for token in output.tokens])
-        note(f"{_summary(output)}, on {engine.info.device_name}")
+        note(f"{summary(output)}, on {engine.info.device_name}")
 
 
 def _read_input(
@@ -128,44 +131,6 @@ def _prompt(engine: Engine, text: str, history: Conversation, raw: bool) -> Prom
     return [*history, {"role": "user", "content": text}]
 
 
-def _follow(stream: Stream, echo: bool) -> Output:
-    parts: list[Output] = []
-    with stream:
-        with progress_bar("Reading") as advance:
-            for part in stream:
-                parts.append(part)
-                advance(part.prefilled_tokens, part.usage.prompt_tokens)
-                if part.tokens:
-                    break
-        if not echo:
-            return Output.join([*parts, *stream])
-        try:
-            print(Output.join(parts).text, end="", flush=True)
-            for part in stream:
-                parts.append(part)
-                print(part.text, end="", flush=True)
-        finally:
-            print(flush=True)
-    return Output.join(parts)
-
-
-def _chat(start: Callable[[Prompt], Stream], history: Conversation) -> None:
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing)
-    note("Ctrl-C stops a reply, and Ctrl-D leaves.")
-    while True:
-        try:
-            message = {"role": "user", "content": input("> ")}
-        except EOFError:
-            print()
-            return
-        if message["content"].strip():
-            with contextlib.suppress(KeyboardInterrupt):
-                reply = _follow(start([*history, message]), echo=True)
-                history += [message, {"role": "assistant", "content": reply.text}]
-                note(_summary(reply))
-
-
 def _report(output: Output, prompt_logprobs: bool) -> dict[str, Any]:
     usage = output.usage
     counts = ("prompt_tokens", "completion_tokens", "cached_tokens", "spliced_tokens")
@@ -179,15 +144,3 @@ def _report(output: Output, prompt_logprobs: bool) -> dict[str, Any]:
         "timing": {"prefill_s": usage.prefill_seconds, "decode_s": usage.decode_seconds},
         "cache_bytes": usage.cache_bytes,
     }
-
-
-def _summary(output: Output) -> str:
-    usage = output.usage
-    spliced = f", {usage.spliced_tokens:,} of them spliced" if usage.spliced_tokens else ""
-    cached = f" ({usage.cached_tokens:,} cached{spliced})" if usage.cached_tokens else ""
-    limited = " (the length limit)" if output.finish_reason == "length" else ""
-    return (
-        f"Read {usage.prompt_tokens:,} tokens{cached} in {usage.prefill_seconds:.2f} s, "
-        f"wrote {usage.completion_tokens:,}{limited} in {usage.decode_seconds:.2f} s, "
-        f"with a cache of {scaled(usage.cache_bytes, 'B')}"
-    )

@@ -37,7 +37,7 @@ def serve(
     prefill_workers: Annotated[int, _cluster("Processes that only prefill, each on its own device.", min=0)] = 0,
     ray_address: Annotated[str | None, _cluster("A running Ray; by default one starts here.")] = None,
 ) -> None:
-    """Serve OpenAI's and Anthropic's APIs."""
+    """Serve OpenAI's and Anthropic's APIs, and a page to chat on."""
     from hysparse.server.options import ServerOptions
     from hysparse.server.run import run  # slow to import
 

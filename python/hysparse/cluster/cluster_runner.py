@@ -12,10 +12,10 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from hysparse.cluster.calls import ATTEMPTS, NoWorkerError, WorkerLostError, call
-from hysparse.cluster.placements import Route, stretches_of
+from hysparse.cluster.placements import Route, blocks_of
 from hysparse.options import EngineOptions
 from hysparse.server.errors import ApiError
-from hysparse.server.events import Event, Started
+from hysparse.server.events import Event, Progress
 from hysparse.server.readings import Readings
 from hysparse.server.runner import Facts
 from hysparse.server.service import Order
@@ -52,19 +52,17 @@ class ClusterRunner:
     async def run(self, order: Order, streamed: bool) -> AsyncGenerator[list[Event], None]:
         """If its replica dies, an order starts again on another, unless the client has seen some of its reply."""
         route = await asyncio.to_thread(self._route, order)
-        accepted = started = written = False
+        accepted = written = False
         for _ in range(ATTEMPTS):
             try:
                 async with contextlib.aclosing(
                     call(self._replicas.generate, _PATIENCE, route, order, streamed)
                 ) as news:
                     async for events in news:
-                        fresh = [event for event in events if not (started and isinstance(event, Started))]
-                        started |= bool(fresh)
-                        written |= any(not isinstance(event, Started) for event in fresh)
-                        if fresh or not accepted:
+                        written |= any(not isinstance(event, Progress) for event in events)
+                        if events or not accepted:
                             accepted = True
-                            yield fresh
+                            yield events
                 return
             except NoWorkerError:
                 raise ApiError("no replica is available", 503) from None
@@ -87,8 +85,8 @@ class ClusterRunner:
         return self._notes
 
     def _route(self, order: Order) -> Route:
-        stretches = stretches_of(order.prompt, order.settings.cache_salt, self.facts.reuse)
-        return Route(stretches, self.facts.cache_capacity, self._options.max_batch, self._options.max_queue)
+        blocks = blocks_of(order.prompt, order.settings.cache_salt, self.facts.reuse)
+        return Route(blocks, self.facts.cache_capacity, self._options.max_batch, self._options.max_queue)
 
 
 def _answers(workers: DeploymentHandle[Any], method: str) -> list[Any]:

@@ -14,26 +14,26 @@ Replica = TypeVar("Replica", bound=Hashable)
 # A cut falls wherever six tokens in a row toss this pattern, so an edit moves only the cuts beside it.
 _COIN = bytes(hashlib.sha256(bytes([value])).digest()[0] & 1 for value in range(256))
 _CUT = re.compile(bytes([1, 1, 0, 1, 0, 0]))
-_LONGEST_STRETCH = 256
+_LONGEST_BLOCK = 256
 _SPARE_REQUESTS = 8
 _NEGLIGIBLE = 1 / 32  # of a prompt
 
 
-def stretches_of(prompt: "array[int]", salt: str, reuse: str) -> dict[int, int]:
-    """The hash and length of each stretch. Under prefix reuse, a hash covers all earlier tokens too."""
+def blocks_of(prompt: "array[int]", salt: str, reuse: str) -> dict[int, int]:
+    """The hash and length of each block. Under prefix reuse, a hash covers all earlier tokens too."""
     data, size = prompt.tobytes(), prompt.itemsize
-    stretches, earlier = {}, 0
+    blocks, earlier = {}, 0
     for first, end in itertools.pairwise(_cuts(data[::size]) if reuse != "off" else ()):
         key = hash((salt, earlier, data[first * size : end * size]))
-        stretches[key] = end - first
+        blocks[key] = end - first
         earlier = key if reuse == "prefix" else 0
-    return stretches
+    return blocks
 
 
 def _cuts(low_bytes: bytes) -> Iterator[int]:
     last = 0
     for cut in (*(match.end() for match in _CUT.finditer(low_bytes.translate(_COIN))), len(low_bytes)):
-        yield from range(last, cut, _LONGEST_STRETCH)
+        yield from range(last, cut, _LONGEST_BLOCK)
         last = cut
     yield last
 
@@ -42,7 +42,7 @@ def _cuts(low_bytes: bytes) -> Iterator[int]:
 class Route:
     """A request as the router sees it, and what a replica has room for."""
 
-    stretches: dict[int, int]
+    blocks: dict[int, int]
     cache_capacity: int
     max_batch: int
     max_queue: int
@@ -50,19 +50,19 @@ class Route:
 
 @dataclass
 class _Memory:
-    stretches: OrderedDict[int, int] = field(default_factory=OrderedDict)  # least recently used first
+    blocks: OrderedDict[int, int] = field(default_factory=OrderedDict)  # least recently used first
     tokens: int = 0
     requests: set[str] = field(default_factory=set)
 
     def held(self, route: Route) -> int:
-        return sum(length for key, length in route.stretches.items() if key in self.stretches)
+        return sum(length for key, length in route.blocks.items() if key in self.blocks)
 
     def add(self, route: Route) -> None:
-        for key, length in route.stretches.items():
-            self.tokens += length - self.stretches.pop(key, 0)
-            self.stretches[key] = length
+        for key, length in route.blocks.items():
+            self.tokens += length - self.blocks.pop(key, 0)
+            self.blocks[key] = length
         while self.tokens > route.cache_capacity:
-            self.tokens -= self.stretches.popitem(last=False)[1]
+            self.tokens -= self.blocks.popitem(last=False)[1]
 
 
 class Placements(Generic[Replica]):
@@ -80,7 +80,7 @@ class Placements(Generic[Replica]):
             each: held[each] for each in held if not _crowded(memories[each], held[each], memories.values(), route)
         }
         held = roomy or held
-        enough = max(held.values()) - _NEGLIGIBLE * sum(route.stretches.values())
+        enough = max(held.values()) - _NEGLIGIBLE * sum(route.blocks.values())
         chosen = min(
             (each for each in held if held[each] >= enough),
             key=lambda each: (len(memories[each].requests), -held[each], memories[each].tokens),
@@ -103,5 +103,5 @@ def _overloaded(memory: _Memory, least: int, route: Route) -> bool:
 def _crowded(memory: _Memory, held: int, everyone: Iterable[_Memory], route: Route) -> bool:
     """Otherwise a common system prompt would draw all contexts into one cache, while the others stay empty."""
     capacity = route.cache_capacity
-    evicts = memory.tokens + sum(route.stretches.values()) - held > capacity
+    evicts = memory.tokens + sum(route.blocks.values()) - held > capacity
     return evicts and held < capacity / 8 and any(other.tokens < capacity / 2 for other in everyone)

@@ -45,10 +45,10 @@ class Model(ABC):
     def logprobs(self, ids: Sequence[int]) -> list[float]:
         """From the second token on."""
 
-    def loss(self, ids: Sequence[int], stretches: Sequence[range]) -> float:
+    def loss(self, ids: Sequence[int], ranges: Sequence[range]) -> float:
         """The summed loss of the tokens at these positions."""
         logprobs = self.logprobs(ids)
-        return -sum(logprobs[position - 1] for stretch in stretches for position in stretch)
+        return -sum(logprobs[position - 1] for scored in ranges for position in scored)
 
     def count(self, task: str, question: Question) -> int:
         return len(self.encode(question))
@@ -105,11 +105,11 @@ class LocalModel(Model):
         scored = self.engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
         return [token.logprob for token in scored]
 
-    def loss(self, ids: Sequence[int], stretches: Sequence[range]) -> float:
-        """Each stretch is scored as the reply to what comes before it, which a policy treats as a prompt."""
+    def loss(self, ids: Sequence[int], ranges: Sequence[range]) -> float:
+        """Each range is scored as the reply to what comes before it, which a policy treats as a prompt."""
         outputs = (
-            self.engine.generate(ids[: stretch.stop], max_tokens=0, prompt_logprobs=True, scored_tokens=len(stretch))
-            for stretch in stretches
+            self.engine.generate(ids[: scored.stop], max_tokens=0, prompt_logprobs=True, scored_tokens=len(scored))
+            for scored in ranges
         )
         return -sum(token.logprob for output in outputs for token in output.prompt_logprobs)
 

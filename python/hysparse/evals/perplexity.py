@@ -41,8 +41,8 @@ def cases(task: str, model: Model, settings: Settings) -> Iterator[Case]:
 
 
 def _score(model: Model, passages: Sequence[Passage]) -> Outcome:
-    total = sum(model.loss(ids, stretches) for ids, stretches in passages)
-    count = sum(len(stretch) for _, stretches in passages for stretch in stretches)
+    total = sum(model.loss(ids, ranges) for ids, ranges in passages)
+    count = sum(len(scored) for _, ranges in passages for scored in ranges)
     return Outcome(total, count, max(len(ids) for ids, _ in passages))
 
 
@@ -67,8 +67,8 @@ def _agent_turns(document: Document, length: int, model: Model, _: Settings) -> 
     passages = []
     for ids, turns in document.replies(model.tokenizer):
         within = (range(max(1, turn.start), min(turn.stop, length)) for turn in turns)
-        if stretches := [stretch for stretch in within if stretch]:
-            passages.append((ids[: stretches[-1].stop], stretches))
+        if ranges := [scored for scored in within if scored]:
+            passages.append((ids[: ranges[-1].stop], ranges))
     if passages:
         yield _case("agentppl", length, model, passages)
 

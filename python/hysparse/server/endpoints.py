@@ -14,6 +14,7 @@ from hysparse.server.protocols.messages import MessagesWriter
 from hysparse.server.protocols.messages_request import MessagesRequest
 from hysparse.server.protocols.responses import ResponsesWriter
 from hysparse.server.protocols.responses_request import ResponsesRequest
+from hysparse.server.protocols.tokens import detokenize, tokenize
 from hysparse.server.protocols.writer import Writer
 from hysparse.server.service import Order, Service
 
@@ -66,4 +67,6 @@ ENDPOINTS: dict[str, Endpoint] = {
     "/v1/responses": _responses,
     "/v1/messages": _messages,
     "/v1/messages/count_tokens": _count_tokens,
+    "/tokenize": tokenize,
+    "/detokenize": detokenize,
 }

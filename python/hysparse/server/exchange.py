@@ -13,9 +13,10 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from hysparse.server import json_text
+from hysparse.server.activity import Activity, Entry
 from hysparse.server.endpoints import Endpoint, Work
 from hysparse.server.errors import ApiError, as_api_error
-from hysparse.server.events import Event, Finished
+from hysparse.server.events import Event, Finished, Progress
 from hysparse.server.json_text import Json
 from hysparse.server.metrics import Metrics
 from hysparse.server.options import ServerOptions
@@ -44,6 +45,7 @@ class Shared:
     options: ServerOptions
     metrics: Metrics
     workers: Executor
+    activity: Activity
 
 
 def error_response(request: Request, error: ApiError) -> Response:
@@ -75,6 +77,7 @@ class Exchange(Response):
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[_News] = asyncio.Queue()
         self._ends: list[Finished] = []
+        self._entries: list[Entry] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         arrival = time.monotonic()
@@ -86,7 +89,10 @@ class Exchange(Response):
             error = as_api_error(failure)
             await error_response(self._request, error)(scope, receive, send)
             status = error.status
-        self._shared.metrics.record(scope["path"], status, time.monotonic() - arrival, self._ends)
+        for entry in self._entries:
+            entry.state = {200: "done", _HUNG_UP: "hung up"}.get(status, "failed")
+        generations = [entry.progress for entry in self._entries]
+        self._shared.metrics.record(scope["path"], status, time.monotonic() - arrival, generations)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> int:
         work = await self._loop.run_in_executor(self._shared.workers, self._begin, await self._body())
@@ -97,6 +103,8 @@ class Exchange(Response):
         try:
             for choice, order in enumerate(work.orders):
                 own = replace(order.settings, cache_salt=self._tenant + order.settings.cache_salt)
+                client = self._request.headers.get("user-agent", "")
+                self._entries.append(self._shared.activity.begin(self._tenant, scope["path"], client, order))
                 tasks.append(asyncio.create_task(self._forward(choice, replace(order, settings=own), work.streamed)))
             await self._acceptance(len(work.orders))
             if work.streamed:
@@ -150,6 +158,9 @@ class Exchange(Response):
         try:
             async with contextlib.aclosing(self._shared.runner.run(order, streamed)) as news:
                 async for events in news:
+                    for event in events:
+                        if isinstance(progress := event.usage if isinstance(event, Finished) else event, Progress):
+                            self._shared.activity.update(self._entries[choice], order, progress)
                     self._inbox.put_nowait((choice, events))
         except Exception as error:
             self._inbox.put_nowait(as_api_error(error))

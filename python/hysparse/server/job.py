@@ -1,17 +1,17 @@
 """One generation, read on a thread of its own and turned into events."""
 
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from hysparse import Output, Stream
 from hysparse.server.conversation import Settings
-from hysparse.server.events import EndReason, Event, Finished, Logprob, Logprobs, Part, Reasoning, Started, Text
-from hysparse.server.masks import Masks
-from hysparse.server.reply_parser import ReplyParser
-from hysparse.server.syntax.harmony import HarmonyParser
+from hysparse.server.events import EndReason, Event, Finished, Logprob, Logprobs, Progress, Reasoning, Text
+from hysparse.server.reader import Reader
 from hysparse.server.vocabulary import Vocabulary
 
 _LOGPROBS_AT_ONCE = 16  # tokens in an event, so that none takes the event loop long to write
+_PROGRESS_SECONDS = 0.1
 
 
 @dataclass
@@ -20,41 +20,47 @@ class Job:
     prompt: Sequence[int]
     settings: Settings
     vocabulary: Vocabulary
-    parser: ReplyParser | HarmonyParser
-    masks: Masks
-    _parts: list[Part] = field(default_factory=list, init=False)  # not yet reported
-    _reasoning: list[str] = field(default_factory=list, init=False)
+    reader: Reader
 
-    def events(self) -> Iterator[Event]:
+    def events(self, streamed: bool) -> Iterator[Event]:
         """Blocks while the engine works. Ends early, with no `Finished`, if the stream is cancelled."""
-        self.stream.until = self._read
+        reasoning: list[str] = []
+        reused: tuple[tuple[int, int, str], ...] = ()
+        due = 0.0
         with self.stream:
-            self._allow_next()
+            self.reader.begin(self.stream)
             for index, output in enumerate(self.stream):
                 if output.finish_reason == "cancelled":
                     return
-                if self.masks.needed and output.tokens and not output.finish_reason and not self.parser.complete:
-                    self.masks.advance([token.id for token in output.tokens])
-                    self._allow_next(output.guesses)
+                parts = self.reader.take(self.stream, output)
+                reused += tuple((it.first, it.end, "spliced" if it.spliced else "exact") for it in output.reused)
+                if output.usage.completion_tokens <= 1 or time.monotonic() > due:
+                    due = time.monotonic() + _PROGRESS_SECONDS
+                    yield self._progress(output, reused)
                 if index == 0:
-                    yield Started(output.usage.cached_tokens, output.usage.spliced_tokens)
                     yield from self._echo()
                 yield from self._logprobs(output)
-                yield from self._new_parts(output)
+                reasoning += [part.text for part in parts if isinstance(part, Reasoning)]
+                yield from parts
                 if output.finish_reason:
-                    yield self._finished(output)
+                    yield self._finished(output, self._progress(output, reused), "".join(reasoning))
+                elif streamed and (draft := self.reader.parser.draft()):
+                    yield draft
 
-    def _read(self, text: str) -> bool:
-        self._parts += self.parser.feed(text)
-        return self.parser.complete
-
-    def _allow_next(self, guesses: Sequence[int] = ()) -> None:
-        if not self.masks.needed:
-            return
-        if masks := self.masks.next(guesses):
-            self.stream.allow(*masks)
-        else:
-            self.stream.finish()
+    def _progress(self, output: Output, reused: tuple[tuple[int, int, str], ...]) -> Progress:
+        usage = output.usage
+        return Progress(
+            len(self.prompt),
+            usage.cached_tokens,
+            usage.spliced_tokens,
+            reused,
+            output.prefilled_tokens,
+            usage.completion_tokens,
+            usage.prefill_seconds,
+            usage.decode_seconds,
+            usage.drafted_tokens,
+            usage.accepted_tokens,
+        )
 
     def _echo(self) -> Iterator[Event]:
         if self.settings.echo:
@@ -70,27 +76,10 @@ class Job:
                 some = tokens[start : start + _LOGPROBS_AT_ONCE]
                 yield Logprobs([self.vocabulary.scored(token) for token in some if token.id not in ends])
 
-    def _new_parts(self, output: Output) -> Iterator[Event]:
-        if output.finish_reason:
-            self._parts += self.parser.feed("", last=True, cut=output.finish_reason == "length")
-        parts, self._parts = self._parts, []
-        self._reasoning += [part.text for part in parts if isinstance(part, Reasoning)]
-        yield from parts
-
-    def _finished(self, output: Output) -> Finished:
-        stop_string = self.parser.stop_string
-        reason: EndReason = "tool_calls" if self.parser.has_calls else "stop_string" if stop_string else "stop"
-        if output.finish_reason == "length" and not self.parser.complete:
-            reason = "length" if output.usage.completion_tokens == self.settings.max_tokens else "context"
-        usage = output.usage
-        reasoning_tokens = len(self.vocabulary.tokenizer.encode("".join(self._reasoning), bos=False))
-        return Finished(
-            reason,
-            stop_string if reason == "stop_string" else None,
-            len(self.prompt),
-            usage.cached_tokens,
-            usage.spliced_tokens,
-            usage.completion_tokens,
-            min(reasoning_tokens, usage.completion_tokens),
-            usage.prefill_seconds,
-        )
+    def _finished(self, output: Output, usage: Progress, reasoning: str) -> Finished:
+        parser = self.reader.parser
+        reason: EndReason = "tool_calls" if parser.has_calls else "stop_string" if parser.stop_string else "stop"
+        if output.finish_reason == "length" and not parser.complete:
+            reason = "length" if usage.completion_tokens == self.settings.max_tokens else "context"
+        reasoning_tokens = min(len(self.vocabulary.tokenizer.encode(reasoning, bos=False)), usage.completion_tokens)
+        return Finished(reason, parser.stop_string if reason == "stop_string" else None, usage, reasoning_tokens)

@@ -6,6 +6,8 @@ import json
 import math
 from typing import Any
 
+from pydantic_core import from_json
+
 from hysparse.text.special import well_formed
 
 MAX_DEPTH = 64
@@ -34,6 +36,17 @@ def load_at(text: str, start: int) -> tuple[Any, int]:
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     return _checked(value), end
+
+
+def load_beginning(text: str) -> Any:
+    """As much of a value as has been written. Raises ValueError."""
+    return _checked(from_json(text, allow_inf_nan=False, allow_partial="trailing-strings"))
+
+
+def dump_beginning(value: Json) -> str:
+    """How `dumps` begins for this object, however its last value goes on and whatever follows that."""
+    text = dumps(value).rstrip("]}")
+    return text[:-1] if text.endswith('"') else text[: max(map(text.rfind, " [{")) + 1]
 
 
 def python_literal(text: str) -> Any:

@@ -8,7 +8,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hysparse.server.events import Finished
+from hysparse.server.activity import describe
+from hysparse.server.events import Progress
 from hysparse.server.readings import Readings
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
@@ -62,34 +63,26 @@ class Metrics:
             return Histogram(f"hysparse_{name}", meaning, buckets=_SECONDS, registry=registry)
 
         self._requests = counter("requests", "Requests ended; 499 is a hang-up", "path", "status")
-        self._prompt = counter("prompt_tokens", "Prompt tokens of finished generations")
+        self._prompt = counter("prompt_tokens", "Prompt tokens that were read or found cached")
         self._cached = counter("cached_tokens", "Of those, the ones that were cached")
         self._spliced = counter("spliced_tokens", "Of the cached ones, those that were spliced")
-        self._completion = counter("completion_tokens", "Tokens of finished generations")
+        self._completion = counter("completion_tokens", "Tokens that were written")
         self._duration = histogram("request_seconds", "From a request's arrival to its end")
-        self._prefill = histogram("prefill_seconds", "Of finished generations")
+        self._prefill = histogram("prefill_seconds", "Of each generation, to its first token")
+        self._decode = histogram("decode_seconds", "Of each generation, after its first token")
         registry.register(_EngineCollector(read))
 
-    def record(self, path: str, status: int, seconds: float, ends: Sequence[Finished]) -> None:
-        prompt = sum(end.prompt_tokens for end in ends)
-        cached = sum(end.cached_tokens for end in ends)
-        spliced = sum(end.spliced_tokens for end in ends)
-        completion = sum(end.completion_tokens for end in ends)
+    def record(self, path: str, status: int, seconds: float, generations: Sequence[Progress]) -> None:
+        """Generations that were cut short count with what they had done."""
         self._requests.labels(path, status).inc()
-        self._prompt.inc(prompt)
-        self._cached.inc(cached)
-        self._spliced.inc(spliced)
-        self._completion.inc(completion)
         self._duration.observe(seconds)
-        for end in ends:
-            self._prefill.observe(end.prefill_seconds)
-        logging.getLogger(__name__).info(
-            "%s %d in %.2f s: %d prompt tokens, %d cached%s, %d written",
-            path,
-            status,
-            seconds,
-            prompt,
-            cached,
-            f" ({spliced} spliced)" if spliced else "",
-            completion,
-        )
+        for each in generations:
+            self._prompt.inc(each.cached_tokens + each.computed_tokens)
+            self._cached.inc(each.cached_tokens)
+            self._spliced.inc(each.spliced_tokens)
+            self._completion.inc(each.completion_tokens)
+            if each.position == each.prompt_tokens:
+                self._prefill.observe(each.prefill_seconds)
+                self._decode.observe(each.decode_seconds)
+        for counts in [f": {describe(each)}" for each in generations] or [""]:
+            logging.getLogger(__name__).info("%s %d in %.2f s%s", path, status, seconds, counts)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from hysparse.server.conversation import Tool, ToolCall
-from hysparse.server.events import Part, Reasoning, Text
-from hysparse.server.syntax.calls import CallSyntax
+from hysparse.server.events import CallDraft, Part, Reasoning, Text
+from hysparse.server.syntax.calls import CallSyntax, Drafter
 from hysparse.server.syntax.detection import ReasoningSyntax
 from hysparse.server.syntax.json_calls import bare_calls
 from hysparse.text.decoder import StopStrings
@@ -26,7 +26,7 @@ def _first_of(text: str, markers: Sequence[str], start: int = 0) -> tuple[int, s
 
 
 class ReplyParser:
-    """White space beside a marker is dropped. A call comes whole, and one that does not parse stays text.
+    """White space beside a marker is dropped. A call that does not parse stays text.
 
     Stop strings apply to the text alone. Unless a grammar holds the calls, common slips in them are forgiven.
     """
@@ -55,6 +55,7 @@ class ReplyParser:
         self._after_marker = in_reasoning
         self._has_text = False
         self._opening = ""  # what came before the open call's body: white space, and its opener if it has one
+        self._drafter: Drafter | None = None  # of the open call
         self._searched = 0  # how much of the pending text has no closer that ends it
         # A state consumes what it can, and returns whether the next state should look at the rest.
         self._state: Callable[[], bool] = self._in_reasoning if in_reasoning else self._at_start
@@ -78,6 +79,11 @@ class ReplyParser:
             self._release_text()
         parts, self._parts = self._parts, []
         return parts
+
+    def draft(self) -> CallDraft | None:
+        """Of the open call, if it has grown. Text that is held back would have to come before it."""
+        drafter = self._drafter if self._state == self._in_call and not self._stops.held else None
+        return drafter.draft(self._pending) if drafter and drafter.due(len(self._pending)) else None
 
     def _at_start(self) -> bool:
         if self._reasoning:
@@ -116,7 +122,8 @@ class ReplyParser:
 
     def _at_answer(self) -> bool:
         head = re.sub(r"\s", "", self._pending.lstrip()[:80])
-        if self._forgiving and any(head.startswith(each[: len(head)]) for each in _BARE_OPENINGS):
+        marked = self._calls is not None and head.startswith(self._calls.opener)
+        if self._forgiving and not marked and any(head.startswith(each[: len(head)]) for each in _BARE_OPENINGS):
             if not self._ended:
                 return False
             if calls := bare_calls(self._pending, self._tools):
@@ -138,7 +145,7 @@ class ReplyParser:
             return True
         body = start + (len(opener) if opener == calls.opener else 0)
         self._opening, self._pending, self._searched = text[kept:body], text[body:], 0
-        self._state = self._in_call
+        self._state, self._drafter = self._in_call, Drafter(calls, self._tools)
         return True
 
     def _in_call(self) -> bool:

@@ -12,6 +12,8 @@ import uvicorn
 
 from hysparse import Engine, EngineOptions, Error
 from hysparse.cluster.options import ClusterOptions
+from hysparse.server import agents
+from hysparse.server.activity import Activity
 from hysparse.server.app import create_app
 from hysparse.server.engine_runner import EngineRunner
 from hysparse.server.exchange import Shared
@@ -40,8 +42,9 @@ def run(engine_options: EngineOptions, options: ServerOptions, cluster: ClusterO
         _deploy(engine_options, cluster, listener) if cluster else _load(engine_options, workers) as runner,
     ):
         service = Service(runner.tokenizer, runner.facts.model_name, runner.facts.max_prompt)
+        activity = Activity(runner.tokenizer.end_of_turn())
         config = uvicorn.Config(
-            create_app(Shared(service, runner, options, Metrics(runner.readings), workers)),
+            create_app(Shared(service, runner, options, Metrics(runner.readings), workers, activity)),
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -53,7 +56,7 @@ def run(engine_options: EngineOptions, options: ServerOptions, cluster: ClusterO
             signal.signal(number, server.handle_exit)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("hysparse").setLevel(logging.INFO)
-        print(_greeting(service, runner, listener), file=sys.stderr, flush=True)
+        print(_greeting(service, runner, listener, bool(options.api_keys)), file=sys.stderr, flush=True)
         server.run([listener])
 
 
@@ -83,9 +86,11 @@ def _listen(options: ServerOptions) -> socket.socket:
     return listener
 
 
-def _greeting(service: Service, runner: Runner, listener: socket.socket) -> str:
+def _greeting(service: Service, runner: Runner, listener: socket.socket, keyed: bool) -> str:
     facts, dialect = runner.facts, service.dialect
     host, port = listener.getsockname()[:2]
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    own_url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     tools = dialect.calls.name
     if not dialect.has_tools:
         tools = f"not in the chat template, so the system prompt asks for {tools}, which the model may not know"
@@ -97,6 +102,8 @@ def _greeting(service: Service, runner: Runner, listener: socket.socket) -> str:
             f"Reuse: {_REUSE[facts.reuse]}",
             f"Tools: {tools}",
             *runner.notes(),
-            f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}",
+            *(f"{name}:\n  {line}" for name, line in agents.commands(own_url, service.max_prompt, keyed).items()),
+            f"Chat, and see what agents reuse: {own_url}/",
+            f"Listening on {url}",
         ]
     )

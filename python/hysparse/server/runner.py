@@ -26,9 +26,9 @@ class Runner(Protocol):
     facts: Facts
 
     def run(self, order: Order, streamed: bool) -> AsyncGenerator[list[Event], None]:
-        """First an empty list, once the order is accepted. Then its events: all at once, unless `streamed`.
+        """First an empty list, once the order is accepted. Then its events.
 
-        Closing the generator cancels the work.
+        Unless `streamed`, all but progress come at once. Closing the generator cancels the work.
         """
 
     def readings(self) -> Readings:

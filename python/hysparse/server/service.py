@@ -29,7 +29,7 @@ class Service:
         self.model_name = model_name
         self.dialect = Dialect(tokenizer)
         self.max_prompt = max_prompt
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
     def encode(self, conversation: Conversation) -> "array[int]":
         if not conversation.messages:
@@ -46,13 +46,13 @@ class Service:
         if len(prompts) * settings.choices > MAX_JOBS:
             raise ApiError(f"a request may ask for at most {MAX_JOBS} completions")
         for prompt in prompts:
-            if isinstance(prompt, str) and (estimate := self._tokenizer.far_more_than(self.max_prompt, [prompt])):
+            if isinstance(prompt, str) and (estimate := self.tokenizer.far_more_than(self.max_prompt, [prompt])):
                 raise PromptTooLongError(estimate, self.max_prompt)
         return self._orders(map(self._as_ids, prompts), settings, None)
 
     def _as_ids(self, prompt: str | list[int]) -> "array[int]":
         """A prompt is continued as it is. Its text is formatted by hand, so special tokens in it count."""
-        return self._tokenizer.encode(prompt, parse_special=True) if isinstance(prompt, str) else array("i", prompt)
+        return self.tokenizer.encode(prompt, parse_special=True) if isinstance(prompt, str) else array("i", prompt)
 
     def _orders(self, prompts: Iterable["array[int]"], settings: Settings, rules: Conversation | None) -> list[Order]:
         checked = []

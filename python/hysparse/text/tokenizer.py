@@ -85,6 +85,10 @@ class Tokenizer:
         shown = [token for token in ids if token < self.size and (keep_special or token not in self.special_ids)]
         return str(self._backend.decode(shown, skip_special_tokens=False))
 
+    def spellings(self, ids: Iterable[int]) -> list[str]:
+        """As the vocabulary has them."""
+        return [self._backend.id_to_token(token) or "" for token in ids]
+
     def end_of_turn(self) -> int | None:
         """The control token with which the chat template ends a reply."""
         reply = "the reply"

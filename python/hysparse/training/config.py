@@ -1,4 +1,4 @@
-"""The model's shape, with the keys of docs/model.md."""
+"""The model's shape, with the keys of docs/formats.md."""
 
 from dataclasses import field
 from typing import Any

@@ -1,5 +1,3 @@
-find_package(hwy REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_library(hysparse_cpu MODULE ${sources})
 # Highway includes this file once for each instruction set.

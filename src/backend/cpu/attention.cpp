@@ -118,12 +118,13 @@ Attention::Block Attention::make_block(const Span& span, int offset, int tokens,
     task.last_visible -= first;
   } else if (op.frozen.recent > 0 && (span.frozen_heads[op.frozen.layer] >> kv_head & 1) != 0) {
     const int first_recent = position - op.frozen.recent + 1;
-    const int cut = op.cache.recent_cells != nullptr ? span.window_start : 0;
+    const int cut = op.cache.recent_head_pages != nullptr ? span.window_start : 0;
     const int gap = std::max(0, std::max(first_recent, cut) - op.frozen.first);
     const int later = std::min(op.frozen.first + gap, end);
     task.keys.leading = op.frozen.first;
-    task.keys.later_slots = op.cache.recent_cells != nullptr ? span.window_slots + (later - span.window_start)
-                                                             : span.growing_slots + later;
+    task.keys.later_slots = op.cache.recent_head_pages != nullptr
+                                ? span.window_slots + (later - span.window_start)
+                                : span.growing_slots + later;
     task.keys.count -= gap;
     task.first_visible = first_recent - gap;
     task.last_visible -= gap;

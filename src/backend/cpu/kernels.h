@@ -120,8 +120,8 @@ struct KeyList {
   int64_t entry(int key) const {
     if (later_slots == nullptr || key < leading) return cache->entry(slots[key], head);
     const int32_t slot = later_slots[key - leading];
-    return cache->recent_cells != nullptr ? cache->entry_in(cache->recent_cells, slot, head)
-                                          : cache->entry(slot, head);
+    return cache->recent_head_pages != nullptr ? cache->entry_in(cache->recent_head_pages, slot, head)
+                                               : cache->entry(slot, head);
   }
 };
 

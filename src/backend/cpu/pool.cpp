@@ -42,7 +42,7 @@ bool spin_until(const Done& done) {
 
 }  // namespace
 
-Pool::Pool(int threads) : stretches_(threads > 0 ? threads : usable_cores()) {
+Pool::Pool(int threads) : ranges_(threads > 0 ? threads : usable_cores()) {
   try {
     for (int worker = 1; worker < size(); ++worker) threads_.emplace_back([this, worker] { serve(worker); });
   } catch (const std::system_error& error) {
@@ -65,9 +65,9 @@ void Pool::stop() {
 void Pool::share(int count, const std::function<void(int, int)>& task) {
   task_ = &task;
   for (int worker = 0; worker < size(); ++worker) {
-    Stretch& stretch = stretches_[worker];
-    stretch.next.store(static_cast<int>(int64_t{count} * worker / size()), std::memory_order_relaxed);
-    stretch.end = static_cast<int>(int64_t{count} * (worker + 1) / size());
+    Range& range = ranges_[worker];
+    range.next.store(static_cast<int>(int64_t{count} * worker / size()), std::memory_order_relaxed);
+    range.end = static_cast<int>(int64_t{count} * (worker + 1) / size());
   }
   ++round_;
   if (sleeping_ > 0) {
@@ -106,8 +106,8 @@ void Pool::serve(int worker) {
 void Pool::drain(int worker) {
   try {
     for (int offset = 0; offset < size(); ++offset) {
-      Stretch& stretch = stretches_[(worker + offset) % size()];
-      for (int index = stretch.next++; index < stretch.end; index = stretch.next++) (*task_)(index, worker);
+      Range& range = ranges_[(worker + offset) % size()];
+      for (int index = range.next++; index < range.end; index = range.next++) (*task_)(index, worker);
     }
   } catch (...) {
     const std::lock_guard lock(mutex_);

@@ -14,7 +14,7 @@
 
 namespace hysparse::cpu {
 
-// Threads that share out numbered tasks. Each starts on its own stretch of them, so that it meets the same
+// Threads that share out numbered tasks. Each starts on its own range of them, so that it meets the same
 // rows in one operation after another, and then helps the others. The caller is worker 0, and never waits
 // for a thread that has not begun, so a busy machine slows it but does not stall it.
 class Pool {
@@ -24,7 +24,7 @@ class Pool {
   Pool& operator=(const Pool&) = delete;
   ~Pool();
 
-  int size() const { return static_cast<int>(stretches_.size()); }
+  int size() const { return static_cast<int>(ranges_.size()); }
 
   // Calls task(index, worker) for each index below `count`.
   template <typename Task>
@@ -46,7 +46,7 @@ class Pool {
  private:
   static constexpr int kCacheLine = 64;
 
-  struct alignas(kCacheLine) Stretch {
+  struct alignas(kCacheLine) Range {
     std::atomic<int> next = 0;
     int end = 0;
   };
@@ -62,7 +62,7 @@ class Pool {
   std::atomic<int> sleeping_ = 0;
   std::atomic<bool> stopping_ = false;
   const std::function<void(int, int)>* task_ = nullptr;
-  std::vector<Stretch> stretches_;
+  std::vector<Range> ranges_;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::exception_ptr failure_;

@@ -15,6 +15,8 @@ target_link_libraries(hysparse_cuda PRIVATE hysparse_plan CUDA::cudart_static CU
 target_compile_options(hysparse_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
 set_target_properties(hysparse_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden
                                                INSTALL_RPATH_USE_LINK_PATH ON)
+# Where pip puts cuBLAS 13 and 12, for a machine with only the driver.
+set_property(TARGET hysparse_cuda APPEND PROPERTY INSTALL_RPATH $ORIGIN/../nvidia/cu13/lib $ORIGIN/../nvidia/cublas/lib)
 
 # A file named *_sm90.cu needs Hopper. The rest run on Ampere and later: as machine code on Ampere, Ada and
 # Hopper, and through PTX on anything newer.

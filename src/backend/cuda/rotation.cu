@@ -38,9 +38,9 @@ struct HeadJob {
   Heads heads;
   void* target = nullptr;
   DType type = DType::f32;
-  const int32_t* slots = nullptr;  // null if rows keep their places
-  const int32_t* cells = nullptr;  // if the cache is in cells
-  int end = 0;                     // its blocks of threads end here
+  const int32_t* slots = nullptr;       // null if rows keep their places
+  const int32_t* head_pages = nullptr;  // if the cache is in head pages
+  int end = 0;                          // its blocks of threads end here
 };
 
 struct HeadJobs {
@@ -68,9 +68,9 @@ __global__ void finish_heads(const __grid_constant__ HeadJobs jobs) {
   const bool active = row < input.rows;
   await_inputs();
   const int64_t slot = !active ? kNoSlot : job.slots != nullptr ? job.slots[row] : row;
-  const int64_t entry = slot == kNoSlot        ? kNoSlot
-                        : job.cells != nullptr ? jobs.cache.entry_in(job.cells, slot, row_head)
-                                               : slot * row_heads + row_head;
+  const int64_t entry = slot == kNoSlot             ? kNoSlot
+                        : job.head_pages != nullptr ? jobs.cache.entry_in(job.head_pages, slot, row_head)
+                                                    : slot * row_heads + row_head;
 
   const bool normalized = heads.norm_weight != nullptr;
   float factor = 1;
@@ -160,14 +160,15 @@ void rotate_store(Context& context, const RotateStore& op) {
   const CacheView& cache = op.cache;
   const auto recent = [&](const Heads& heads) { return op.recent_slots != nullptr ? heads : Heads(); };
   // Few rows want the shortest chain of loads; many want no idle lanes.
-  HeadJobs jobs{.at = {{op.queries, op.query_output.data, op.query_output.type},
-                       {op.keys, cache.keys, cache.type, op.slots, cache.cells},
-                       {op.values, cache.values, cache.type, op.slots, cache.cells},
-                       {recent(op.keys), cache.keys, cache.type, op.recent_slots, cache.recent_cells},
-                       {recent(op.values), cache.values, cache.type, op.recent_slots, cache.recent_cells}},
-                .cache = cache,
-                .team = std::max(op.queries.input.rows, op.keys.input.rows) <= kFewRows ? 32 : 4,
-                .epsilon = op.epsilon};
+  HeadJobs jobs{
+      .at = {{op.queries, op.query_output.data, op.query_output.type},
+             {op.keys, cache.keys, cache.type, op.slots, cache.head_pages},
+             {op.values, cache.values, cache.type, op.slots, cache.head_pages},
+             {recent(op.keys), cache.keys, cache.type, op.recent_slots, cache.recent_head_pages},
+             {recent(op.values), cache.values, cache.type, op.recent_slots, cache.recent_head_pages}},
+      .cache = cache,
+      .team = std::max(op.queries.input.rows, op.keys.input.rows) <= kFewRows ? 32 : 4,
+      .epsilon = op.epsilon};
   int blocks = 0;
   bool wide = true;
   for (HeadJob& job : jobs.at) {

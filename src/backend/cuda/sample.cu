@@ -156,7 +156,7 @@ __device__ int choose(const Logits<kBlocks>& logits, const Draw& draw, int best)
   }
   floor = fminf(draw.min_p, 1);
 
-  // The token's stretch of ids is found first among the warps' stretches, then among the threads'.
+  // The token's range of ids is found first among the warps' ranges, then among the threads'.
   constexpr int kWarps = kBlocks * kSampleThreads / 32;
   __shared__ Mass of_warps[kWarps];
   const int of_warp = round_up(ceil_div(logits.count, kWarps), 32);

@@ -54,9 +54,10 @@ std::vector<int64_t> entries_read(const Attend& op, const Group& group) {
         entries.push_back(cache.entry(window_slot(position), head));
     } else if (!frozen || position < op.frozen.first) {
       entries.push_back(cache.entry(span.growing_slots[position], head));
-    } else if (age < op.frozen.recent && (cache.recent_cells == nullptr || position >= span.window_start)) {
-      entries.push_back(cache.recent_cells != nullptr
-                            ? cache.entry_in(cache.recent_cells, window_slot(position), head)
+    } else if (age < op.frozen.recent &&
+               (cache.recent_head_pages == nullptr || position >= span.window_start)) {
+      entries.push_back(cache.recent_head_pages != nullptr
+                            ? cache.entry_in(cache.recent_head_pages, window_slot(position), head)
                             : cache.entry(span.growing_slots[position], head));
     }
   }

@@ -96,16 +96,16 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   if (predicts) write_predictors(seen, plan, checkpoint, *loaded.backend, draft_predictor.path);
   Findings findings{
       plan, seen, context, selecting_layers(seen), by_neuron, predicts ? draft_predictor.path : ""};
-  const auto ladders = [&] { return ladders_for(findings, start ? &*start : nullptr); };
+  const auto sweeps = [&] { return sweeps_for(findings, start ? &*start : nullptr); };
 
   Journal journal(options.output + ".progress", circumstances_of(loaded, checkpoint, quizzes));
   Meter meter(loaded, checkpoint, quizzes, journal);
   Search search(meter, journal, options, progress);
-  const bool selects = std::ranges::count(ladders(), Part::selection, &Ladder::part) > 0;
-  search.expect(ladders(), selects ? static_cast<int>(findings.anchors.size()) : 0);
+  const bool selects = std::ranges::count(sweeps(), Part::selection, &Sweep::part) > 0;
+  search.expect(sweeps(), selects ? static_cast<int>(findings.anchors.size()) : 0);
   if (selects) findings.anchors = search.rank_anchors(pooled_selection(findings.anchors, context / 32));
   Policy policy =
-      search.run(ladders(), seen.prompt_means.empty() ? std::nullopt : std::optional(fit_range(seen)));
+      search.run(sweeps(), seen.prompt_means.empty() ? std::nullopt : std::optional(fit_range(seen)));
 
   PolicyModel model{options.model_name, plan.layer_count(), "",
                     fingerprint_text(checkpoint.norm_fingerprint())};

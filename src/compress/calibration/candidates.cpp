@@ -14,12 +14,12 @@ namespace {
 
 std::string percent(double share) { return concat(std::lround(100 * share), "%"); }
 
-class LadderMaker {
+class SweepMaker {
  public:
-  explicit LadderMaker(const Findings& findings)
+  explicit SweepMaker(const Findings& findings)
       : findings_(findings), plan_(findings.plan), seen_(findings.seen), context_(findings.context) {}
 
-  std::vector<Ladder> ladders;
+  std::vector<Sweep> sweeps;
 
   void add_depths() {
     const int layers = plan_.layer_count();
@@ -190,12 +190,12 @@ class LadderMaker {
   // A setting that the model does not allow, or that skips nothing in it, is left out.
   template <typename Setting, typename Make>
   void add(const std::string& method, Part part, const std::vector<Setting>& settings, Make make) {
-    Ladder ladder{method, part};
+    Sweep sweep{method, part};
     for (const Setting& setting : settings) {
       Candidate candidate = make(setting);
       const std::optional<FfnPolicy>& ffn = candidate.policy.ffn;
       if (reads_all_keys(candidate.policy) || (ffn && ffn->skips_neurons() && !findings_.by_neuron)) continue;
-      if (!ladder.rungs.empty() && ladder.rungs.back().setting == candidate.setting) continue;
+      if (!sweep.levels.empty() && sweep.levels.back().setting == candidate.setting) continue;
       try {
         candidate.policy = fit_policy(candidate.policy, plan_, method);
       } catch (const Error&) {
@@ -205,9 +205,9 @@ class LadderMaker {
         candidate.windowed_layers = candidate.policy.watches_warmup()
                                         ? 1
                                         : 1.0 * static_cast<int>(heads->frozen.size()) / plan_.layer_count();
-      if (candidate.policy.skips()) ladder.rungs.push_back(std::move(candidate));
+      if (candidate.policy.skips()) sweep.levels.push_back(std::move(candidate));
     }
-    if (!ladder.rungs.empty()) ladders.push_back(std::move(ladder));
+    if (!sweep.levels.empty()) sweeps.push_back(std::move(sweep));
   }
 
   const Findings& findings_;
@@ -218,15 +218,15 @@ class LadderMaker {
 
 }  // namespace
 
-std::vector<Ladder> ladders_for(const Findings& findings, const PolicyFile* start) {
-  LadderMaker maker(findings);
+std::vector<Sweep> sweeps_for(const Findings& findings, const PolicyFile* start) {
+  SweepMaker maker(findings);
   if (start == nullptr || start->policy.selection) maker.add_selections();
   if (start == nullptr || start->policy.prefill) maker.add_prefills();
   if (start == nullptr || start->policy.depth) maker.add_depths();
   if (start == nullptr || start->policy.heads) maker.add_windows();
   if (start != nullptr) maker.add_start(*start);
   if (start == nullptr || start->policy.ffn) maker.add_ffns();
-  return maker.ladders;
+  return maker.sweeps;
 }
 
 HeadPolicy window_for(int context) {

@@ -19,10 +19,10 @@ struct Candidate {
 };
 
 // One method's settings, each skipping more than the one before.
-struct Ladder {
+struct Sweep {
   std::string method;
   Part part = Part::depth;
-  std::vector<Candidate> rungs;
+  std::vector<Candidate> levels;
 };
 
 // What the settings are made from.
@@ -35,9 +35,9 @@ struct Findings {
   std::string predictor;     // a path, or empty
 };
 
-// Those of all methods that the plan allows, or of the methods that `start` uses. Ladders that can share
+// Those of all methods that the plan allows, or of the methods that `start` uses. Sweeps that can share
 // their prompts, or whose weights lie alike, are neighbours.
-std::vector<Ladder> ladders_for(const Findings& findings, const PolicyFile* start);
+std::vector<Sweep> sweeps_for(const Findings& findings, const PolicyFile* start);
 
 // What a frozen head reads in prompts of this length.
 HeadPolicy window_for(int context);

@@ -21,7 +21,7 @@ EngineOptions with_memory(EngineOptions options, int64_t bytes) {
 int64_t bytes_for(const LoadedModel& loaded, int64_t tokens) {
   const Plan& plan = loaded.description.plan;
   const DType type = cache_type_for(loaded.options, loaded.backend->traits().cache_type);
-  // A policy's frozen heads keep windows beside what grows, and take it in cells.
+  // A policy's frozen heads keep windows beside what grows, and take it in head pages.
   const int64_t bytes =
       growing_entry_bytes(plan, type) * (tokens + tokens / 4 + 2048) +
       window_entry_bytes(plan, type) * 4 *

@@ -20,21 +20,20 @@ bool is_faster(const Trial& trial) { return trial.speedup >= std::max(kLeastSpee
 Search::Combination Search::Combination::with(const Combination& next) const {
   Combination both{settings, loss + next.loss, lost_retrieval + next.lost_retrieval,
                    first_token * next.first_token, later_tokens * next.later_tokens};
-  const auto& [next_ladder, next_rung] = both.settings.emplace_back(next.settings.front());
-  for (const auto& [ladder, rung] : settings) {
+  const auto& [next_sweep, next_level] = both.settings.emplace_back(next.settings.front());
+  for (const auto& [sweep, level] : settings) {
     // Selection takes the place of windows for generated tokens, and windows that of tiles in their layers.
-    if (ladder->part == Part::selection && next_ladder->part == Part::windows)
-      both.later_tokens = later_tokens;
-    if (ladder->part == Part::windows && next_ladder->part == Part::prefill)
-      both.first_token = first_token - (1 - next.first_token) * (1 - rung->windowed_layers);
+    if (sweep->part == Part::selection && next_sweep->part == Part::windows) both.later_tokens = later_tokens;
+    if (sweep->part == Part::windows && next_sweep->part == Part::prefill)
+      both.first_token = first_token - (1 - next.first_token) * (1 - level->windowed_layers);
   }
   return both;
 }
 
-void Search::expect(const std::vector<Ladder>& ladders, int anchor_layers) {
+void Search::expect(const std::vector<Sweep>& sweeps, int anchor_layers) {
   left_ = {std::max(0, anchor_layers - 1), 0, 2 + kMostChecks};
-  for (const Ladder& ladder : ladders)
-    left_.at(kind_of(ladder.rungs.front().policy)) += static_cast<int>(ladder.rungs.size());
+  for (const Sweep& sweep : sweeps)
+    left_.at(kind_of(sweep.levels.front().policy)) += static_cast<int>(sweep.levels.size());
   total_ = std::reduce(left_.begin(), left_.end());
 }
 
@@ -106,23 +105,23 @@ bool Search::within(double loss, double lost_retrieval, double budgets) const {
 }
 
 // Every sum, within the budget, of settings that saved time. A gain in quality is taken for noise.
-std::vector<Search::Combination> Search::climb(const std::vector<Ladder>& ladders) {
+std::vector<Search::Combination> Search::run_sweeps(const std::vector<Sweep>& sweeps) {
   std::map<Part, std::vector<Combination>> parts;
   measure("full compute", {}, Set::trying);
-  for (const Ladder& ladder : ladders) {
-    int& left = left_.at(kind_of(ladder.rungs.front().policy));
-    const int left_after = std::max(0, left - static_cast<int>(ladder.rungs.size()));
-    for (const Candidate& rung : ladder.rungs) {
+  for (const Sweep& sweep : sweeps) {
+    int& left = left_.at(kind_of(sweep.levels.front().policy));
+    const int left_after = std::max(0, left - static_cast<int>(sweep.levels.size()));
+    for (const Candidate& level : sweep.levels) {
       // A trial that fell back would show full compute's quality as the method's.
-      Candidate unguarded = rung;
+      Candidate unguarded = level;
       unguarded.policy.min_confidence = 0;
-      const Trial& trial = measure(ladder.method, unguarded, Set::trying);
-      const Combination alone{{{&ladder, &rung}},
+      const Trial& trial = measure(sweep.method, unguarded, Set::trying);
+      const Combination alone{{{&sweep, &level}},
                               std::max(0.0, trial.loss),
                               std::max(0.0, baseline_.retrieval - trial.retrieval),
                               trial.first_token_seconds / baseline_.first_token_seconds,
                               trial.token_seconds / baseline_.token_seconds};
-      if (alone.first_token * kLeastSpeedup <= 1 || is_faster(trial)) parts[ladder.part].push_back(alone);
+      if (alone.first_token * kLeastSpeedup <= 1 || is_faster(trial)) parts[sweep.part].push_back(alone);
       if (!within(alone.loss, alone.lost_retrieval, 2)) break;
     }
     left = left_after;
@@ -139,8 +138,8 @@ std::vector<Search::Combination> Search::climb(const std::vector<Ladder>& ladder
   return all;
 }
 
-Policy Search::run(const std::vector<Ladder>& ladders, const std::optional<CalibratedRange>& range) {
-  std::vector<Combination> combinations = climb(ladders);
+Policy Search::run(const std::vector<Sweep>& sweeps, const std::optional<CalibratedRange>& range) {
+  std::vector<Combination> combinations = run_sweeps(sweeps);
   const auto promise = [&](const Combination& each) {
     return speedup_of(each.first_token, each.later_tokens);
   };
@@ -159,9 +158,9 @@ Policy Search::run(const std::vector<Ladder>& ladders, const std::optional<Calib
     const Combination best = *next;
     combinations.erase(next);
     Candidate candidate;
-    for (const auto& [ladder, rung] : best.settings) {
-      candidate.setting += concat(candidate.setting.empty() ? "" : "; ", ladder->method, ": ", rung->setting);
-      candidate.policy = combined(candidate.policy, rung->policy);
+    for (const auto& [sweep, level] : best.settings) {
+      candidate.setting += concat(candidate.setting.empty() ? "" : "; ", sweep->method, ": ", level->setting);
+      candidate.policy = combined(candidate.policy, level->policy);
     }
     // The range is that of dense attention's entropy.
     if (!candidate.policy.prefill) candidate.policy.range = range;

@@ -20,15 +20,15 @@ class Search {
   std::vector<Trial> trials;
 
   // Says what is to come, for the sake of progress. Only the number and the kinds of the settings matter.
-  void expect(const std::vector<Ladder>& ladders, int anchor_layers);
+  void expect(const std::vector<Sweep>& sweeps, int anchor_layers);
   // `probe` has every layer that could be an anchor.
   std::vector<int> rank_anchors(const SelectionPolicy& probe);
-  Policy run(const std::vector<Ladder>& ladders, const std::optional<CalibratedRange>& range);
+  Policy run(const std::vector<Sweep>& sweeps, const std::optional<CalibratedRange>& range);
 
  private:
   // Settings of different parts, and what they did alone.
   struct Combination {
-    std::vector<std::pair<const Ladder*, const Candidate*>> settings;
+    std::vector<std::pair<const Sweep*, const Candidate*>> settings;
     double loss = 0;
     double lost_retrieval = 0;
     double first_token = 1;  // over full compute's time
@@ -48,7 +48,7 @@ class Search {
   double speedup_of(double first_token, double later_tokens) const;
   Trial& measure(const std::string& method, const Candidate& candidate, Set set);
   bool within(double loss, double lost_retrieval, double budgets) const;
-  std::vector<Combination> climb(const std::vector<Ladder>& ladders);
+  std::vector<Combination> run_sweeps(const std::vector<Sweep>& sweeps);
 
   Meter& meter_;
   const Journal& journal_;

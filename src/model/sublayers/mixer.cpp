@@ -53,7 +53,7 @@ RotateStore prepare_store(Pass& pass, int cache, std::vector<Product>& products)
           .slots = plan.grows() ? step.growing_slots : step.window_slots,
           .cache = view,
           .epsilon = pass.plan.head_norm_epsilon(),
-          .recent_slots = view.recent_cells != nullptr ? step.window_slots : nullptr};
+          .recent_slots = view.recent_head_pages != nullptr ? step.window_slots : nullptr};
 }
 
 }  // namespace hysparse

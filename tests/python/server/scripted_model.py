@@ -31,6 +31,15 @@ SCRIPTS = {
     "spaces": [" " * 8, " " * 8],
     "stray": ["one", "<|user|>", " two"],
     "misnamed": ['<tool_call>{"name": "read file", "arguments": {}}</tool_call>'],
+    "long call": [
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Llan',
+        *("fairpwll", "gwyngyll", '", "days": 1', "20", "}}\n</tool_call>"),
+    ],
+    "markdown": [
+        "## Plan\n\n1. **Read** `a<b`\n   - then *think*\n2. [Go](https://example.org) [no](javascript:alert(1))\n\n",
+        "| x | y |\n|---|---|\n| 1 | 2 |\n\n```html\n<script>alert(1)</script>\n```\n",
+        "<img src=x onerror=alert(1)> ![pixel](https://example.org/a.png) snake_case_name",
+    ],
     "harmony": [
         *("<|channel|>", "analysis<|message|>Hm.<|end|>", "<|start|>", "assistant<|channel|>commentary<|message|>"),
         *("I will look.<|end|><|start|>assistant to=functions.weather", "<|constrain|>", "json", "<|message|>"),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from hysparse.server.conversation import Settings
-from hysparse.server.events import Event, Finished, Logprob, Logprobs, Text
+from hysparse.server.events import Event, Finished, Logprob, Logprobs, Progress, Text
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.fields import MAX_CHOICES, Many, TokenId, TopLogprobs, at_most, no_limit
 from hysparse.server.protocols.openai import ChoicesFields, ChoicesWriter, token_text
@@ -74,6 +74,8 @@ class CompletionWriter(ChoicesWriter):
 
     def write(self, choice: int, event: Event) -> Iterator[Json]:
         match event:
+            case Progress():
+                yield from self._progress(choice, event)
             case Text(text):
                 self._choices[choice]["text"] += text
                 yield self._chunk(choice, text=text)

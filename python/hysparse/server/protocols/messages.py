@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
-from hysparse.server import json_text
 from hysparse.server.conversation import ToolCall
 from hysparse.server.errors import ApiError
-from hysparse.server.events import Event, Finished, Reasoning, Started, Text
+from hysparse.server.events import CallDraft, Event, Finished, Progress, Reasoning, Text
 from hysparse.server.json_text import Json
-from hysparse.server.protocols.writer import Writer, new_id
+from hysparse.server.protocols.writer import OpenCall, Writer, new_id
 
 _STOP_REASONS = {
     "stop": "end_turn",
@@ -40,6 +39,7 @@ class MessagesWriter(Writer):
         self._started = False
         self._blocks: list[Json] = []
         self._open_kind = ""
+        self._call = OpenCall()
         self._message: Json = {
             "id": new_id("msg_"),
             "type": "message",
@@ -52,27 +52,31 @@ class MessagesWriter(Writer):
 
     def write(self, choice: int, event: Event) -> Iterator[Json]:
         match event:
-            case Started():
+            case Progress():
                 yield from self._start(event)
             case Text(text):
                 yield from self._append("text", text)
             case Reasoning(text):
                 yield from self._append("thinking", text)
-            case ToolCall(name, arguments):
-                yield from self._open_block(type="tool_use", id=new_id("toolu_"), name=name, input={})
-                self._blocks[-1]["input"] = arguments
-                yield self._delta(type="input_json_delta", partial_json=json_text.dumps(arguments))
-                yield from self._close_block()
+            case CallDraft() | ToolCall():
+                begins, text = self._call.add(event)
+                if begins:
+                    yield from self._open_block(type="tool_use", id=new_id("toolu_"), name=event.name, input={})
+                if text:
+                    yield self._delta(type="input_json_delta", partial_json=text)
+                if isinstance(event, ToolCall):
+                    self._blocks[-1]["input"] = event.arguments
+                    yield from self._close_block()
             case Finished():
                 yield from self._close_block()
                 stop = {"stop_reason": _STOP_REASONS[event.reason], "stop_sequence": event.stop_string}
-                usage = self._usage(event, event.completion_tokens)
-                self._message.update(stop, usage=usage)
-                yield {"type": "message_delta", "delta": stop, "usage": usage}
+                totals = {"usage": self._usage(event.usage), "timings": event.usage.timings()}
+                self._message.update(stop, **totals)
+                yield {"type": "message_delta", "delta": stop, **totals}
                 yield {"type": "message_stop"}
 
     def heartbeat(self) -> Iterator[Json]:
-        yield from self._start(Started())  # still queued: message_delta will have the true split
+        yield from self._start(Progress(self._prompt_tokens))  # still queued: message_delta will have the true split
         yield {"type": "ping"}
 
     def fail(self, error: ApiError) -> Iterator[Json]:
@@ -81,21 +85,25 @@ class MessagesWriter(Writer):
     def reply(self) -> Json:
         return self._message
 
-    def _start(self, start: Started) -> Iterator[Json]:
+    def _start(self, start: Progress) -> Iterator[Json]:
         if not self._started:
             self._started = True
-            yield {"type": "message_start", "message": {**self._message, "usage": self._usage(start, 0)}}
+            yield {
+                "type": "message_start",
+                "message": {**self._message, "usage": self._usage(start) | {"output_tokens": 0}},
+            }
 
-    def _usage(self, reuse: Started | Finished, output_tokens: int) -> Json:
+    def _usage(self, usage: Progress) -> Json:
         return {
-            "input_tokens": self._prompt_tokens - reuse.cached_tokens,
-            "cache_read_input_tokens": reuse.cached_tokens,
-            "spliced_tokens": reuse.spliced_tokens,
+            "input_tokens": self._prompt_tokens - usage.cached_tokens,
+            "cache_read_input_tokens": usage.cached_tokens,
+            "spliced_tokens": usage.spliced_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": output_tokens,
+            "output_tokens": usage.completion_tokens,
         }
 
     def _append(self, kind: str, text: str) -> Iterator[Json]:
+        self._call.abandon()
         if self._open_kind != kind:
             yield from self._open_block(type=kind, **{kind: ""}, **({"signature": ""} if kind == "thinking" else {}))
         self._blocks[-1][kind] += text

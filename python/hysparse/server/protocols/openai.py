@@ -8,11 +8,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from hysparse.server.errors import ApiError
-from hysparse.server.events import Finished, Logprob
+from hysparse.server.events import Finished, Logprob, Progress
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.fields import Choices, Fields, StopStrings
 from hysparse.server.protocols.generation import GenerationFields
-from hysparse.server.protocols.writer import Writer, new_id
+from hysparse.server.protocols.writer import Writer, new_id, progress_fields
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -64,6 +64,7 @@ class ChoicesFields(GenerationFields):
     n: Choices = 1
     stop: StopStrings = []
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = False
     response_format: FormatFields = FormatFields()
 
 
@@ -97,26 +98,33 @@ class ChoicesWriter(Writer):
 
     def close(self) -> Iterator[Json]:
         if self._request.stream_options.include_usage:
-            yield {**self._envelope([]), "usage": self._usage()}
+            yield {**self._envelope([]), **self._totals()}
 
     def fail(self, error: ApiError) -> Iterator[Json]:
         yield error_body(error)
 
     def reply(self) -> Json:
-        return {**self._envelope(self._choices), "object": self.reply_object, "usage": self._usage()}
+        return {**self._envelope(self._choices), "object": self.reply_object, **self._totals()}
 
     def _finish(self, choice: int, end: Finished) -> Json:
         self._ends[choice] = end
         self._choices[choice]["finish_reason"] = self.finish_reasons[end.reason]
-        return self._chunk(choice, finish_reason=self.finish_reasons[end.reason])
+        return self._chunk(choice, finish_reason=self.finish_reasons[end.reason]) | {"timings": end.usage.timings()}
+
+    def _progress(self, choice: int, progress: Progress) -> Iterator[Json]:
+        if self._request.return_progress:
+            yield self._chunk(choice) | {"prompt_progress": progress_fields(progress), "timings": progress.timings()}
+
+    def _totals(self) -> Json:
+        return {"usage": self._usage(), "timings": self._ends[0].usage.timings()}
 
     def _envelope(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.chunk_object, "choices": choices}
 
     def _usage(self) -> Json:
-        firsts = [end for index, end in self._ends.items() if index % self._request.n == 0]
+        firsts = [end.usage for index, end in self._ends.items() if index % self._request.n == 0]
         prompt = sum(end.prompt_tokens for end in firsts)
-        completion = sum(end.completion_tokens for end in self._ends.values())
+        completion = sum(end.usage.completion_tokens for end in self._ends.values())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

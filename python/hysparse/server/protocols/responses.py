@@ -5,14 +5,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from hysparse.server import json_text
 from hysparse.server.conversation import ToolCall
 from hysparse.server.errors import ApiError
-from hysparse.server.events import Event, Finished, Logprobs, Reasoning, Text
+from hysparse.server.events import CallDraft, Event, Finished, Logprobs, Progress, Reasoning, Text
 from hysparse.server.json_text import Json
 from hysparse.server.protocols.openai import logprob_entry
 from hysparse.server.protocols.responses_request import ResponsesRequest
-from hysparse.server.protocols.writer import Writer, new_id
+from hysparse.server.protocols.writer import OpenCall, Writer, new_id
 
 _ECHOED = {
     *("model", "instructions", "tools", "tool_choice", "parallel_tool_calls"),
@@ -37,6 +36,7 @@ class ResponsesWriter(Writer):
         self._sequence = itertools.count()
         self._output: list[Json] = []
         self._part: Json | None = None  # of the last item, while that is open
+        self._open_call = OpenCall()
         self._logprobs: list[Json] = []  # of the text still to come
         self._response = {
             "id": new_id("resp_"),
@@ -60,6 +60,8 @@ class ResponsesWriter(Writer):
 
     def write(self, choice: int, event: Event) -> Iterator[Json]:
         match event:
+            case Progress():
+                return
             case Logprobs(tokens):
                 self._logprobs += map(logprob_entry, tokens)
                 return
@@ -67,7 +69,7 @@ class ResponsesWriter(Writer):
                 yield from self._append("output_text", text)
             case Reasoning(text):
                 yield from self._append("reasoning_text", text)
-            case ToolCall():
+            case CallDraft() | ToolCall():
                 yield from self._call(event)
             case Finished():
                 yield from self._finish(event)
@@ -81,6 +83,7 @@ class ResponsesWriter(Writer):
         return self._response
 
     def _append(self, kind: str, text: str) -> Iterator[Json]:
+        self._open_call.abandon()
         if not self._part or self._part["type"] != kind:
             yield from self._open_part(kind)
         assert self._part
@@ -102,6 +105,8 @@ class ResponsesWriter(Writer):
         yield self._item_event("content_part.added", content_index=0, part=self._part)
 
     def _close_part(self, status: str = "completed") -> Iterator[Json]:
+        if not self._part and self._output and self._output[-1]["status"] == "in_progress":
+            yield self._close_item("incomplete")  # a call that broke off
         part, self._part = self._part, None
         if part:
             fields = {key: part[key] for key in ("text", "logprobs") if key in part}
@@ -109,26 +114,35 @@ class ResponsesWriter(Writer):
             yield self._item_event("content_part.done", content_index=0, part=part)
             yield self._close_item(status)
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
+    def _call(self, call: CallDraft | ToolCall) -> Iterator[Json]:
         declared = self._declared.get(call.name)
-        if declared and (fields := _typed_fields(declared.kind, call.arguments)):
-            yield from self._open_item(
-                type=f"{declared.kind}_call", id=new_id("tc_"), call_id=new_id("call_"), **fields
-            )
-            yield self._close_item("completed")
-            return
         names = {"name": declared.name if declared else call.name, "call_id": new_id("call_")}
         if declared and declared.namespace:
             names["namespace"] = declared.namespace
-        if declared and declared.kind == "custom":
-            kind, prefix, field, value = "custom_tool_call", "ctc_", "input", str(call.arguments.get("input", ""))
+        if declared is None or declared.kind == "function":
+            begins, text = self._open_call.add(call)
+            yield from self._text_call("function_call", "fc_", "arguments", names if begins else None, text)
+        elif isinstance(call, CallDraft):  # the others come whole, since a client could not tell if one broke off
+            return
+        elif fields := _typed_fields(declared.kind, call.arguments):
+            kind = f"{declared.kind}_call"
+            yield from self._open_item(type=kind, id=new_id("tc_"), call_id=names["call_id"], **fields)
         else:
-            kind, prefix, field, value = "function_call", "fc_", "arguments", json_text.dumps(call.arguments)
-        yield from self._open_item(type=kind, id=new_id(prefix), **names, **{field: ""})
-        self._output[-1][field] = value
-        yield self._item_event(f"{kind}_{field}.delta", delta=value)
-        yield self._item_event(f"{kind}_{field}.done", name=names["name"], **{field: value})
-        yield self._close_item("completed")
+            yield from self._text_call("custom_tool_call", "ctc_", "input", names, str(call.arguments.get("input", "")))
+        if isinstance(call, ToolCall):
+            item = self._output[-1]
+            if field := {"function_call": "arguments", "custom_tool_call": "input"}.get(item["type"]):
+                yield self._item_event(f"{item['type']}_{field}.done", name=item["name"], **{field: item[field]})
+            self._open_call.abandon()
+            yield self._close_item("completed")
+
+    def _text_call(self, kind: str, prefix: str, field: str, names: Json | None, text: str) -> Iterator[Json]:
+        """With `names`, it begins an item."""
+        if names:
+            yield from self._open_item(type=kind, id=new_id(prefix), **names, **{field: ""})
+        if text:
+            self._output[-1][field] += text
+            yield self._item_event(f"{kind}_{field}.delta", delta=text)
 
     def _finish(self, end: Finished) -> Iterator[Json]:
         cut = end.reason in ("length", "context")
@@ -138,17 +152,18 @@ class ResponsesWriter(Writer):
         yield from self._close_part(status)
         self._response.update(
             status=status,
+            timings=end.usage.timings(),
             incomplete_details={"reason": "max_output_tokens"} if cut else None,
             usage={
-                "input_tokens": end.prompt_tokens,
+                "input_tokens": end.usage.prompt_tokens,
                 "input_tokens_details": {
-                    "cached_tokens": end.cached_tokens,
-                    "spliced_tokens": end.spliced_tokens,
+                    "cached_tokens": end.usage.cached_tokens,
+                    "spliced_tokens": end.usage.spliced_tokens,
                     "cache_write_tokens": 0,
                 },
-                "output_tokens": end.completion_tokens,
+                "output_tokens": end.usage.completion_tokens,
                 "output_tokens_details": {"reasoning_tokens": end.reasoning_tokens},
-                "total_tokens": end.prompt_tokens + end.completion_tokens,
+                "total_tokens": end.usage.prompt_tokens + end.usage.completion_tokens,
             },
         )
         yield self._event(status, response=self._response)

@@ -5,13 +5,49 @@ import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+from hysparse.server import json_text
+from hysparse.server.conversation import ToolCall
 from hysparse.server.errors import ApiError
-from hysparse.server.events import Event
+from hysparse.server.events import CallDraft, Event, Progress
 from hysparse.server.json_text import Json
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def progress_fields(progress: Progress) -> Json:
+    """llama.cpp's, and which ranges were reused."""
+    return {
+        "total": progress.prompt_tokens,
+        "cache": progress.cached_tokens,
+        "processed": progress.cached_tokens + progress.computed_tokens,
+        "time_ms": round(1000 * progress.prefill_seconds),
+        "position": progress.position,
+        "reused": progress.reused,
+    }
+
+
+class OpenCall:
+    """Turns a call's drafts, and then the call, into the pieces of its arguments."""
+
+    def __init__(self) -> None:
+        self._sent: CallDraft | None = None
+
+    def add(self, event: CallDraft | ToolCall) -> tuple[bool, str]:
+        """Whether it begins a call, and the new text. A call that its drafts do not lead to begins anew."""
+        sent, whole = self._sent, isinstance(event, ToolCall)
+        text = json_text.dumps(event.arguments) if isinstance(event, ToolCall) else event.arguments
+        goes_on = sent is not None and sent.name == event.name and text.startswith(sent.arguments)
+        if sent and not goes_on and not whole:
+            return False, ""
+        self._sent = None if whole else CallDraft(event.name, text)
+        return not goes_on, text[len(sent.arguments) :] if sent and goes_on else text
+
+    def abandon(self) -> bool:
+        """Whether there was one."""
+        sent, self._sent = self._sent, None
+        return sent is not None
 
 
 class Writer(ABC):

@@ -9,7 +9,7 @@ from hysparse.server.conversation import Tool, ToolCall
 from hysparse.server.json_text import Json
 from hysparse.server.syntax import schemas
 from hysparse.server.syntax.calls import CallSyntax
-from hysparse.server.syntax.json_calls import json_values
+from hysparse.server.syntax.json_calls import begun_call, json_values
 from hysparse.server.syntax.lark import Lark, either, literal
 
 _QUOTE = '<|"|>'
@@ -38,6 +38,13 @@ class Gemma(CallSyntax):
             raise ValueError("a call needs a name and arguments")
         (arguments,) = json_values(_NOT_JSON.sub(_as_json, call[2]), forgiving)
         return [ToolCall(call[1], arguments)]
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        if not (call := _CALL.match(body)):
+            raise ValueError("the arguments have not begun")
+        text, bracket, rest = call[2].rpartition("<")
+        text = text if bracket and rest != _QUOTE[1:] and _QUOTE[1:].startswith(rest) else call[2]
+        return begun_call(call[1], _NOT_JSON.sub(_as_json, text + _QUOTE * (text.count(_QUOTE) % 2)))
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return f"{literal('call:' + tool.name)} {_value_grammar(lark, tool.parameters, tool.parameters)}"

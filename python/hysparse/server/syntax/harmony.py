@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from hysparse.server.conversation import Tool, ToolCall
-from hysparse.server.events import Part, Reasoning, Text
-from hysparse.server.syntax.calls import CallSyntax
-from hysparse.server.syntax.json_calls import json_values
+from hysparse.server.events import CallDraft, Part, Reasoning, Text
+from hysparse.server.syntax.calls import CallSyntax, Drafter
+from hysparse.server.syntax.json_calls import begun_call, json_values
 from hysparse.server.syntax.lark import Lark, either, literal
 from hysparse.text.decoder import StopStrings
 from hysparse.text.harmony import CHANNEL, CONSTRAIN, MARKERS, MESSAGE, Messages, Piece
@@ -24,6 +24,10 @@ class Harmony(CallSyntax):
         if not isinstance(arguments, dict):
             raise ValueError("arguments must be an object")
         return [ToolCall(name, arguments)]
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        name, _, text = body.partition(MESSAGE)
+        return begun_call(name, text)
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         """The model puts the recipient after the channel, and the template before it."""
@@ -44,7 +48,8 @@ class HarmonyParser:
         self._enforced = any(tool.enforced for tool in tools)
         self._messages = Messages(in_answer)
         self._stops = StopStrings(stop)
-        self._arguments: list[str] = []
+        self._recipient = self._arguments = ""  # of the open call
+        self._drafter = Drafter(Harmony(), self._tools)
         self._gaps: dict[type[Part], str] = {}  # what parts a message from the earlier one of its kind
 
     @property
@@ -63,10 +68,15 @@ class HarmonyParser:
             if piece.recipient is None:
                 parts += self._say(Reasoning if piece.is_reasoning else Text, piece)
                 continue
-            self._arguments.append(piece.text)
+            self._recipient = piece.recipient
+            self._arguments += piece.text
             if piece.ends_message:
                 parts += self._call(piece.recipient, cut)
         return [*parts, *self._held_text()] if last else parts
+
+    def draft(self) -> CallDraft | None:
+        due = self._arguments and not self._stops.held and self._drafter.due(len(self._arguments))
+        return self._drafter.draft(self._recipient + MESSAGE + self._arguments) if due else None
 
     def _say(self, kind: type[Text] | type[Reasoning], piece: Piece) -> list[Part]:
         text = piece.text
@@ -79,7 +89,7 @@ class HarmonyParser:
 
     def _call(self, name: str, cut: bool) -> list[Part]:
         """One that does not parse, or that nobody asked for, stays text."""
-        text, self._arguments = "".join(self._arguments), []
+        text, self._arguments = self._arguments, ""
         try:
             calls = Harmony().parse(name + MESSAGE + text, self._tools, not (self._enforced or cut))
         except ValueError:

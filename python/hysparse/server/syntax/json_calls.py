@@ -10,6 +10,7 @@ from hysparse.server.syntax.calls import CallSyntax
 from hysparse.server.syntax.lark import Lark, either, literal
 
 _BETWEEN_CALLS = re.compile(r"(?:[\s,;]|<tool_call>)*")
+_CALL_HEAD = re.compile(r'\s*\[?\s*\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"(?:arguments|parameters)"\s*:')
 _SPARE_CLOSERS = re.compile(r"[\s}\]]*")
 _FENCE = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL)
 
@@ -74,6 +75,19 @@ def _call(value: Any) -> ToolCall:
     return ToolCall(value["name"], arguments)
 
 
+def _begun_object(text: str) -> ToolCall:
+    """Only in the usual order of its keys."""
+    if not (head := _CALL_HEAD.match(text)):
+        raise ValueError("the arguments have not begun")
+    return begun_call(head[1], text[head.end() :])
+
+
+def begun_call(name: str, arguments: str) -> ToolCall:
+    if not isinstance(value := json_text.load_beginning(arguments), dict):
+        raise ValueError("arguments must be an object")
+    return ToolCall(name, value)
+
+
 def _object_grammar(lark: Lark, tool: Tool, key: str) -> str:
     """A call's object after its opening brace."""
     head = f'"name": {literal(tool.name)}, "{key}": '
@@ -90,6 +104,9 @@ class Hermes(CallSyntax):
     def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         return [*map(_call, _calls(body, forgiving))]
 
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        return _begun_object(body)
+
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return rf'"\n{{" {_object_grammar(lark, tool, "arguments")} "\n"'
 
@@ -103,6 +120,9 @@ class Llama(CallSyntax):
 
     def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         return _known_calls(_calls(self.opener + body, forgiving), tools)
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        return _begun_object(self.opener + body)
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return _object_grammar(lark, tool, "parameters")
@@ -119,6 +139,9 @@ class MistralList(CallSyntax):
 
     def parse(self, body: str, tools: Mapping[str, Tool], forgiving: bool) -> list[ToolCall]:
         return [*map(_call, _calls(body, forgiving))]
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        return _begun_object(body)
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         return f'"{{" {_object_grammar(lark, tool, "arguments")}'
@@ -148,6 +171,10 @@ class Mistral(CallSyntax):
             if not body.startswith(self.opener):
                 raise ValueError("text follows the arguments")
             body = body.removeprefix(self.opener)
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        head, _, rest = body.partition("[ARGS]")
+        return begun_call(head.partition("[CALL_ID]")[0].strip(), rest)
 
     def body_grammar(self, lark: Lark, tool: Tool) -> str:
         call_id = f"({lark.markup('[CALL_ID]')} /[a-zA-Z0-9]{{9}}/)?"

@@ -15,6 +15,9 @@ _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
 _VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|</function>|$))")
 _NEXT_PARAMETER = re.compile(r"(?<=\n)<parameter=([^>\n]+)>")
+# They may yet turn out to be markup or a value's text.
+_LAST_TAGS = re.compile(r"(?:\s*<[^<>]*>){0,3}\s*(?:<[^<>]*)?\Z")
+_LONGEST_TAGS = 400
 
 
 def _value(text: str) -> Any:
@@ -75,6 +78,21 @@ class Xml(CallSyntax):
         if body[position:].strip():
             raise ValueError("text follows the parameters")
         return [ToolCall(function[1], arguments)]
+
+    def parse_beginning(self, body: str, tools: Mapping[str, Tool]) -> ToolCall:
+        if not (function := _FUNCTION.match(body)) or function[1] not in tools:
+            raise ValueError("the function is not named")
+        unsure = _LAST_TAGS.search(body, max(function.end(), len(body) - _LONGEST_TAGS))
+        settled = body[: unsure.start() if unsure else len(body)]
+        if not _PARAMETER.match(settled, function.end()):
+            return ToolCall(function[1], {})
+        (call,) = self.parse(f"{settled}</parameter></function>", tools, not tools[function[1]].enforced)
+        # Any other value has no type until it ends.
+        last, tool = [*call.arguments][-1], tools[call.name]
+        schema = schemas.lookup(tool.parameters, "properties", last)
+        if schemas.types_of(schema, tool.parameters) != {"string"} or (tool.enforced and not _is_bare(schema)):
+            call.arguments[last] = None
+        return call
 
     def _value_end(self, body: str, start: int, tool: Tool, forgiving: bool) -> tuple[int, int]:
         """Where the value ends, and where what follows it begins."""

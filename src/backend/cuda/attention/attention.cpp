@@ -55,18 +55,18 @@ class SelectionLayout {
     if (op.pooling.rows > 0) {
       strips_ = strips;
       s.best_bound = std::max(1, op.plan.tokens / kPooledBlock);
-      s.sieve_bound = round_up(strips / 2, 4);
+      s.shortlist_bound = round_up(strips / 2, 4);
       return;
     }
     s.best_bound = s.blocks;
     const int least = op.budget.wanted != nullptr ? op.budget.least : op.plan.tokens;
     if (s.blocks == 0 || candidates <= least) return;  // there is nothing to choose between
-    s.stretch = std::lcm(kStripKeys, op.plan.block);
-    const bool ranked = tensor_cores_ && candidates / s.stretch > s.blocks;
+    s.segment = std::lcm(kStripKeys, op.plan.block);
+    const bool ranked = tensor_cores_ && candidates / s.segment > s.blocks;
     strips_ = ranked ? strips : 0;
-    s.scored_bound = round_up(ranked ? (s.blocks + 1) * s.stretch : candidates, 4);
+    s.scored_bound = round_up(ranked ? (s.blocks + 1) * s.segment : candidates, 4);
     s.block_bound = op.plan.block > 1 ? round_up(ceil_div(s.scored_bound, op.plan.block), 4) : 0;
-    s.sieve_bound = round_up(std::max(strips_, s.scored_bound) / 2, 4);
+    s.shortlist_bound = round_up(std::max(strips_, s.scored_bound) / 2, 4);
   }
 
   bool scores_on_tensor_cores() const { return tensor_cores_ && group_ <= kLargestScoredGroup; }
@@ -76,11 +76,11 @@ class SelectionLayout {
     p.strips = strips_;
     carver.take(p.normalizers, units * group_);
     carver.take(p.maxima, units * strips_ * group_);
-    carver.take(s.stretch_scores, units * strips_);
-    carver.take(s.best_stretches, strips_ > 0 && s.pooling.rows == 0 ? units * s.blocks : 0);
+    carver.take(s.segment_scores, units * strips_);
+    carver.take(s.best_segments, strips_ > 0 && s.pooling.rows == 0 ? units * s.blocks : 0);
     carver.take(s.token_scores, units * s.scored_bound);
     carver.take(s.block_scores, units * s.block_bound);
-    carver.take(s.sieve, units * s.sieve_bound);
+    carver.take(s.shortlist, units * s.shortlist_bound);
     carver.take(s.best_blocks, units * s.best_bound);
     return s;
   }
@@ -129,7 +129,7 @@ void run_and_select(const Context& context, Schedule& schedule, const SelectionL
   const Selecting selecting = layout.carve(carver, int64_t{p.end_row - p.first_row} * p.cache.heads, p);
   run(context, schedule, carver);
   if (selecting.pooling.rows > 0) return launch_pooled_choice(context, p, selecting);
-  if (selecting.best_stretches != nullptr) launch_stretch_choice(context, p, selecting);
+  if (selecting.best_segments != nullptr) launch_segment_choice(context, p, selecting);
   if (selecting.token_scores != nullptr)
     (layout.scores_on_tensor_cores() ? launch_scores : launch_plain_scores)(context, p, selecting);
   launch_token_choice(context, p, selecting);

@@ -1,4 +1,4 @@
-// The attention operations on the GPU. docs/cuda-attention.md explains the kernels.
+// The attention operations on the GPU. README.md explains the kernels.
 #pragma once
 
 #include "backend/cuda/context.h"

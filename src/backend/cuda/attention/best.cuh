@@ -6,9 +6,9 @@
 namespace hysparse::cuda::attention {
 
 constexpr int kChoosingThreads = 1024;
-// Scores are sieved first if they are more than this, and at most one in this many is wanted.
-constexpr int kMostUnsieved = 8192;
-constexpr int kSievedShare = 12;
+// Scores are shortlisted first if they are more than this, and at most one in this many is wanted.
+constexpr int kMostWithoutShortlist = 8192;
+constexpr int kShortlistedShare = 12;
 
 namespace best_scores {
 
@@ -115,10 +115,10 @@ __device__ __noinline__ inline void choose_directly(const float* scores, int cou
 }
 
 // The same, but sooner if few are wanted: the best scores lie in the runs that have the best maxima.
-// `sieve` has room for half of the scores.
+// `shortlist` has room for half of the scores.
 __device__ inline void choose_best(const float* scores, int count, int wanted, int32_t* chosen,
-                                   float* sieve) {
-  if (count / kSievedShare < wanted || count <= kMostUnsieved)
+                                   float* shortlist) {
+  if (count / kShortlistedShare < wanted || count <= kMostWithoutShortlist)
     return choose_directly(scores, count, wanted, chosen);
   constexpr int kRun = 4;
   const int runs = ceil_div(count, kRun);
@@ -130,17 +130,17 @@ __device__ inline void choose_best(const float* scores, int count, int wanted, i
   };
   const auto highest = [](float4 quad) { return fmaxf(fmaxf(quad.x, quad.y), fmaxf(quad.z, quad.w)); };
 #pragma unroll 4
-  for (int i = threadIdx.x; i < runs; i += kChoosingThreads) sieve[i] = highest(quad_at(i * kRun));
+  for (int i = threadIdx.x; i < runs; i += kChoosingThreads) shortlist[i] = highest(quad_at(i * kRun));
   __syncthreads();
-  int32_t* best_runs = reinterpret_cast<int32_t*>(sieve + max(runs, wanted * kRun));
-  choose_directly(sieve, runs, wanted, best_runs);
+  int32_t* best_runs = reinterpret_cast<int32_t*>(shortlist + max(runs, wanted * kRun));
+  choose_directly(shortlist, runs, wanted, best_runs);
 
 #pragma unroll 1
   for (int i = threadIdx.x * 4; i < wanted * kRun; i += kChoosingThreads * 4)
-    *reinterpret_cast<float4*>(sieve + i) = quad_at(best_runs[i / kRun] * kRun + i % kRun);
+    *reinterpret_cast<float4*>(shortlist + i) = quad_at(best_runs[i / kRun] * kRun + i % kRun);
   const int kept = (wanted - 1) * kRun + min(kRun, count - best_runs[wanted - 1] * kRun);
   __syncthreads();
-  choose_directly(sieve, kept, wanted, chosen);
+  choose_directly(shortlist, kept, wanted, chosen);
 #pragma unroll 1
   for (int i = threadIdx.x; i < wanted; i += kChoosingThreads)
     chosen[i] = best_runs[chosen[i] / kRun] * kRun + chosen[i] % kRun;

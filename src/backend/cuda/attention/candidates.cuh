@@ -6,7 +6,7 @@
 
 namespace hysparse::cuda::attention {
 
-// The scored tokens are the chosen whole stretches in order, then the candidates after the last whole one.
+// The scored tokens are the chosen whole segments in order, then the candidates after the last whole one.
 struct Candidates {
   int row;
   int kv_head;
@@ -14,15 +14,15 @@ struct Candidates {
   int position;
   int count;
   int blocks;  // to choose
-  int stretch;
-  int whole_stretches;
-  int chosen_stretches;
+  int segment;
+  int whole_segments;
+  int chosen_segments;
   int scored;
-  const int32_t* best_stretches;
+  const int32_t* best_segments;
 
   // `unit` counts the problem's rows and their KV heads.
   __device__ Candidates(const Problem& p, const Selecting& s, int unit)
-      : row(p.first_row + unit / p.cache.heads), kv_head(unit % p.cache.heads), stretch(s.stretch) {
+      : row(p.first_row + unit / p.cache.heads), kv_head(unit % p.cache.heads), segment(s.segment) {
     int low = 0;
     for (int high = p.span_count - 1; low < high;) {
       const int middle = (low + high + 1) / 2;
@@ -37,11 +37,11 @@ struct Candidates {
     position = p.positions != nullptr ? p.positions[row] : span.first_position + row - span.first_row;
     blocks = s.budget.wanted != nullptr ? budget_of(p, s) : s.blocks;
     count = max(0, position + 1 - s.plan.recent);
-    whole_stretches = count / stretch;
-    const bool ranked = s.best_stretches != nullptr && whole_stretches > blocks;
-    chosen_stretches = ranked ? blocks : whole_stretches;
-    best_stretches = ranked ? s.best_stretches + int64_t{unit} * s.blocks : nullptr;
-    scored = chosen_stretches * stretch + count % stretch;
+    whole_segments = count / segment;
+    const bool ranked = s.best_segments != nullptr && whole_segments > blocks;
+    chosen_segments = ranked ? blocks : whole_segments;
+    best_segments = ranked ? s.best_segments + int64_t{unit} * s.blocks : nullptr;
+    scored = chosen_segments * segment + count % segment;
   }
 
   __device__ int budget_of(const Problem& p, const Selecting& s) const {
@@ -56,10 +56,10 @@ struct Candidates {
   }
 
   __device__ int slot_of_scored(int index) const {
-    if (best_stretches == nullptr) return slots[index];
-    const int place = index / stretch;
-    const int number = place < chosen_stretches ? best_stretches[place] : whole_stretches;
-    return slots[number * stretch + index % stretch];
+    if (best_segments == nullptr) return slots[index];
+    const int place = index / segment;
+    const int number = place < chosen_segments ? best_segments[place] : whole_segments;
+    return slots[number * segment + index % segment];
   }
 };
 

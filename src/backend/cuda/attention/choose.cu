@@ -1,4 +1,4 @@
-// Selection's two rounds: the best stretches from attention's maxima, then the best blocks within them.
+// Selection's two rounds: the best segments from attention's maxima, then the best blocks within them.
 #include <algorithm>
 
 #include "backend/cuda/attention/best.cuh"
@@ -9,28 +9,28 @@ namespace hysparse::cuda::attention {
 namespace {
 
 constexpr int kScoringThreads = 256;
-constexpr int kStretchLanes = 8;
-constexpr int kBlockStretches = kScoringThreads / kStretchLanes;
+constexpr int kSegmentLanes = 8;
+constexpr int kBlockSegments = kScoringThreads / kSegmentLanes;
 
-__global__ void score_stretches_kernel(const Problem p, const Selecting s) {
+__global__ void score_segments_kernel(const Problem p, const Selecting s) {
   await_inputs();
   const int64_t unit = blockIdx.x;
   const Candidates candidates(p, s, unit);
-  if (candidates.best_stretches == nullptr) return;
-  const int count = candidates.whole_stretches;
-  const int strips = s.stretch / kStripKeys;
-  for (int first = blockIdx.y * kBlockStretches; first < count; first += gridDim.y * kBlockStretches) {
-    const int stretch = min(first + threadIdx.x / kStretchLanes, count - 1);
-    const float* maxima = p.maxima + (unit * p.strips + stretch * strips) * p.group;
-    float best = stretch == 0 && s.budget.leading > 0 ? INFINITY : -INFINITY;
+  if (candidates.best_segments == nullptr) return;
+  const int count = candidates.whole_segments;
+  const int strips = s.segment / kStripKeys;
+  for (int first = blockIdx.y * kBlockSegments; first < count; first += gridDim.y * kBlockSegments) {
+    const int segment = min(first + threadIdx.x / kSegmentLanes, count - 1);
+    const float* maxima = p.maxima + (unit * p.strips + segment * strips) * p.group;
+    float best = segment == 0 && s.budget.leading > 0 ? INFINITY : -INFINITY;
 #pragma unroll 1
     for (int strip = 0; strip < strips; ++strip, maxima += p.group) {
 #pragma unroll 8
-      for (int member = threadIdx.x % kStretchLanes; member < p.group; member += kStretchLanes)
+      for (int member = threadIdx.x % kSegmentLanes; member < p.group; member += kSegmentLanes)
         best = fmaxf(best, maxima[member] - p.normalizers[unit * p.group + member]);
     }
-    best = max_over_lanes<kStretchLanes>(best);
-    if (threadIdx.x % kStretchLanes == 0) s.stretch_scores[unit * p.strips + stretch] = best;
+    best = max_over_lanes<kSegmentLanes>(best);
+    if (threadIdx.x % kSegmentLanes == 0) s.segment_scores[unit * p.strips + segment] = best;
   }
 }
 
@@ -40,7 +40,7 @@ __device__ void choose(const Selecting& s, int64_t unit, float* scores, int coun
   __shared__ float least[32];
 #pragma unroll 1
   for (bool again = s.plan.block > 1;; again = false) {
-    choose_best(scores, count, wanted, chosen, s.sieve + unit * s.sieve_bound);
+    choose_best(scores, count, wanted, chosen, s.shortlist + unit * s.shortlist_bound);
     if (!again) return;
     float last = INFINITY;
     for (int i = threadIdx.x; i < wanted; i += kChoosingThreads) last = fminf(last, scores[chosen[i]]);
@@ -58,14 +58,14 @@ __device__ void choose(const Selecting& s, int64_t unit, float* scores, int coun
   }
 }
 
-__global__ __launch_bounds__(kChoosingThreads) void choose_stretches_kernel(const Problem p,
-                                                                            const Selecting s) {
+__global__ __launch_bounds__(kChoosingThreads) void choose_segments_kernel(const Problem p,
+                                                                           const Selecting s) {
   await_inputs();
   const int64_t unit = blockIdx.x;
   const Candidates candidates(p, s, unit);
-  if (candidates.best_stretches == nullptr || candidates.blocks == 0) return;
-  choose(s, unit, s.stretch_scores + unit * p.strips, candidates.whole_stretches, candidates.blocks,
-         s.best_stretches + unit * s.blocks);
+  if (candidates.best_segments == nullptr || candidates.blocks == 0) return;
+  choose(s, unit, s.segment_scores + unit * p.strips, candidates.whole_segments, candidates.blocks,
+         s.best_segments + unit * s.blocks);
 }
 
 __device__ void score_blocks(const float* token_scores, int tokens, int block, float* block_scores) {
@@ -113,12 +113,12 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_tokens_kernel(const P
 
 }  // namespace
 
-void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
+void launch_segment_choice(const Context& context, const Problem& problem, const Selecting& selecting) {
   const int units = units_of(problem);
   const int parts =
-      std::min(ceil_div(problem.strips, kBlockStretches), ceil_div(16 * context.sm_count, units));
-  launch(context, score_stretches_kernel, {dim3(units, parts), kScoringThreads}, problem, selecting);
-  launch(context, choose_stretches_kernel, {dim3(units), kChoosingThreads}, problem, selecting);
+      std::min(ceil_div(problem.strips, kBlockSegments), ceil_div(16 * context.sm_count, units));
+  launch(context, score_segments_kernel, {dim3(units, parts), kScoringThreads}, problem, selecting);
+  launch(context, choose_segments_kernel, {dim3(units), kChoosingThreads}, problem, selecting);
 }
 
 void launch_token_choice(const Context& context, const Problem& problem, const Selecting& selecting) {

@@ -374,7 +374,7 @@ bool suits_decode(const Context& context, const Problem& p, int most_keys) {
   const int64_t turns = int64_t{rows} * items_of(p) * ceil_div(most_keys, kDecodeKeys * kDecodeWarps);
   // Long runs of keys stream faster through the tiled kernels.
   const int turns_each = most_keys <= 4096 ? 16 : most_keys <= 16384 ? 8 : 0;
-  return rows == p.span_count && p.cache.key_dim <= kWidestDecodedHead && p.cache.cells == nullptr &&
+  return rows == p.span_count && p.cache.key_dim <= kWidestDecodedHead && p.cache.head_pages == nullptr &&
          !p.squared && p.entropies == nullptr && p.positions == nullptr && p.frozen.recent == 0 &&
          2 * rows * items_of(p) <= Context::kCounters && turns <= turns_each * context.sm_count;
 }

@@ -39,8 +39,8 @@ __global__ void plain_kernel(const Problem p) {
     const int keys = min(32, work.end_key - first);
     const int own_key = first + min(lane_id(), keys - 1);
     const int slot = *slot_address(p, work, own_key);
-    const int64_t entry =
-        p.cache.cells != nullptr ? entry_in_cells(p, work, own_key, slot) : p.cache.entry(slot, work.kv_head);
+    const int64_t entry = p.cache.head_pages != nullptr ? entry_in_head_pages(p, work, own_key, slot)
+                                                        : p.cache.entry(slot, work.kv_head);
     const float score = lane_id() < keys ? score_of(p, pair.row, pair.head, entry) : -INFINITY;
     const float best = max_over_lanes<32>(score);
     if (p.maxima != nullptr && lane_id() == 0) {

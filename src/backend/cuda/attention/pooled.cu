@@ -35,15 +35,15 @@ __device__ void score_blocks(const Problem& p, const Selecting& s, int first_uni
 
 __global__ __launch_bounds__(kChoosingThreads) void choose_pooled_kernel(const Problem p, const Selecting s) {
   // Choosing passes over these several times, and decode waits for it.
-  __shared__ __align__(16) float few_scores[kMostUnsieved];
+  __shared__ __align__(16) float few_scores[kMostWithoutShortlist];
   __shared__ int32_t few_best[kChoosingThreads];
   const int kv_head = blockIdx.x % p.cache.heads;
   const int first_unit = blockIdx.x / p.cache.heads * s.pooling.rows * p.cache.heads;
   const int64_t unit = first_unit + kv_head;
   const Candidates candidates(p, s, unit);  // from the step's tables, which no kernel writes
-  const int blocks = candidates.whole_stretches;
+  const int blocks = candidates.whole_segments;
   const int wanted = min(blocks, max(1, candidates.blocks / kPooledBlock));
-  float* scores = blocks <= kMostUnsieved ? few_scores : s.stretch_scores + unit * p.strips;
+  float* scores = blocks <= kMostWithoutShortlist ? few_scores : s.segment_scores + unit * p.strips;
   int32_t* best = wanted <= kChoosingThreads ? few_best : s.best_blocks + unit * s.best_bound;
   await_inputs();
 
@@ -55,7 +55,7 @@ __global__ __launch_bounds__(kChoosingThreads) void choose_pooled_kernel(const P
       score_blocks<1>(p, s, first_unit + (s.pooling.heads ? 0 : kv_head), blocks, scores);
     }
     __syncthreads();
-    choose_best(scores, blocks, wanted, best, s.sieve + unit * s.sieve_bound);
+    choose_best(scores, blocks, wanted, best, s.shortlist + unit * s.shortlist_bound);
   }
 
   const int64_t list = int64_t{candidates.row / s.pooling.rows} * p.cache.heads + kv_head;

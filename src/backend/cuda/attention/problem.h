@@ -77,21 +77,21 @@ struct Selecting {
   SelectionBudget budget;
   Pooling pooling;
   int blocks = 0;            // the most to choose
-  int stretch = kStripKeys;  // positions that are ranked together first: whole strips, and whole blocks
-  float* stretch_scores = nullptr;    // stride Problem::strips
-  int32_t* best_stretches = nullptr;  // stride `blocks`, ascending; null if every candidate is scored
-  float* token_scores = nullptr;      // stride `scored_bound`
+  int segment = kStripKeys;  // positions that are ranked together first: whole strips, and whole blocks
+  float* segment_scores = nullptr;   // stride Problem::strips
+  int32_t* best_segments = nullptr;  // stride `blocks`, ascending; null if every candidate is scored
+  float* token_scores = nullptr;     // stride `scored_bound`
   int scored_bound = 0;
   float* block_scores = nullptr;  // stride `block_bound`, if blocks have several tokens
   int block_bound = 0;
-  float* sieve = nullptr;  // stride `sieve_bound`
-  int sieve_bound = 0;
+  float* shortlist = nullptr;  // stride `shortlist_bound`
+  int shortlist_bound = 0;
   int32_t* best_blocks = nullptr;  // stride `best_bound`
   int best_bound = 0;
 };
 
-// Tiles are filled from a cache's rows: its slots, or the entries of its cells.
-constexpr int heads_in_row(const CacheView& cache) { return cache.cells != nullptr ? 1 : cache.heads; }
+// Tiles are filled from a cache's rows: its slots, or the entries of its head pages.
+constexpr int heads_in_row(const CacheView& cache) { return cache.head_pages != nullptr ? 1 : cache.heads; }
 
 template <int kValue>
 using Size = std::integral_constant<int, kValue>;
@@ -138,7 +138,7 @@ constexpr int kLargestScoredGroup = 128;
 constexpr int kWidestScoredHead = 256;
 void launch_scores(const Context& context, const Problem& problem, const Selecting& selecting);
 
-void launch_stretch_choice(const Context& context, const Problem& problem, const Selecting& selecting);
+void launch_segment_choice(const Context& context, const Problem& problem, const Selecting& selecting);
 void launch_pooled_choice(const Context& context, const Problem& problem, const Selecting& selecting);
 void launch_token_choice(const Context& context, const Problem& problem, const Selecting& selecting);
 

@@ -31,7 +31,8 @@ __global__ __launch_bounds__(128) void scores_kernel(const Problem p, const Sele
     index += keys.lane_row();
     if (index >= candidates.scored) return kNoRow;
     const int slot = candidates.slot_of_scored(index);
-    return p.cache.cells != nullptr ? p.cache.entry_in(p.cache.cells, slot, candidates.kv_head) : slot;
+    return p.cache.head_pages != nullptr ? p.cache.entry_in(p.cache.head_pages, slot, candidates.kv_head)
+                                         : slot;
   };
 
   const int first_query = candidates.row * p.heads + candidates.kv_head * p.group;

@@ -22,7 +22,7 @@ __device__ inline Source cache_source(const Problem& p, const void* data, int di
 }
 
 __device__ inline int first_column(const Problem& p, int kv_head, int dim) {
-  return p.cache.cells != nullptr ? 0 : kv_head * dim;
+  return p.cache.head_pages != nullptr ? 0 : kv_head * dim;
 }
 
 __device__ inline int key_column(const Problem& p, const Work& work) {
@@ -56,7 +56,7 @@ __device__ inline int slot_of(const Problem& p, const Work& work, int key) {
 
 // The cache's row for a key, given what `slot_of` gave.
 __device__ inline int cache_row(const Problem& p, const Work& work, int key, int slot) {
-  return p.cache.cells == nullptr || slot == kNoRow ? slot : entry_in_cells(p, work, key, slot);
+  return p.cache.head_pages == nullptr || slot == kNoRow ? slot : entry_in_head_pages(p, work, key, slot);
 }
 
 __device__ inline uint32_t shared_address(const void* pointer) {

@@ -60,10 +60,10 @@ __device__ inline const int32_t* slot_address(const Problem& p, const Work& work
   return (key < p.frozen.first ? work.slots : work.later_slots) + key;
 }
 
-// For a cache in cells. It grows, so only a frozen head has a window.
-__device__ inline int entry_in_cells(const Problem& p, const Work& work, int key, int slot) {
-  const bool recent = p.cache.recent_cells != nullptr && work.window != 0 && key >= p.frozen.first;
-  return p.cache.entry_in(recent ? p.cache.recent_cells : p.cache.cells, slot, work.kv_head);
+// For a cache in head pages. It grows, so only a frozen head has a window.
+__device__ inline int entry_in_head_pages(const Problem& p, const Work& work, int key, int slot) {
+  const bool recent = p.cache.recent_head_pages != nullptr && work.window != 0 && key >= p.frozen.first;
+  return p.cache.entry_in(recent ? p.cache.recent_head_pages : p.cache.head_pages, slot, work.kv_head);
 }
 
 // A tile holds only rows that share a list.
@@ -140,11 +140,12 @@ __device__ void locate_in_spans(const Problem& p, int tile, Work& work) {
     work.first_key = p.window == 0 ? 0 : max(cut, window_start(p.window, position));
     if (p.frozen.recent > 0 && (owners_array(span.frozen_heads)[p.frozen.layer] >> work.kv_head & 1) != 0) {
       work.window = p.frozen.recent;
-      const int recent = max(p.cache.recent_cells != nullptr ? cut : 0, window_start(work.window, position));
+      const int recent =
+          max(p.cache.recent_head_pages != nullptr ? cut : 0, window_start(work.window, position));
       work.gap = max(0, recent - p.frozen.first);
       work.last_key -= work.gap;
       work.later_slots =
-          (p.cache.recent_cells != nullptr ? owners_array(window_slots) : work.slots) + work.gap;
+          (p.cache.recent_head_pages != nullptr ? owners_array(window_slots) : work.slots) + work.gap;
     }
     work.end_key = pair_at(p, work, kRows - 1).last_key + 1;
     return;

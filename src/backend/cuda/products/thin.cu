@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/products/outputs.cuh"
-#include "backend/cuda/products/strand.cuh"
+#include "backend/cuda/products/warp_task.cuh"
 
 namespace hysparse::cuda {
 namespace {
@@ -19,7 +19,7 @@ struct Job {
   int chosen = 0;
   int end = 0;  // its blocks of threads end here
 
-  constexpr int strand_rows() const { return experts != nullptr ? 1 : product.output.rows; }
+  constexpr int warp_task_rows() const { return experts != nullptr ? 1 : product.output.rows; }
 };
 
 struct Jobs {
@@ -31,7 +31,7 @@ __device__ const void* row_of(const Rows& rows, int64_t row) {
   return static_cast<const __nv_bfloat16*>(rows.data) + row * rows.cols;
 }
 
-__device__ Strand share_of(const WeightView& weight, int tile, int part, int parts) {
+__device__ WarpTask share_of(const WeightView& weight, int tile, int part, int parts) {
   const uint32_t turn = blocks_in_turn(weight.type);
   const uint32_t turns = weight.blocks / turn;
   return {tile, static_cast<int>(turns * part / parts * turn),
@@ -52,22 +52,22 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kRows <= 8 ? 2 : 1)
   const int choices = job.experts != nullptr ? job.product.output.rows : 1;
   const int tile = index / choices;
   const int first_row = index % choices;
-  Strand strand = share_of(weight, tile, warp_id(), warp_count());
-  strand.input = job.product.input.data;
-  strand.rows = job.strand_rows();
+  WarpTask task = share_of(weight, tile, warp_id(), warp_count());
+  task.input = job.product.input.data;
+  task.rows = job.warp_task_rows();
   int expert = 0;
   if (job.experts != nullptr) {
     await_inputs();
     expert = job.experts[first_row];
     if (expert == kNoExpert) return;
-    strand.tile += expert * weight.tiles;
-    strand.input = row_of(job.product.input, first_row / job.chosen);
+    task.tile += expert * weight.tiles;
+    task.input = row_of(job.product.input, first_row / job.chosen);
   }
-  run_strand<kRows>(weight, strand, rings + warp_id() * jobs.ring_bytes);
+  run_warp_task<kRows>(weight, task, rings + warp_id() * jobs.ring_bytes);
   __syncthreads();
-  for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x) {
+  for (int i = threadIdx.x; i < 8 * task.rows; i += blockDim.x) {
     store_pair(job.product, first_row + i / 8, first_row_of(tile, i % 8 * 4),
-               sum_strands(rings, jobs.ring_bytes, i), expert);
+               sum_warp_tasks(rings, jobs.ring_bytes, i), expert);
   }
 }
 
@@ -91,26 +91,26 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 2) add_downs(const __grid_cons
   const Multiplication& product = routed ? downs.experts : downs.dense;
   const WeightView weight = product.weight;
   const int input_row = routed ? row * downs.chosen + warp_id() : row;
-  Strand strand = routed ? share_of(weight, tile, 0, 1)
+  WarpTask task = routed ? share_of(weight, tile, 0, 1)
                          : share_of(weight, tile, warp_id() - downs.chosen, warp_count() - downs.chosen);
-  strand.input = row_of(product.input, input_row);
-  strand.rows = 1;
+  task.input = row_of(product.input, input_row);
+  task.rows = 1;
   float factor = 1;
   if (routed) {
     // The choice is two kernels old. It is complete, since the kernel between has awaited it.
     const int expert = __ldcg(downs.chosen_experts + input_row);
-    if (expert == kNoExpert) strand.end_block = 0;
-    strand.tile += max(expert, 0) * weight.tiles;
+    if (expert == kNoExpert) task.end_block = 0;
+    task.tile += max(expert, 0) * weight.tiles;
     factor = __ldcg(downs.chosen_weights + input_row);
   } else if (downs.dense_gates != nullptr) {
     factor = gate_of(__ldcg(downs.dense_gates + row));
   }
-  run_strand<1>(weight, strand, rings + warp_id() * downs.ring_bytes, factor);
+  run_warp_task<1>(weight, task, rings + warp_id() * downs.ring_bytes, factor);
   __syncthreads();
   if (threadIdx.x >= 8) return;
   const int first = first_row_of(tile, threadIdx.x * 4);
   const int cols = downs.experts.output.cols;
-  float2 sums = sum_strands(rings, downs.ring_bytes, threadIdx.x);
+  float2 sums = sum_warp_tasks(rings, downs.ring_bytes, threadIdx.x);
   for (int i = 0; downs.biases != nullptr && first < cols && i < downs.chosen; ++i) {
     const int expert = downs.chosen_experts[row * downs.chosen + i];
     if (expert == kNoExpert) continue;
@@ -130,11 +130,11 @@ void launch_jobs(Context& context, std::span<const Job> list) {
     const Job& job = list[i];
     const WeightView& weight = job.product.weight;
     tiles += weight.tiles * (job.experts != nullptr ? job.product.output.rows : 1);
-    rows = std::max(rows, job.strand_rows());
+    rows = std::max(rows, job.warp_task_rows());
     blocks = std::max(blocks, weight.blocks);
     jobs.at[i] = job;
     jobs.at[i].end = tiles;
-    jobs.ring_bytes = std::max(jobs.ring_bytes, ring_bytes(weight, job.strand_rows()));
+    jobs.ring_bytes = std::max(jobs.ring_bytes, ring_bytes(weight, job.warp_task_rows()));
   }
   // As many warps as lets every tile start at once. If they cannot, short blocks make for a short last wave.
   const int fitting = context.shared_bytes / (jobs.ring_bytes + 512);

@@ -1,4 +1,4 @@
-// Weights on the GPU. docs/cuda.md draws the packed layout.
+// Weights on the GPU. ../README.md draws the packed layout.
 #pragma once
 
 #include <memory>

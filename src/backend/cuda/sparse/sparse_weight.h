@@ -1,4 +1,4 @@
-// Sparse weights on the GPU. docs/pruning.md says which kernel takes which.
+// Sparse weights on the GPU. ../README.md says which kernel takes which.
 #pragma once
 
 #include <memory>

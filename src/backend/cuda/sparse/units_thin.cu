@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/cuda/products/outputs.cuh"
-#include "backend/cuda/products/strand.cuh"
+#include "backend/cuda/products/warp_task.cuh"
 #include "backend/cuda/sparse/units.cuh"
 
 namespace hysparse::cuda {
@@ -26,7 +26,7 @@ struct UnitJobs {
   int stage_bytes = 0;
 };
 
-struct UnitStrand {
+struct UnitWarpTask {
   const std::byte* weights;
   const std::byte* inputs;
   int input_stride;
@@ -35,7 +35,7 @@ struct UnitStrand {
 };
 
 template <DType kType>
-__device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte* ring, int stage_bytes,
+__device__ __forceinline__ void stream_units(const UnitWarpTask& task, std::byte* ring, int stage_bytes,
                                              float (&sums)[4]) {
   constexpr int kTurn = units_in_stage(kType);
   constexpr int kInputs = kTurn * unit_bytes(kType);
@@ -44,8 +44,8 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
   const int lane = lane_id();
   const uint32_t base = shared_address(ring);
   const auto fetch_weights = [&](int unit, int offset) {
-    const int bytes = min(kTurn, strand.units - unit) * unit_bytes(kType) - 16 * lane;
-    const std::byte* source = strand.weights + unit * unit_bytes(kType) + 16 * lane;
+    const int bytes = min(kTurn, task.units - unit) * unit_bytes(kType) - 16 * lane;
+    const std::byte* source = task.weights + unit * unit_bytes(kType) + 16 * lane;
 #pragma unroll
     for (int piece = 0; piece < kInputs; piece += kPieceBytes) {
       if (piece < bytes) copy_chunk(base + offset + 16 * lane + piece, source + piece);
@@ -53,11 +53,11 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
   };
   const auto fetch_inputs = [&](int unit, int offset) {
     const int at = lane % kRowLanes * 16;
-    const int rows = unit + lane % kRowLanes / 8 < strand.units ? strand.rows : 0;
+    const int rows = unit + lane % kRowLanes / 8 < task.units ? task.rows : 0;
 #pragma unroll 1
     for (int row = lane / kRowLanes; row < rows; row += 32 / kRowLanes) {
       copy_common_chunk(base + offset + kInputs + row * kRowBytes + at,
-                        strand.inputs + (row * strand.input_stride + unit * 2 * kUnitCols + at), true);
+                        task.inputs + (row * task.input_stride + unit * 2 * kUnitCols + at), true);
     }
     commit_copies();
   };
@@ -68,14 +68,14 @@ __device__ __forceinline__ void stream_units(const UnitStrand& strand, std::byte
 #pragma unroll 1
   for (int stage = 0; stage < kUnitStages; ++stage) fetch_inputs(stage * kTurn, stage * stage_bytes);
 
-  const uint32_t own_inputs = base + kInputs + min(lane % 8, strand.rows - 1) * kRowBytes + lane / 8 * 16;
+  const uint32_t own_inputs = base + kInputs + min(lane % 8, task.rows - 1) * kRowBytes + lane / 8 * 16;
 #pragma unroll 1
-  for (int unit = 0, offset = 0; unit < strand.units; unit += kTurn) {
+  for (int unit = 0, offset = 0; unit < task.units; unit += kTurn) {
     await_copies<kUnitStages - 1>();
     __syncwarp();
 #pragma unroll
     for (int part = 0; part < kTurn; ++part) {
-      if (unit + part >= strand.units) break;
+      if (unit + part >= task.units) break;
       UnitOperands<kType> operands;
       operands.load(ring + offset + part * unit_bytes(kType));
       operands.multiply_add(sums, UnitInputs(own_inputs + offset + part * 2 * kUnitCols));
@@ -97,20 +97,20 @@ __global__ void __launch_bounds__(32 * kUnitWarps, 2)
   const Multiplication& product = jobs.at[which].product;
   const int tile = blockIdx.x - (which > 0 ? jobs.ends[which - 1] : 0);
   const int first_unit = weight.units() * warp_id() / warp_count();
-  const UnitStrand strand{weight.data + (int64_t{tile} * weight.units() + first_unit) * unit_bytes(kType),
+  const UnitWarpTask task{weight.data + (int64_t{tile} * weight.units() + first_unit) * unit_bytes(kType),
                           static_cast<const std::byte*>(product.input.data) + 2 * first_unit * kUnitCols,
                           2 * product.input.cols,
                           weight.units() * (warp_id() + 1) / warp_count() - first_unit, product.output.rows};
   const int ring_bytes = kUnitStages * jobs.stage_bytes;
   std::byte* ring = rings + warp_id() * ring_bytes;
   float sums[4] = {};
-  stream_units<kType>(strand, ring, jobs.stage_bytes, sums);
+  stream_units<kType>(task, ring, jobs.stage_bytes, sums);
   float2* pairs = reinterpret_cast<float2*>(ring) + lane_id() % 4 * 16 + lane_id() / 4;
   pairs[0] = {sums[0], sums[2]};
   pairs[8] = {sums[1], sums[3]};
   __syncthreads();
-  for (int i = threadIdx.x; i < 8 * strand.rows; i += blockDim.x)
-    store_pair(product, i / 8, first_row_of(tile, i % 8 * 4), sum_strands(rings, ring_bytes, i));
+  for (int i = threadIdx.x; i < 8 * task.rows; i += blockDim.x)
+    store_pair(product, i / 8, first_row_of(tile, i % 8 * 4), sum_warp_tasks(rings, ring_bytes, i));
 }
 
 template <DType kType>
