@@ -1,4 +1,4 @@
-"""Estimates the GPUs and bandwidth that agents need with the 80B shape. Prints the tables of docs/sizing.md."""
+"""Estimates the GPUs and bandwidth that agents need with the 80B shape."""
 
 import argparse
 import math
@@ -11,7 +11,7 @@ FORMATS = EngineOptions(kv_dtype="fp8", quantize="fp8", quantize_experts="int4",
 MILLION = 2**20
 EIGHTH = MILLION // 8
 
-# Measured on one H100 with those formats: see docs/figures.md and docs/benchmarks.md.
+# Measured on one H100 with those formats: see docs/figures.md.
 SECONDS_FOR_MILLION = 6.44
 SECONDS_FOR_EIGHTH = 0.80
 SECONDS_AFTER_EDIT = 0.26  # of 1M tokens; it stands for the tail

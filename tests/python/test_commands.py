@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+import hysparse
 from hysparse.options import BUNDLED_MODEL
 
 
@@ -79,6 +80,19 @@ def test_bench_compares_policies_and_splicing(command, checkout):
     assert rows[2]["time_saved_share"] == 0 and 0.2 < rows[3]["work_saved_share"] < 0.5
     (row,) = command.json("bench", "clear", *model, "--context", 200)["rows"]
     assert row["times_sooner"] == pytest.approx(row["exact_s"] / row["spliced_s"], rel=1e-3)
+
+
+def test_bench_counts_what_selection_saves_in_each_phase(command, checkout):
+    model = ["--model", checkout / "tests/data/families/qwen2", "--rope-scaling", '{"rope_type":"yarn","factor":64}']
+    options = ["--context", "2k", "--decode-tokens", 2, "--rounds", 1, "--methods", "prefill:0.9,pooled:0.9:1"]
+    rows = command.json("bench", "skipping", *model, *options)["rows"]
+    saving = [(row["work"].split()[0], row["method"]) for row in rows if row["work_saved_share"] > 0.01]
+    assert saving == [("prefill", "prefill:0.9"), ("decode", "pooled:0.9:1")]
+
+
+def test_the_version_is_the_projects(command, checkout):
+    assert command.output("--version").split() == ["hysparse", hysparse.__version__]
+    assert f'version = "{hysparse.__version__}"' in (checkout / "pyproject.toml").read_text()
 
 
 def test_bench_runs_a_gguf_with_its_own_weights(command, checkout):

@@ -1,4 +1,4 @@
-"""What docs/default-model.md says that the model answers, in short texts. bench/recall.py measures long ones."""
+"""What recipes/default-model/README.md says that the model answers. bench/recall.py measures long texts."""
 
 import random
 

@@ -104,6 +104,9 @@ def test_the_command_reports_the_cost(command, tmp_path):
     report = command.json(*arguments, "--text-tokens", 64, "--device", "cpu")
     assert report["weight_bytes"]["after"] < report["weight_bytes"]["before"]
     assert report["perplexity"]["after"] != report["perplexity"]["before"]
+    whole, pruned = (command.json("cost", model, "--context", "1k") for model in (BUNDLED_MODEL, tmp_path / "pruned"))
+    assert pruned["weight_bytes"] < 0.8 * whole["weight_bytes"]
+    assert pruned["prefill_flops"]["demand"] < 0.8 * whole["prefill_flops"]["demand"]
     assert "already exists" in command.refusal(*arguments)
     data.write_text('{"txt": "misspelt"}\n')
     assert "line 1" in command.refusal(*arguments)

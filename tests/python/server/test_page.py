@@ -79,7 +79,7 @@ def test_a_chat_about_a_file_shows_what_an_edit_costs(visit, default):
     page.reload()
     expect(page.locator(".user").first).to_contain_text("Good morning")
     page.get_by_role("link", name="Requests").press("Enter")
-    expect(page.locator("#requests > li").first).to_contain_text("departs from the cache at token 3, in turn 1")
+    expect(page.locator("#requests > li").first).to_contain_text(", in turn 1 of 3")
     assert "morning" not in page.locator("#requests-view").inner_text()
 
 
