@@ -1,6 +1,6 @@
-"""Measure docs/figures.md and the README's plot anew, on a GPU of 80 GB. It needs only engine_bench and matplotlib.
+"""Measure the README's plot and the last section of docs/figures.md anew, on a GPU of 80 GB.
 
-python bench/figures.py build/bin/engine_bench docs
+It needs only engine_bench and matplotlib: python bench/figures.py build/bin/engine_bench docs
 """
 
 import dataclasses
@@ -18,70 +18,74 @@ sys.modules["hysparse"].__path__ = [str(Path(__file__).parents[1] / "python/hysp
 from hysparse.bench.plot import draw  # noqa: E402
 from hysparse.bench.report import Report  # noqa: E402
 
+HEADING = "## Large shapes on a GPU"
 FORMATS = "--kv-dtype fp8 --quantize fp8 --quantize-experts int4 --group-size 128"
-LARGE = f"--model hysparse2-80b {FORMATS}"
-CURVE = "--context 16k,64k,128k,1M --decode-tokens 16"
+LARGE = "--model hysparse2-80b $FORMATS"
+CURVE = "--context 16k,64k,128k,1M --decode-tokens 16 --measure-up-to 128k"
 BASELINES = [("hysparse2", "exit"), ("hysparse2", "all"), ("hysparse", "exit"), ("hybrid-swa", "exit")]
-CURVES = [
-    f"{LARGE} --context 16k,64k,128k,1M",
-    *(f"--model {name}-80b {FORMATS} --prefill {prefill} {CURVE} --measure-up-to 128k" for name, prefill in BASELINES),
-]
-SECTIONS = {
-    "The 80B shapes": CURVES,
-    "HySparse2 with FP8 activations, and with the portable kernels": [
-        f"{LARGE} --quantize-activations --context 1M",
-        f"{LARGE} --portable-kernels --context 128k",
-    ],
-    "HySparse2 in an agent's work": [
-        f"edit {LARGE} --context 1M",
-        f"trace {LARGE} --context 200k --turns 12",
-        f"mixed {LARGE} --context 1M --batch 32",
-    ],
-    "Qwen3-8B": [
-        f"--model qwen3-8b {formats} --context 1k,8k"
+OURS = f"{LARGE} --context 16k,64k,128k,1M"
+CURVES = [OURS, *(f"--model {name}-80b $FORMATS --prefill {prefill} {CURVE}" for name, prefill in BASELINES)]
+LENGTHS = [
+    OURS,
+    f"{LARGE} --quantize-activations --context 1M",
+    f"{LARGE} --portable-kernels --context 128k",
+    *(
+        f"--model qwen3-8b {formats}--context 1k,8k"
         for formats in (
             "",
-            "--quantize fp8 --quantize-activations",
-            "--quantize int4",
-            "--quantize int4 --group-size 128",
+            "--quantize fp8 --quantize-activations ",
+            "--quantize int4 ",
+            "--quantize int4 --group-size 128 ",
         )
-    ],
-    "Qwen3-30B-A3B": [
-        "--model qwen3-30b-a3b --context 1k --batch 1,2,4,8,16,32,64 --decode-tokens 32",
-        "--model qwen3-30b-a3b --quantize int4 --group-size 128 --context 1k --batch 1,4,16",
-    ],
-    "Other shapes": [
-        "--model qwen3.8-27b --context 8k",
-        "--model qwen3.8-27b --quantize int4 --context 1k,8k",
-        *(f"--model gemma-4-e4b --prefill {prefill} --context 8k" for prefill in ("all", "demand")),
-        "--model kolibri-1.1 --quantize-experts int4 --group-size 128 --context 255k",
-    ],
-}
+    ),
+    "--model qwen3-30b-a3b --context 1k --batch 1,2,4,8,16,32,64 --decode-tokens 32",
+    "--model qwen3-30b-a3b --quantize int4 --group-size 128 --context 1k --batch 1,4,16",
+    "--model qwen3.8-27b --context 8k",
+    "--model qwen3.8-27b --quantize int4 --context 1k,8k",
+    *(f"--model gemma-4-e4b --prefill {prefill} --context 8k" for prefill in ("all", "demand")),
+    "--model kolibri-1.1 --quantize-experts int4 --group-size 128 --context 255k",
+]
+LENGTH_COLUMNS = ["context", "batch", "first_token_s", "decode_tokens_per_s", "cache_bytes", "decode_share"]
+AGENTS = [
+    f"edit {LARGE} --context 1M",
+    f"trace {LARGE} --context 200k --turns 12",
+    f"mixed {LARGE} --context 1M --batch 32",
+]
 LEFT_OUT = {"host_peak_bytes", "turns"}
 
 
-def table(report):
-    rows = [{name: value for name, value in row.items() if name not in LEFT_OUT} for row in report.rows]
+def table(report, rows):
     header, cells = dataclasses.replace(report, rows=rows).table()
-    lines = [header, ["---"] * len(header), *cells]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *cells])
+
+
+def section(reports):
+    first = reports[OURS]
+    lengths = [
+        {"hysparse bench": f"`{run}`" * (index == 0)} | {name: row[name] for name in LENGTH_COLUMNS}
+        for run in LENGTHS
+        for index, row in enumerate(reports[run].rows)
+    ]
+    parts = [
+        HEADING,
+        f"`bench/figures.py` writes this section, from single runs on one {first.device}, with **random weights** and\n"
+        f"token ids. `$FORMATS` is `{FORMATS}`.\n{first.about_limits()}",
+        table(first, lengths),
+    ]
+    for run in AGENTS:
+        rows = [{name: value for name, value in row.items() if name not in LEFT_OUT} for row in reports[run].rows]
+        parts += [f"    hysparse bench {run}", table(first, rows)]
+    return "\n\n".join(parts) + "\n"
 
 
 def main(program, folder):
-    reports, parts = {}, []
-    for title, runs in SECTIONS.items():
-        parts.append(f"## {title}")
-        for run in runs:
-            reports[run] = Report(**json.loads(subprocess.check_output([program, *shlex.split(run)])))
-            parts += [f"    hysparse bench {' '.join(run.split())}", table(reports[run])]
-            print(*parts[-2:], sep="\n", flush=True)
-    first = reports[CURVES[0]]
-    opening = (
-        f"# Figures\n\n`bench/figures.py` writes this page, from single runs on one {first.device}, with\n"
-        "**random weights** and random token ids. [cli.md](cli.md#bench) explains the columns.\n"
-        + first.about_limits().replace("this run:", "each run, such as")
-    )
-    Path(folder, "figures.md").write_text("\n\n".join([opening, *parts]) + "\n", encoding="utf-8")
+    reports = {}
+    for run in dict.fromkeys(CURVES + LENGTHS + AGENTS):
+        output = subprocess.check_output([program, *shlex.split(run.replace("$FORMATS", FORMATS))], text=True)
+        print(run, output, sep="\n", flush=True)
+        reports[run] = Report(**json.loads(output))
+    page = Path(folder, "figures.md")
+    page.write_text(page.read_text(encoding="utf-8").partition(HEADING)[0] + section(reports), encoding="utf-8")
     draw([reports[run] for run in CURVES], Path(folder, "first-token.png"))
 
 

@@ -107,6 +107,7 @@ TEST_F(AwaitedPages, AreOnlyThoseThatAnEditChanged) {
   const std::vector<Positions> missing = generation.missing(kPatience).value();
   ASSERT_EQ(missing.size(), 1);
   EXPECT_EQ(std::pair(missing[0].first, missing[0].end), std::pair(100, 111));
+  EXPECT_EQ(generation.next().reused.size(), 2);
   EXPECT_FALSE(generation.next(std::chrono::milliseconds(20))) << "it waits";
   supply_piece(generation, prefiller, request, missing[0]);
   const Update update = generation.wait();
