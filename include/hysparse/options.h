@@ -26,7 +26,7 @@ enum class Prefill {
 enum class Reuse {
   off,
   prefix,
-  full,  // any stretch, wherever it now stands; `prefix` if the model does not allow that exactly
+  full,  // any range, wherever it now stands; `prefix` if the model does not allow that exactly
   // `full` if the model allows that. Else what survives an edit is kept anyway, which changes the output.
   splice,
 };

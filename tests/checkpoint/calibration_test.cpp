@@ -31,15 +31,15 @@ TEST(CalibrationTiming, IsNotFooledByLoadOrABurstAndSaysWhenItCannotTell) {
 TEST(CalibrationAnchors, ThoseWhereAttentionChangesRankFirst) {
   std::vector<int> layers(20);
   std::iota(layers.begin(), layers.end(), 0);
-  // A layer is served badly by an anchor of an earlier stretch.
-  const auto stretch = [](int layer) { return (layer >= 3 ? 1 : 0) + (layer >= 11 ? 1 : 0); };
+  // A layer is served badly by an anchor of an earlier segment.
+  const auto segment = [](int layer) { return (layer >= 3 ? 1 : 0) + (layer >= 11 ? 1 : 0); };
   int measured = 0;
   int drops = 0;
   const auto cost = [&](const std::vector<int>& anchors) {
     ++measured;
     double sum = 0;
     for (const int layer : layers)
-      sum += stretch(layer) - stretch(*std::prev(std::ranges::upper_bound(anchors, layer)));
+      sum += segment(layer) - segment(*std::prev(std::ranges::upper_bound(anchors, layer)));
     return sum;
   };
   const std::vector<int> ranked = rank_anchors(layers, cost, [&](const std::vector<int>&) { ++drops; });

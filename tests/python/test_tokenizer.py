@@ -45,7 +45,7 @@ def byte_level():
 
 
 def sentencepiece():
-    """In the manner of Mistral: no splitting into words, a space before the first stretch, and byte fallback."""
+    """In the manner of Mistral: no splitting into words, a space before the first segment, and byte fallback."""
     trained = tokenizers.Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     trained.train_from_iterator(CORPUS.splitlines(), trainers.BpeTrainer(vocab_size=700))

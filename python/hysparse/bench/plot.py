@@ -9,7 +9,7 @@ from hysparse.bench.report import Report
 
 
 def draw(reports: Sequence[Report], path: Path) -> None:
-    """One curve for each report of the lengths workload. Extrapolated stretches are dashed."""
+    """One curve for each report of the lengths workload. Extrapolated parts are dashed."""
     figure = Figure(figsize=(7.5, 4.5), dpi=130, layout="constrained")
     axes = figure.subplots()
     ticks: set[int] = set()

@@ -139,7 +139,7 @@ def _pieces(rng: random.Random, files: Sequence[tuple[str, str]], size: int) -> 
     """Pieces of files, each with the one that follows it. None overlaps another."""
     places = [(name, text, start) for name, text in files for start in range(0, len(text) - 2 * size + 1, 2 * size)]
     if len(places) <= _RESULTS:
-        raise Error(f"edits needs more data at this length: {_RESULTS + 1} stretches of {2 * size} characters")
+        raise Error(f"edits needs more data at this length: {_RESULTS + 1} passages of {2 * size} characters")
     for name, text, start in rng.sample(places, _RESULTS + 1):
         first, second = (
             Result(f"{name}:{text.count(chr(10), 0, at) + 1}", text[at : at + size].splitlines())

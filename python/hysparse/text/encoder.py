@@ -35,7 +35,7 @@ class Encoder:
     """Takes over a tokenizer. Never gives a special token."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer) -> None:
-        # SentencePiece puts a space before a text's first stretch only. Later ones follow this token, as they would
+        # SentencePiece puts a space before a text's first segment only. Later ones follow this token, as they would
         # follow a special one.
         self._anchor = f"\uffff{secrets.token_hex(16)}"
         tokenizer.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])

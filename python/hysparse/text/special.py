@@ -54,15 +54,15 @@ class SpecialTokens:
         return value
 
     def split(self, text: str) -> Iterator[str | int]:
-        """The ids of the special tokens, and the stretches of text between them."""
+        """The ids of the special tokens, and the segments of text between them."""
         start, strip_next = 0, False
         for match in self._pattern.finditer(text):
             token_id, token = self._tokens[match[0]]
-            stretch = text[start : match.start()]
-            yield from _stretch(stretch.rstrip() if token.lstrip else stretch, strip_next)
+            segment = text[start : match.start()]
+            yield from _segment(segment.rstrip() if token.lstrip else segment, strip_next)
             yield token_id
             start, strip_next = match.end(), token.rstrip
-        yield from _stretch(text[start:], strip_next)
+        yield from _segment(text[start:], strip_next)
 
     def _disarm_text(self, text: str) -> str:
         text = text.replace(_ESCAPED_MARK, _break(_ESCAPED_MARK))
@@ -80,6 +80,6 @@ def _break(spelling: str) -> str:
     return spelling[0] + _MARK + spelling[1:] if len(spelling) > 1 else "\ufffd"  # one character cannot be broken
 
 
-def _stretch(stretch: str, strip: bool) -> Iterator[str]:
-    if stretch := stretch.lstrip() if strip else stretch:
-        yield stretch
+def _segment(segment: str, strip: bool) -> Iterator[str]:
+    if segment := segment.lstrip() if strip else segment:
+        yield segment
