@@ -1,4 +1,4 @@
-"""Measure the README's plot and the last section of docs/figures.md anew, on a GPU of 80 GB.
+"""Measure the plot and the last section of docs/figures.md anew, on a GPU of 80 GB.
 
 It needs only engine_bench and matplotlib: python bench/figures.py build/bin/engine_bench docs
 """

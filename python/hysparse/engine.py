@@ -92,8 +92,7 @@ class Engine:
         `tools` and `tool_choice` are as in a chat completion, and `response_schema` is a JSON schema or a pydantic
         model. Any other keyword is a field of `Sampling`, such as `temperature`.
         """
-        if unknown := sampling_options.keys() - {each.name for each in dataclasses.fields(Sampling)}:
-            raise TypeError(f"stream() got an unexpected keyword argument {min(unknown)!r}")
+        overrides = Sampling(**sampling_options)
         stop = [well_formed(each) for each in ([stop] if isinstance(stop, str) else stop)]
         reader = None
         if tools or response_schema is not None:
@@ -126,7 +125,7 @@ class Engine:
             awaits_pages=awaits_pages,
             cache_salt=well_formed(cache_salt),
         )
-        for each in filter(None, (self._sampling, sampling, Sampling(**sampling_options))):
+        for each in filter(None, (self._sampling, sampling, overrides)):
             each.apply_to(request.sampling)
         decoder = self._decoder(ids, keep_special) if self._tokenizer or stop else None
         if _is_chat(prompt) and not keep_special and speaks_harmony(self.tokenizer):

@@ -69,8 +69,7 @@ BackendOptions backend_options(const EngineOptions& options) {
   return {options.dtype, options.threads, options.portable_kernels, options.quantize_activations};
 }
 
-LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given,
-                         const Policy* given_policy)
+LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given)
     : options(std::move(wanted)), backend(std::move(given)) {
   validate(options);
   description = describe_model(options.model, options.rope_scaling);
@@ -88,7 +87,7 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
   const auto checkpoint =
       options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan, options.lora);
   if (checkpoint) description.plan = checkpoint->plan();
-  policy = given_policy != nullptr ? *given_policy : policy_for(options, plan, checkpoint.get());
+  policy = policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
     fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");
   if (!plan.recurrent.empty() && (part == ModelPart::entries || options.accept_pages))

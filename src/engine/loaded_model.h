@@ -21,9 +21,8 @@ Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoi
 
 // Checked options, the back end that they name, and the model's weights in it.
 struct LoadedModel {
-  // With no `given` back end, it opens one. With no `given_policy`, it reads the one that the options name.
-  LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given = nullptr,
-              const Policy* given_policy = nullptr);
+  // With no `given` back end, it opens one.
+  LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<Backend> given = nullptr);
 
   EngineOptions options;
   ModelDescription description;

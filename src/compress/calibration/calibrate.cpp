@@ -101,8 +101,9 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   Journal journal(options.output + ".progress", circumstances_of(loaded, checkpoint, quizzes));
   Meter meter(loaded, checkpoint, quizzes, journal);
   Search search(meter, journal, options, progress);
-  const bool selects = std::ranges::count(sweeps(), Part::selection, &Sweep::part) > 0;
-  search.expect(sweeps(), selects ? static_cast<int>(findings.anchors.size()) : 0);
+  const std::vector<Sweep> unranked = sweeps();
+  const bool selects = std::ranges::count(unranked, Part::selection, &Sweep::part) > 0;
+  search.expect(unranked, selects ? static_cast<int>(findings.anchors.size()) : 0);
   if (selects) findings.anchors = search.rank_anchors(pooled_selection(findings.anchors, context / 32));
   Policy policy =
       search.run(sweeps(), seen.prompt_means.empty() ? std::nullopt : std::optional(fit_range(seen)));

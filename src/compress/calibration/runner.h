@@ -30,8 +30,7 @@ class Runner {
   void finish();
 
   // The tokens after the first `context`.
-  std::vector<ScoredToken> score(std::span<const Token> tokens, int32_t context,
-                                 const std::string& salt = "");
+  std::vector<ScoredToken> score(std::span<const Token> tokens, int32_t context, const std::string& salt);
 
  private:
   void submit(Request request, std::span<const Token> prompt, const std::string& salt);

@@ -44,10 +44,8 @@ class OpenCall:
         self._sent = None if whole else CallDraft(event.name, text)
         return not goes_on, text[len(sent.arguments) :] if sent and goes_on else text
 
-    def abandon(self) -> bool:
-        """Whether there was one."""
-        sent, self._sent = self._sent, None
-        return sent is not None
+    def abandon(self) -> None:
+        self._sent = None
 
 
 class Writer(ABC):
