@@ -45,14 +45,13 @@ class PageSupplier:
 
     async def _bring(self, stream: Stream, prompt: "array[int]", piece: range) -> bool:
         """After a worker's death, another goes on from the last block that arrived."""
-        loop, first = asyncio.get_running_loop(), piece.start
+        first = piece.start
         for _ in range(ATTEMPTS):
             try:
                 async with contextlib.aclosing(call(self._prefill, _PATIENCE, prompt[: piece.stop], first)) as blocks:
                     async for positions, pages in blocks:
                         if positions:
-                            await loop.run_in_executor(self._threads, _store, stream, positions.start, pages)
-                        self.gauges["received_tokens"] += len(positions)
+                            await self._hand_over(stream, positions, pages)
                         first = positions.stop
             except WorkerLostError:
                 self.gauges["lost_pieces"] += 1
@@ -65,6 +64,15 @@ class PageSupplier:
             if first == piece.stop:
                 return True
         return False
+
+    async def _hand_over(self, stream: Stream, positions: range, pages: memoryview) -> None:
+        # Counted first: with its last pages the reply can end, and cancel this task before it resumes.
+        self.gauges["received_tokens"] += len(positions)
+        try:
+            await asyncio.get_running_loop().run_in_executor(self._threads, _store, stream, positions.start, pages)
+        except Error:
+            self.gauges["received_tokens"] -= len(positions)
+            raise
 
 
 def _store(stream: Stream, first: int, pages: memoryview) -> None:

@@ -52,6 +52,14 @@ def test_harmony_streams_and_a_long_call_is_read_only_a_few_times(monkeypatch):
     assert sum(read) < 150 * len(arguments)
 
 
+def test_a_harmony_call_streams_after_a_longer_one_that_was_no_call():
+    broken = f"<|channel|>commentary to=functions.edit<|message|>{'no JSON ' * 50}<|end|><|start|>assistant"
+    arguments = json.dumps({"text": "word " * 10})
+    reply = f"{broken}<|channel|>commentary to=functions.edit<|message|>{arguments}<|call|>"
+    (pieces,) = pieces_of(HarmonyParser(TOOLS), reply)
+    assert "".join(pieces) == arguments and len(pieces) > 10
+
+
 def chat_pieces(server, **fields):
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}]
     chunks = list(server.chat(ask("Hi"), tools=tools, stream=True, extra_body=FIELDS, **fields))

@@ -89,7 +89,7 @@ class HarmonyParser:
 
     def _call(self, name: str, cut: bool) -> list[Part]:
         """One that does not parse, or that nobody asked for, stays text."""
-        text, self._arguments = self._arguments, ""
+        text, self._arguments, self._drafter = self._arguments, "", Drafter(Harmony(), self._tools)
         try:
             calls = Harmony().parse(name + MESSAGE + text, self._tools, not (self._enforced or cut))
         except ValueError:
