@@ -79,7 +79,8 @@ struct EngineOptions {
   int splice_seam = 16;       // with Reuse::splice: tokens computed again after each edit...
   int splice_tail = 64;       // ...and at the prompt's end
   Repair repair = Repair::on;
-  std::string lora;  // the folder of a PEFT adapter; empty: none
+  std::string lora;     // the folder of a PEFT adapter; empty: none
+  std::string student;  // the folder of a student of `model`, which then runs in its place; empty: none
 };
 
 }  // namespace hysparse

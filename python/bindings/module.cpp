@@ -142,6 +142,7 @@ void bind_options(nb::module_& module) {
       .def_rw("token_count", &EngineOptions::token_count)
       .def_rw("accept_pages", &EngineOptions::accept_pages)
       .def_rw("lora", &EngineOptions::lora)
+      .def_rw("student", &EngineOptions::student)
       .def_rw("policy", &EngineOptions::policy)
       .def_rw("trace", &EngineOptions::trace)
       .def_rw("cache_dir", &EngineOptions::cache_dir)

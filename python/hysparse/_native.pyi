@@ -88,6 +88,7 @@ class EngineOptions:
     token_count: int
     accept_pages: bool
     lora: str
+    student: str
     policy: str
     trace: str
     cache_dir: str

@@ -9,7 +9,7 @@ from typing import Any
 
 from hysparse import gguf
 from hysparse.error import Error
-from hysparse.options import BUNDLED_MODEL, BUNDLED_NAME, EngineOptions
+from hysparse.options import BUNDLED_MODEL, BUNDLED_NAME, STUDENT_FILE, EngineOptions
 
 SETTINGS_FILES = [
     "config.json",
@@ -32,8 +32,10 @@ def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False
     """What the engine should open: a folder, a GGUF, a config.json or a preset's name. A Hub id is downloaded.
 
     A model that is `to_run` here is not downloaded unless it fits the device. Without `weights`, a GGUF from the
-    Hub may have only its header.
+    Hub may have only its header. For a student, this is its teacher.
     """
+    if options.names_student:
+        options = _with_teacher(options)
     name, tag = _split_tag(options.model_name)
     path = _local(name)
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".gguf"):
@@ -48,13 +50,22 @@ def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False
     return hub.fetch_model(options, to_run=to_run) if weights else hub.fetch_config(options)
 
 
+def locate_whole(options: EngineOptions) -> Path:
+    """For the commands that read a model's tensors themselves, and would take a student for its teacher."""
+    if options.names_student:
+        raise Error(f"{options.model_name} is a student, which holds only its changes: give its teacher")
+    return locate(options)
+
+
 def locate_tokenizer(model: str) -> Path:
     """A model's folder or GGUF. Of a Hub id, the weights are not downloaded."""
-    if _local(model).exists() or _split_tag(model)[1]:
-        return locate(EngineOptions(model=model), weights=False)
+    options = EngineOptions(model=model)
+    options = _with_teacher(options) if options.names_student else options
+    if _local(options.model_name).exists() or _split_tag(options.model_name)[1]:
+        return locate(options, weights=False)
     from hysparse import hub
 
-    return hub.fetch_settings(EngineOptions(model=model))
+    return hub.fetch_settings(options)
 
 
 def state_limits(folder: Path) -> None:
@@ -74,6 +85,20 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise Error(f"{path} does not hold a JSON object", "checkpoint")
     return settings
+
+
+def _with_teacher(options: EngineOptions) -> EngineOptions:
+    folder = _local(options.model_name)
+    settings = read_settings(folder / STUDENT_FILE)
+    teacher, revision = settings.get("teacher"), settings.get("revision")
+    if options.student or options.revision:
+        raise Error(f"{folder} is a student and names its teacher, so it takes neither --student nor --revision")
+    if not isinstance(teacher, str) or not teacher or not isinstance(revision, str | None):
+        raise Error(f"{folder / STUDENT_FILE} names no teacher", "checkpoint")
+    if not revision and not Path(teacher).exists():
+        problem = f"the teacher of {folder} is no longer in {teacher}: give it as --model, with --student {folder}"
+        raise Error(problem, "checkpoint")
+    return dataclasses.replace(options, model=teacher, revision=revision, student=folder)
 
 
 def _split_tag(model: str) -> tuple[str, str]:

@@ -22,6 +22,7 @@ from hysparse.text.template import thinking_variables
 from hysparse.text.tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
+    from hysparse.server.conversation import Conversation
     from hysparse.server.reader import Readers
 
 Prompt = str | Sequence[Message] | Sequence[int]
@@ -101,9 +102,7 @@ class Engine:
             if masked or keep_special or (tools and not _is_chat(prompt)):
                 raise Error("tools need chat messages, and neither they nor a schema go with masked or keep_special")
             if _is_chat(prompt):
-                asked = {"messages": list(prompt), "tools": list(tools), "tool_choice": tool_choice}
-                think = self._think if think is None else think
-                ids, conversation = structured.encode_conversation(self._readers, asked, think, self.info.max_context)
+                ids, conversation = self._encode_conversation(prompt, tools, tool_choice, think)
             else:
                 ids, conversation = self.encode(prompt), None
             reader = structured.make_reader(self._readers, ids, conversation, response_schema, stop)
@@ -152,8 +151,14 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def encode(self, prompt: Prompt, *, think: bool | None = None) -> "array[int]":
+    def encode(
+        self, prompt: Prompt, *, think: bool | None = None, tools: Sequence[Mapping[str, Any]] = ()
+    ) -> "array[int]":
         """`think` asks the chat template for reasoning, or for none. By default it decides, but SmolLM3 has none."""
+        if tools:
+            if not _is_chat(prompt):
+                raise Error("tools need chat messages")
+            return self._encode_conversation(prompt, tools, "auto", think)[0]
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
         if _is_chat(prompt):
@@ -165,6 +170,15 @@ class Engine:
             return array("i", cast(Sequence[int], prompt))
         except (TypeError, OverflowError):
             raise Error(f"token ids must be whole numbers below {self.info.vocab_size}") from None
+
+    def _encode_conversation(
+        self, messages: Prompt, tools: Sequence[Mapping[str, Any]], tool_choice: object, think: bool | None
+    ) -> "tuple[array[int], Conversation]":
+        from hysparse import structured
+
+        asked = {"messages": list(messages), "tools": list(tools), "tool_choice": tool_choice}
+        think = self._think if think is None else think
+        return structured.encode_conversation(self._readers, asked, think, self.info.max_context)
 
     @functools.cached_property
     def _readers(self) -> "Readers":

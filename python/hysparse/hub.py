@@ -21,7 +21,7 @@ from tqdm import tqdm
 from hysparse import _native, gguf
 from hysparse.checkpoint import SETTINGS_FILES
 from hysparse.error import Error
-from hysparse.options import BUNDLED_NAME, DEFAULT_MODEL, EngineOptions
+from hysparse.options import BUNDLED_NAME, DEFAULT_MODEL, STUDENT_FILE, EngineOptions
 from hysparse.units import scaled
 
 _INDEX = "model.safetensors.index.json"
@@ -78,11 +78,13 @@ def fetch_gguf(options: EngineOptions, tag: str, *, weights: bool, to_run: bool)
 
 def _fetch_other_form(options: EngineOptions, *, weights: bool, to_run: bool) -> Path:
     """Of a repository with no checkpoint in safetensors."""
-    names = [file.filename for file in _list(options, ["*.gguf", "*.bin", "adapter_config.json"])]
+    names = [file.filename for file in _list(options, ["*.gguf", "*.bin", "adapter_config.json", STUDENT_FILE])]
     if gguf.models_among(names):
         return fetch_gguf(options, "", weights=weights, to_run=to_run)
     if "adapter_config.json" in names:
         problem = "is a LoRA adapter, not a model. Download it, and give it as --lora and its base as --model"
+    elif STUDENT_FILE in names:
+        problem = "is a student. Download it, and give its folder as --model"
     elif any(name.endswith(".bin") for name in names):
         problem = "has its weights only as PyTorch pickles (.bin), which is not supported. Take a GGUF of it"
     else:

@@ -12,6 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 BUNDLED_NAME = "needle-4m"
 BUNDLED_MODEL = Path(__file__).parent / "models" / BUNDLED_NAME
 BUNDLED_POLICIES = Path(__file__).parent / "policies"
+STUDENT_FILE = "student.json"
 
 WeightFormat = Literal["none", "fp8", "int8", "int4"]
 T = TypeVar("T")
@@ -44,12 +45,13 @@ def assign(target: object, **values: Any) -> None:
 class EngineOptions:
     model: str | None = setting(
         None,
-        f"A folder, a GGUF, a Hub id, or ID:Q4_K_M for a GGUF on the Hub. By default, {DEFAULT_MODEL} for run, "
-        f"serve and eval, and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
+        f"A folder, a student, a GGUF, a Hub id, or ID:Q4_K_M for a GGUF on the Hub. By default, {DEFAULT_MODEL} "
+        f"for run, serve and eval, and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
         "PATH_OR_HUB_ID",
     )
     revision: str | None = setting(None, "Of a Hub id: a branch, a tag or a commit.", "NAME")
     lora: Path | None = setting(None, "Apply this PEFT adapter.", "DIR")
+    student: Path | None = setting(None, "Run this student on the model, which is a copy of its teacher.", "DIR")
     device: Literal["auto", "cpu", "cuda", "reference"] = setting("auto", "Where the model runs.")
     dtype: Literal["auto", "f32", "bf16"] = setting("auto", "Activations and cache; auto is bf16 on CUDA, else f32.")
     kv_dtype: Literal["auto", "fp8"] = setting("auto", "The cache; auto follows --dtype.")
@@ -88,6 +90,14 @@ class EngineOptions:
     def model_name(self) -> str:
         return self.model or DEFAULT_MODEL
 
+    @property
+    def names_student(self) -> bool:
+        return (Path(self.model_name).expanduser() / STUDENT_FILE).is_file()
+
+    @property
+    def student_folder(self) -> Path | None:
+        return Path(self.model_name).expanduser() if self.names_student else self.student
+
     def or_bundled(self) -> "EngineOptions":
         """For the commands that download nothing unless they are given a model."""
         return replace(self, model=self.model or BUNDLED_NAME)
@@ -105,7 +115,9 @@ class EngineOptions:
         values["memory_bytes"] = values.pop("memory")
         values["cache_dir_bytes"] = values.pop("cache_dir_size")
         values["policy"] = self.policy and locate_policy(self.policy)
-        values |= {name: values[name] and str(values[name]) for name in ("cache_dir", "lora", "policy", "trace")}
+        values["student"] = self.student_folder
+        paths = "cache_dir", "lora", "student", "policy", "trace"
+        values |= {name: values[name] and str(values[name]) for name in paths}
         assign(options, **values | {"model": str(model), "token_count": token_count})
         return options
 

@@ -79,8 +79,13 @@ Matrix product_of(const LowRank& factors) {
 }  // namespace
 
 Adapter::Adapter(const fs::path& folder, const ModelConfig& model, const std::vector<TensorSpec>& tensors)
-    : settings_(load_adapter_settings(folder)),
-      files_(Safetensors::single_file(folder / "adapter_model.safetensors")) {
+    // Braces keep the order, so that the settings' errors come first.
+    : Adapter{load_adapter_settings(folder), Safetensors::single_file(folder / "adapter_model.safetensors"),
+              model, tensors} {}
+
+Adapter::Adapter(Json settings, Safetensors files, const ModelConfig& model,
+                 const std::vector<TensorSpec>& tensors)
+    : settings_(std::move(settings)), files_(std::move(files)) {
   std::map<std::string, const StoredTensor*> by_name;
   for (const auto& [name, tensor] : files_.all()) by_name[plain_name(name)] = &tensor;
   std::set<const StoredTensor*> used;

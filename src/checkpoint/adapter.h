@@ -16,8 +16,10 @@ class Adapter {
   // Checks that each of its tensors belongs to one of the plan's. `model` must outlive it.
   Adapter(const std::filesystem::path& folder, const ModelConfig& model,
           const std::vector<TensorSpec>& tensors);
+  Adapter(Json settings, Safetensors files, const ModelConfig& model, const std::vector<TensorSpec>& tensors);
 
   bool changes(const std::string& name) const { return changes_.contains(name); }
+  bool replaces(const std::string& name) const { return changes(name) && changes_.at(name).whole != nullptr; }
   // Whether it changes the tensor, and only so.
   bool adds_low_rank(const TensorSpec& tensor) const;
   LowRank low_rank(const TensorSpec& tensor) const;

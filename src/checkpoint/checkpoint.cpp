@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "checkpoint/gguf/store.h"
+#include "checkpoint/student.h"
 #include "checkpoint/tensor_store.h"
 #include "checkpoint/unsupported.h"
 
@@ -42,20 +43,38 @@ std::unique_ptr<TensorReader> open_reader(const std::string& model, const Plan& 
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& model, Plan described, const std::string& lora)
+Checkpoint::Checkpoint(const std::string& model, Plan described, const std::string& lora,
+                       const std::string& student)
     : plan_(std::move(described)), files_(open_reader(model, plan_)) {
   plan_.tied_embeddings = plan_.tied_embeddings && !files_->has_own_head(plan_);
   if (!files_->has_drafter()) plan_.drafter.reset();
   for (const TensorSpec& tensor : tensors_of(plan_)) tensors_.emplace(tensor.name, files_->open(tensor));
   files_->check_unused();
-  if (lora.empty()) return;
+  if (!lora.empty()) add_adapter(lora);
+  if (!student.empty()) add_student(student);
+}
+
+void Checkpoint::add_adapter(const std::string& folder) {
   Plan untied = plan_;
   untied.tied_embeddings = false;
-  adapter_ = std::make_unique<Adapter>(lora, files_->config(), tensors_of(untied));
+  adapter_ = std::make_unique<Adapter>(folder, files_->config(), tensors_of(untied));
   // An adapter's changes to the two need not agree.
   if (plan_.tied_embeddings && (adapter_->changes(kEmbeddingsName) || adapter_->changes(kHeadName))) {
     tensors_.emplace(kHeadName, tensors_.at(kEmbeddingsName));
     plan_ = untied;
+  }
+}
+
+void Checkpoint::add_student(const std::string& folder) {
+  if (adapter_) fail(ErrorKind::invalid_argument, "an adapter cannot be applied to a student");
+  plan_ = student_plan(plan_, folder);
+  const std::vector<TensorSpec> tensors = tensors_of(plan_);
+  adapter_ = open_student(folder, files_->config(), tensors, tensors_.at(kLastNormName).read());
+  for (const TensorSpec& tensor : tensors) {
+    if (tensors_.contains(tensor.name)) continue;
+    if (!adapter_->replaces(tensor.name))
+      fail(ErrorKind::checkpoint, folder, ": tensor ", tensor.name, " is missing");
+    tensors_.emplace(tensor.name, TensorSource().applied_to({}, tensor.shape));
   }
 }
 
@@ -85,7 +104,7 @@ uint64_t Checkpoint::fingerprint() const {
 }
 
 uint64_t Checkpoint::norm_fingerprint() const {
-  const StoredMatrix& norm = tensors_.at(plan_.residual_blocks ? "model.output_query" : "model.norm.weight");
+  const StoredMatrix& norm = tensors_.at(plan_.residual_blocks ? "model.output_query" : kLastNormName);
   // Files keep it in any of three types, which agree to this precision.
   const Matrix rounded = encode_matrix(floats_of(norm.read()), {1, plan_.hidden}, {DType::bf16});
   return with_adapter(adapter_.get(), XXH3_64bits(rounded.data.get(), bytes_of(DType::bf16, plan_.hidden)));

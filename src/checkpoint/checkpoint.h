@@ -27,8 +27,9 @@ ModelDescription describe_model(const std::string& model, const std::string& rop
 class Checkpoint {
  public:
   // Checks that every tensor of the plan is there, whole and of the right shape. `lora` is an adapter's
-  // folder.
-  Checkpoint(const std::string& model, Plan described, const std::string& lora = "");
+  // folder, and `student` that of one of the model's students, which changes the plan.
+  Checkpoint(const std::string& model, Plan described, const std::string& lora = "",
+             const std::string& student = "");
   ~Checkpoint();
 
   // With any adapter merged into it.
@@ -51,6 +52,9 @@ class Checkpoint {
   uint64_t norm_fingerprint() const;
 
  private:
+  void add_adapter(const std::string& folder);
+  void add_student(const std::string& folder);
+
   Plan plan_;
   std::unique_ptr<TensorReader> files_;
   std::map<std::string, StoredMatrix> tensors_;

@@ -30,6 +30,8 @@ void refuse_other_forms(const std::filesystem::path& model) {
   }
   if (exists(model / "adapter_config.json", ignored) && !exists(model / "config.json", ignored))
     refuse("is a LoRA adapter, not a model. Give it as --lora, and its base as --model");
+  if (exists(model / "student.json", ignored))
+    refuse("is a student. Give it as `student`, and its teacher as `model`");
   if (kinds.contains(".safetensors")) return;
   std::string names;
   for (const std::string& name : ggufs) names += concat(names.empty() ? "" : ", ", printable(name));

@@ -12,11 +12,11 @@ namespace hysparse {
 namespace {
 
 // Null for a preset, and for a folder with only its settings or part of its weights.
-std::unique_ptr<Checkpoint> weights_if_any(const std::string& model, const Plan& plan) {
+std::unique_ptr<Checkpoint> weights_if_any(const EngineOptions& options, const Plan& plan) {
   try {
-    return std::make_unique<Checkpoint>(model, plan);
+    return std::make_unique<Checkpoint>(options.model, plan, "", options.student);
   } catch (const Error&) {
-    if (gguf::is_gguf(model)) throw;
+    if (gguf::is_gguf(options.model)) throw;
     return nullptr;
   }
 }
@@ -32,8 +32,9 @@ CostReport estimate_cost(const EngineOptions& options, int64_t context) {
   Plan plan = describe_model(options.model, options.rope_scaling).plan;
   // Where there are no weights, they count as bf16.
   std::map<std::string, MatrixFormat> stored;
-  if (const auto checkpoint = options.random_weights ? nullptr : weights_if_any(options.model, plan)) {
-    plan = checkpoint->plan();
+  const auto checkpoint = options.random_weights ? nullptr : weights_if_any(options, plan);
+  plan = plan_to_run(options, plan, checkpoint.get());
+  if (checkpoint) {
     for (const TensorSpec& tensor : tensors_of(plan)) stored[tensor.name] = checkpoint->format_of(tensor);
   }
   const auto format_of = [&](const TensorSpec& tensor) {

@@ -8,6 +8,7 @@
 #include "checkpoint/json.h"
 #include "checkpoint/mapped_file.h"
 #include "checkpoint/policy_file.h"
+#include "checkpoint/student.h"
 #include "engine/validate.h"
 #include "plan/entries.h"
 
@@ -37,9 +38,10 @@ bool describes(const PolicyModel& model, const Plan& plan, const Checkpoint* che
 
 uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
                      const BackendTraits& traits) {
-  uint64_t identity = checkpoint != nullptr
-                          ? hash_of(options.rope_scaling, checkpoint->fingerprint())
-                          : hash_of(concat("random ", options.model, traits.name, options.rope_scaling), 0);
+  uint64_t identity =
+      checkpoint != nullptr
+          ? hash_of(options.rope_scaling, checkpoint->fingerprint())
+          : hash_of(concat("random ", options.model, options.student, traits.name, options.rope_scaling), 0);
   // A mixture is other weights than any group size gives. Without INT4, the size makes no difference.
   const WeightFormats& formats = options.quantize;
   const bool int4 = formats.dense == Quantization::int4 || formats.experts == Quantization::int4;
@@ -54,6 +56,11 @@ uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
 }
 
 std::string fingerprint_text(uint64_t fingerprint) { return concat(std::hex, fingerprint); }
+
+Plan plan_to_run(const EngineOptions& options, const Plan& described, const Checkpoint* checkpoint) {
+  if (checkpoint != nullptr) return checkpoint->plan();
+  return options.student.empty() ? described : student_plan(described, options.student);
+}
 
 Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoint* checkpoint) {
   if (options.policy.empty()) return {};
@@ -74,19 +81,20 @@ LoadedModel::LoadedModel(EngineOptions wanted, ModelPart part, std::unique_ptr<B
   validate(options);
   description = describe_model(options.model, options.rope_scaling);
   const Plan& plan = description.plan;
-  if (options.max_context > plan.max_context) {
-    fail(ErrorKind::invalid_argument, "max_context is ", options.max_context, ", but the model's limit is ",
-         plan.max_context);
-  }
   if (options.speculation == Speculation::off || part == ModelPart::entries || !options.policy.empty() ||
       !options.trace.empty()) {
     description.plan.drafter.reset();
   }
   if (options.token_count == 0 || options.token_count > plan.vocab_size)
     options.token_count = plan.vocab_size;
-  const auto checkpoint =
-      options.random_weights ? nullptr : std::make_unique<Checkpoint>(options.model, plan, options.lora);
-  if (checkpoint) description.plan = checkpoint->plan();
+  const auto checkpoint = options.random_weights ? nullptr
+                                                 : std::make_unique<Checkpoint>(
+                                                       options.model, plan, options.lora, options.student);
+  description.plan = plan_to_run(options, plan, checkpoint.get());
+  if (options.max_context > plan.max_context) {
+    fail(ErrorKind::invalid_argument, "max_context is ", options.max_context, ", but the model's limit is ",
+         plan.max_context);
+  }
   policy = policy_for(options, plan, checkpoint.get());
   if (policy.skips() && (part == ModelPart::entries || options.accept_pages))
     fail(ErrorKind::invalid_argument, "a skipping policy cannot be combined with prefill workers");

@@ -16,6 +16,9 @@ uint64_t identity_of(const EngineOptions& options, const Checkpoint* checkpoint,
 // As a policy records its model.
 std::string fingerprint_text(uint64_t fingerprint);
 
+// The described one, as the files and any student change it. There may be no checkpoint.
+Plan plan_to_run(const EngineOptions& options, const Plan& described, const Checkpoint* checkpoint);
+
 // The one that the options name, fitted to the plan. With no checkpoint, it may be of any weights.
 Policy policy_for(const EngineOptions& options, const Plan& plan, const Checkpoint* checkpoint);
 

@@ -35,6 +35,8 @@ void validate(const EngineOptions& options) {
   require_within("splice_tail", options.splice_tail, 0, 1 << 20);
   if (options.random_weights && !options.lora.empty())
     fail(ErrorKind::invalid_argument, "an adapter cannot be applied to random weights");
+  if (!options.student.empty() && !options.rope_scaling.empty())
+    fail(ErrorKind::invalid_argument, "a student's global layers do not rotate, so it takes no RoPE scaling");
   require_within("token_count", options.token_count, 0);
   require_within("the cache directory's size", static_cast<double>(options.cache_dir_bytes), 0);
 }

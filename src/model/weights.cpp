@@ -50,7 +50,7 @@ ModelWeights load_weights(Backend& backend, const Plan& plan, const Checkpoint* 
   ModelWeights weights;
   Loader load(backend, plan, checkpoint, formats, part, weights);
   load.check_room();
-  weights.head_input = {.input_norm = load.vector("model.norm.weight"),
+  weights.head_input = {.input_norm = load.vector(kLastNormName),
                         .block_query = load.vector("model.output_query")};
   weights.input = load_embedding(load, weights);
   // The largest matrices come first, while there is room to repack them.

@@ -148,6 +148,7 @@ Plan with_full_attention(const Plan& plan) {
     cache.layer = cache.source = index;
     cache.window = 0;
     cache.unrounded = kNoCache;
+    cache.prefix.clear();
     attention.reads = {{.cache = index, .rotation = cache.key.rotation}};
     attention.selection.reset();
     attention.index.reset();

@@ -42,8 +42,8 @@ std::set<std::string> entry_tensors(const Plan& plan) {
     prefixes.push_back(layer_prefix(last) + name);
   for (const CachePlan& cache : plan.caches) {
     if (!cache.grows() && cache.source >= last) continue;
-    for (const char* name : {"self_attn.k_", "self_attn.v_", "self_attn.kv_"})
-      prefixes.push_back(layer_prefix(cache.layer) + name);
+    for (const char* name : {"k_", "v_", "kv_"})
+      prefixes.push_back(layer_prefix(cache.layer) + "self_attn." + cache.prefix + name);
   }
   std::set<std::string> names;
   for (const TensorSpec& tensor : tensors_of(plan)) {

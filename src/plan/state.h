@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace hysparse {
@@ -48,6 +49,7 @@ struct CachePlan {
   bool one_projection = false;  // that of the keys gives the values too
   bool rounded = false;         // to NVFP4
   int unrounded = kNoCache;     // if so, perhaps a cache with only its first head's keys, as they were before
+  std::string prefix;           // of its tensors' names, if its layer has other keys and values too
 
   bool grows() const { return window == 0; }
   bool bridged() const { return source != layer; }

@@ -58,6 +58,7 @@ std::vector<TensorSpec> tensors_of(const Plan& plan);
 std::string layer_prefix(int layer);
 
 constexpr const char* kEmbeddingsName = "model.embed_tokens.weight";
+constexpr const char* kLastNormName = "model.norm.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 inline const char* head_name(const Plan& plan) { return plan.tied_embeddings ? kEmbeddingsName : kHeadName; }
 

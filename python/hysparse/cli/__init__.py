@@ -9,6 +9,7 @@ import typer
 import hysparse
 from hysparse.cli.bench import bench
 from hysparse.cli.calibrate import calibrate
+from hysparse.cli.convert import convert
 from hysparse.cli.cost import cost
 from hysparse.cli.eval import eval
 from hysparse.cli.models import models
@@ -17,7 +18,7 @@ from hysparse.cli.prune import prune
 from hysparse.cli.quantize import quantize
 from hysparse.cli.run import run
 from hysparse.cli.serve import serve
-from hysparse.cli.train import convert, train
+from hysparse.cli.train import train
 from hysparse.error import Error
 
 app = typer.Typer(help="Run long-context language models on CPUs and NVIDIA GPUs.", add_completion=False)

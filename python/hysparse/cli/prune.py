@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from hysparse import _native
-from hysparse.checkpoint import locate
+from hysparse.checkpoint import locate_whole
 from hysparse.cli.compression import AsJson, HeldOutText, HeldOutTokens, Output, held_out_ids, report_cost
 from hysparse.cli.options import Encoding, only
 from hysparse.cli.outputs import tidy_when_stopped
@@ -34,7 +34,7 @@ def prune(
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint without the weights that matter least on your data."""
-    source = locate(options.or_bundled())
+    source = locate_whole(options.or_bundled())
     samples = _samples(Tokenizer(source), read_documents(data, encoding), data_tokens)
     ids = held_out_ids(source, text, text_tokens, encoding)
     wanted = _native.PruneOptions()

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 
 from hysparse import _native
-from hysparse.checkpoint import locate
+from hysparse.checkpoint import locate_whole
 from hysparse.cli.compression import AsJson, HeldOutText, HeldOutTokens, Output, held_out_ids, report_cost
 from hysparse.cli.options import Encoding, only
 from hysparse.cli.outputs import tidy_when_stopped
@@ -27,7 +27,7 @@ def quantize(
 ) -> None:
     """Write a checkpoint with quantised weights."""
     options = dataclasses.replace(options, model=model)
-    source = locate(options)
+    source = locate_whole(options)
     ids = held_out_ids(source, text, text_tokens, encoding)
     formats = dataclasses.replace(options, quantize=to, quantize_experts=experts).to_native(source).quantize
     with tidy_when_stopped(), progress_bar("Quantising") as advance:

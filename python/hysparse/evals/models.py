@@ -83,8 +83,8 @@ class LocalModel(Model):
         }
         # Weights can be retrained, and a policy recalibrated, under the same name.
         named = [Path(value) for value in options.values() if isinstance(value, str | Path)]
-        adapter = sorted(Path(engine.options.lora).glob("*")) if engine.options.lora else []
-        files = [engine.folder, *sorted(engine.folder.glob("*")), *adapter, *named]
+        folders = filter(None, (engine.folder, engine.options.lora, engine.options.student_folder))
+        files = [engine.folder, *(file for folder in folders for file in sorted(Path(folder).glob("*"))), *named]
         stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files if _is_setting(path)]
         self.identity = (engine.folder.resolve(), options, stamps, raw, think)
         unspliced = {name: value for name, value in options.items() if name not in _SPLICING_OPTIONS}

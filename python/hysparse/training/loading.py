@@ -8,16 +8,16 @@ import torch
 from huggingface_hub.errors import StrictDataclassError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from hysparse.checkpoint import locate, read_settings
+from hysparse.checkpoint import locate_whole, read_settings
 from hysparse.error import Error
 from hysparse.options import BUNDLED_MODEL, EngineOptions
 from hysparse.training.config import HySparseConfig
 from hysparse.training.model import HySparseForCausalLM
 
 
-def find_checkpoint(name: str) -> Path:
+def find_checkpoint(name: str, revision: str | None = None) -> Path:
     """A folder, a Hub id, or nothing for the bundled model."""
-    folder = locate(EngineOptions(model=name)) if name else BUNDLED_MODEL
+    folder = locate_whole(EngineOptions(model=name, revision=revision)) if name else BUNDLED_MODEL
     if not folder.is_dir():
         raise Error(f"{folder} is not a folder", "checkpoint")
     return folder
@@ -53,5 +53,5 @@ def load_student(folder: Path, changes: dict[str, Any]) -> HySparseForCausalLM:
     """Tensors that the changes to the config add, such as a multi-token-prediction layer's, start at random."""
     settings = read_settings(folder / "config.json")
     if settings.get("model_type") != HySparseConfig.model_type or "quantization_config" in settings:
-        raise Error(f"{folder} is not an unquantised HySparse checkpoint; see `hysparse convert`", "checkpoint")
+        raise Error(f"{folder} is not an unquantised HySparse checkpoint", "checkpoint")
     return load_weights(folder, may_grow=bool(changes), config=make_config(settings, changes))

@@ -39,10 +39,14 @@ def meet() -> None:
         distributed.barrier()
 
 
-def mean(values: Tensor) -> Tensor:
+def total(values: Tensor) -> Tensor:
     if count() > 1:
         distributed.all_reduce(values)
-    return values / count()
+    return values
+
+
+def mean(values: Tensor) -> Tensor:
+    return total(values) / count()
 
 
 def shard(model: nn.Module, device: torch.device) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
 
 from hysparse.error import Error
 
+T = TypeVar("T")
 Count = Annotated[int, 1, math.inf]
 Whole = Annotated[int, 0, math.inf]
 Amount = Annotated[float, 0, math.inf]
@@ -140,6 +141,11 @@ def read_recipe(path: str | Path, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def make_recipe(fields: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe:
+    return make_settings(Recipe, fields, overrides)
+
+
+def make_settings(kind: type[T], fields: dict[str, Any], overrides: Iterable[str]) -> T:
+    """Fills a dataclass, and checks each value against its annotation."""
     for override in overrides:
         name, equals, text = override.partition("=")
         if not equals:
@@ -152,7 +158,7 @@ def make_recipe(fields: dict[str, Any], overrides: Iterable[str] = ()) -> Recipe
             place[key] = _parse(text, name)
         except (AttributeError, IndexError, TypeError):
             raise Error(f"the recipe has no {name}") from None
-    return _convert(fields, Recipe, "")
+    return _convert(fields, kind, "")
 
 
 def _parse(text: str | bytes, name: str) -> Any:

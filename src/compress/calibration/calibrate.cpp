@@ -80,6 +80,7 @@ std::vector<Trial> calibrate(const EngineOptions& engine, const CalibrationOptio
   std::ofstream file(draft.path);
   if (!file) fail(ErrorKind::invalid_argument, "cannot write ", options.output);
 
+  if (!engine.student.empty()) fail(ErrorKind::invalid_argument, "a student cannot be calibrated");
   const LoadedModel loaded(for_trials(engine), ModelPart::whole);
   const Plan& plan = loaded.description.plan;
   const Checkpoint checkpoint(engine.model, plan, engine.lora);

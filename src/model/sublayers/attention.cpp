@@ -32,10 +32,11 @@ class AttentionSublayer final : public Mixer {
       columns_ += plan.heads * cache.key.dim + plan.gate_width(model, read);
       if (cache.layer != at.site.layer) continue;
       columns_ += cache.bridged() ? 0 : cache.entry_elements();
-      at.weights.caches[read.cache] = {{.input_norm = at.load.vector(prefix + "kv_norm.weight"),
-                                        .block_query = at.load.vector(prefix + "kv_query")},
-                                       at.load.projection(prefix + "k"),
-                                       at.load.projection(prefix + "v")};
+      const std::string own = prefix + cache.prefix;
+      at.weights.caches[read.cache] = {{.input_norm = at.load.vector(own + "kv_norm.weight"),
+                                        .block_query = at.load.vector(own + "kv_query")},
+                                       at.load.projection(own + "k"),
+                                       at.load.projection(own + "v")};
     }
   }
 

@@ -48,7 +48,9 @@ void AttentionPlan::add_tensors(Site site, const TensorTable& table) const {
     if (read.sink) of_read.add("sinks", TensorRole::vector, {1, heads});
     if (read.gate == Gate::head) of_read.add("gate_proj.weight", TensorRole::control, {heads, plan.hidden});
     if (read.gate == Gate::element) of_read.projection("gate", {output_width, plan.hidden});
-    if (plan.caches[read.cache].layer == site.layer) add_cache_tensors(own, plan, plan.caches[read.cache]);
+    if (read.gate_bias) of_read.add("gate_proj.bias", TensorRole::vector, {1, gate_width(plan, read)});
+    const CachePlan& cache = plan.caches[read.cache];
+    if (cache.layer == site.layer) add_cache_tensors(own.under(cache.prefix), plan, cache);
   }
 }
 

@@ -18,6 +18,7 @@ struct ReadPlan {
   int rotation = kNoRotation;  // of the queries
   bool sink = false;
   Gate gate = Gate::none;
+  bool gate_bias = false;
   bool squared = false;  // ReLU² in place of the exponential; see Attend
 };
 

@@ -1,0 +1,50 @@
+"""Quality on a few held-out rows, cheap enough to measure all through training."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hysparse.conversion.losses import LOGIT_ROWS, attention_errors
+from hysparse.conversion.material import ANSWER, REPLY, TEXT, Rows
+from hysparse.conversion.student import Student, autocast
+from hysparse.conversion.teacher import Teacher
+
+
+class Curve:
+    def __init__(self, teacher: Teacher, rows: Rows) -> None:
+        self._teacher, self._rows = teacher, rows
+        self._taught = self._guesses(teacher)
+
+    def of_teacher(self) -> dict[str, Any]:
+        return self._summary(*self._taught)
+
+    @torch.no_grad()
+    def of_student(self, student: Student) -> dict[str, Any]:
+        errors = [torch.stack([*attention_errors(student, ids)]).mean(1) for ids in self._rows.ids]
+        by_layer = [round(error, 4) for error in torch.stack(errors).mean(0).tolist()]
+        return self._summary(*self._guesses(student)) | {"attention_errors": by_layer}
+
+    @torch.no_grad()
+    def _guesses(self, model: Teacher | Student) -> tuple[Tensor, Tensor]:
+        """[rows, length - 1]: the loss of each next token, and the first choice for it."""
+        losses, choices = [], []
+        for ids in self._rows.ids:
+            with autocast(ids.device):
+                states = model(ids[None])[0, :-1]
+                for part, following in zip(states.split(LOGIT_ROWS), ids[1:].split(LOGIT_ROWS), strict=True):
+                    logits = self._teacher.logits(part)
+                    losses.append(functional.cross_entropy(logits, following, reduction="none"))
+                    choices.append(logits.argmax(-1))
+        count = len(self._rows.ids)
+        return torch.cat(losses).view(count, -1), torch.cat(choices).view(count, -1)
+
+    def _summary(self, losses: Tensor, choices: Tensor) -> dict[str, Any]:
+        ids, kinds = (each[:, 1:] for each in self._rows)
+        values = {
+            "perplexity": losses[(kinds == TEXT).all(1)].mean().exp(),
+            "agreement": 100 * (choices == self._taught[1])[kinds == REPLY].float().mean(),
+            "answer_tokens": 100 * (choices == ids)[kinds == ANSWER].float().mean(),
+        }
+        return {name: value.item() if value.isfinite() else None for name, value in values.items()}

@@ -1,0 +1,45 @@
+"""Facts to plant in text. None is worded as `hysparse eval` words them, since that judges the student."""
+
+import random
+import string
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_NOUNS = ("password", "port", "token", "serial number", "owner", "ticket", "checksum", "room", "version", "label")
+# A statement, a question, and an answer up to its value.
+_WORDINGS = (
+    ("The {noun} of {key} is {value}.", "What is the {noun} of {key}?", "The {noun} of {key} is"),
+    ("Note that {key} has the {noun} {value}.", "Which {noun} does {key} have?", "{key} has the {noun}"),
+    ("{key}: {noun} = {value}", "Tell me the {noun} that is given for {key}.", "The {noun} for {key} is"),
+    ("We set the {noun} for {key} to {value} today.", "What was the {noun} for {key} set to?", "It was set to"),
+    ("# {noun} of {key} -> {value}", "Look up the {noun} of {key}.", "The {noun} of {key} is"),
+    ("Remember: {key}'s {noun} is {value}.", "What is {key}'s {noun}?", "It is"),
+)
+
+
+class Fact(NamedTuple):
+    statement: str
+    question: str
+    lead: str  # of the answer
+    value: str
+
+
+def make_facts(rng: random.Random, count: int, words: Sequence[str]) -> list[Fact]:
+    """Keys and values are made of `words` or at random. Facts share a few nouns, so only the key tells them apart."""
+
+    def letters(alphabet: str, shortest: int, longest: int) -> str:
+        return "".join(rng.choices(alphabet, k=rng.randint(shortest, longest)))
+
+    spellings: list[Callable[[], str]] = [
+        lambda: "-".join(rng.choices(words, k=2)),
+        lambda: letters(string.ascii_lowercase, 5, 9),
+        lambda: letters(string.hexdigits[:16], 8, 24),
+        lambda: str(rng.randrange(10**3, 10 ** rng.randint(4, 9))),
+    ]
+    nouns, facts = rng.sample(_NOUNS, rng.randint(1, 3)), dict[str, Fact]()
+    while len(facts) < count:
+        parts = {"noun": rng.choice(nouns), "key": rng.choice(spellings[:2])()}
+        value = rng.choices(spellings, (1, 1, 1, 3))[0]()
+        statement, question, lead = (each.format(**parts, value=value) for each in rng.choice(_WORDINGS))
+        facts[parts["key"]] = Fact(statement, question, lead, value)
+    return list(facts.values())

@@ -1,0 +1,137 @@
+"""Rows to learn from or be judged on: text, the teacher's conversations, and questions about planted facts."""
+
+import random
+import re
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hysparse.conversion.facts import Fact, make_facts
+from hysparse.error import Error
+from hysparse.text.documents import Document
+from hysparse.text.tokenizer import Tokenizer
+
+TEXT, REPLY, ANSWER = range(3)  # what a token is; prompts count as text
+_TOKENS_PER_FACT = 128
+_MOST_FACTS = 48
+
+
+class Conversation(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+
+
+class Frame(NamedTuple):
+    """The tokens that a chat template puts around turns."""
+
+    opening: list[int]  # before the user's first
+    inviting: list[int]  # after the user's
+    resuming: list[int]  # after the assistant's
+
+
+class Rows(NamedTuple):
+    ids: Tensor
+    kinds: Tensor
+
+
+@dataclass
+class _Row:
+    ids: list[int]
+    kinds: list[int]
+
+    def add(self, ids: Sequence[int], kind: int = TEXT) -> None:
+        self.ids += ids
+        self.kinds += [kind] * len(ids)
+
+
+class Material:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        documents: Iterable[Document],
+        conversations: Sequence[Conversation],
+        frame: Frame,
+        device: torch.device,
+    ) -> None:
+        self._tokenizer, self._conversations, self._frame = tokenizer, conversations, frame
+        self._device, self._start = device, list(tokenizer.encode(""))
+        end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+        self._text = np.concatenate([np.array(each.encode(tokenizer) + end, np.int32) for each in documents])
+        self.checksum = zlib.crc32(self._text.tobytes())
+        self._plain = self._text[~np.isin(self._text, list(tokenizer.special_ids))]
+        if not len(self._plain):
+            raise Error("the data has no text")
+        replies = [token for each in conversations for token in each.reply if token not in tokenizer.special_ids]
+        self._fillers = [self._plain, *([np.array(replies)] if replies else [])]
+        sample = tokenizer.decode(self._plain[:100_000].tolist())
+        self._words = sorted({*re.findall(r"\b[a-z]{4,9}\b", sample), *("north", "south", "east", "west")})
+
+    def rows(self, rng: random.Random, first: int, count: int, length: int) -> Rows:
+        """The kinds of row take turns, from the `first`."""
+        makers = [self._questions, self._document, *([self._chats] if self._conversations else [])]
+        rows = [makers[index % len(makers)](rng, length) for index in range(first, first + count)]
+        return Rows(
+            *(torch.tensor([getattr(row, name)[:length] for row in rows], device=self._device) for name in Rows._fields)
+        )
+
+    def first_tokens(self, rng: random.Random, count: int) -> Tensor:
+        """[count, 1]: what a context may begin with."""
+        chat = self._frame.opening[:1] * (count // 4)
+        others = self._start[:1] * count or rng.choices(self._plain, k=count)
+        return torch.tensor([*chat, *map(int, others)][:count], device=self._device)[:, None]
+
+    def _document(self, rng: random.Random, length: int) -> _Row:
+        row = _Row([], [])
+        row.add(self._start + _excerpt(rng, self._text, length))
+        return row
+
+    def _chats(self, rng: random.Random, length: int) -> _Row:
+        row = _Row([], [])
+        while len(row.ids) < length:
+            prompt, reply = rng.choice(self._conversations)
+            row.add(prompt)
+            row.add(reply, REPLY)
+        return row
+
+    def _questions(self, rng: random.Random, length: int) -> _Row:
+        """A text with facts in it, and then a turn for each. The facts that would leave too little text are dropped."""
+        room, planted, turns = length - len(self._frame.opening), list[list[int]](), _Row([], [])
+        for fact in make_facts(rng, min(1 + length // _TOKENS_PER_FACT, _MOST_FACTS), self._words):
+            statement, turn = self._encode(f"\n{fact.statement}\n"), self._turn(fact, first=not planted)
+            if planted and room - len(statement) - len(turn.ids) < length // 2:
+                break
+            room -= len(statement) + len(turn.ids)
+            planted.append(statement)
+            turns = _Row(turns.ids + turn.ids, turns.kinds + turn.kinds)
+        filler, row = _excerpt(rng, rng.choice(self._fillers), max(room, 0)), _Row([], [])
+        rng.shuffle(planted)
+        places = sorted(rng.randint(0, len(filler)) for _ in planted)
+        row.add(self._frame.opening)
+        for start, end, statement in zip([0, *places], [*places, None], [*planted, []], strict=True):
+            row.add(filler[start:end] + statement)
+        return _Row(row.ids + turns.ids, row.kinds + turns.kinds)
+
+    def _turn(self, fact: Fact, *, first: bool) -> _Row:
+        turn, lead, whole = _Row([], []), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")
+        turn.add(self._encode("\n\n") if first else self._frame.resuming)
+        turn.add(self._encode(fact.question) + self._frame.inviting + whole[: len(lead)])
+        turn.add(whole[len(lead) :], ANSWER)
+        turn.add(self._encode("."))
+        return turn
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, bos=False))
+
+
+def joined_text(documents: Iterable[Document]) -> str:
+    return "\n".join(each.text or "\n".join(turn["content"] for turn in each.messages) for each in documents)
+
+
+def _excerpt(rng: random.Random, tokens: NDArray[np.integer], length: int) -> list[int]:
+    return tokens.take(rng.randrange(len(tokens)) + np.arange(length), mode="wrap").tolist()

@@ -1,0 +1,128 @@
+"""Student beside teacher, through the engine, on material that training never saw."""
+
+import dataclasses
+import json
+import math
+import random
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hysparse import _native
+from hysparse.checkpoint import locate
+from hysparse.conversion.conversations import can_chat, converse
+from hysparse.conversion.material import Conversation, joined_text
+from hysparse.conversion.prompts import Prompt, Prompts
+from hysparse.conversion.run import UNDISTILLED, Watcher, held_out_documents
+from hysparse.conversion.settings import Conversion
+from hysparse.engine import Engine
+from hysparse.evals.cases import Settings
+from hysparse.evals.journal import Journal
+from hysparse.evals.models import GREEDY, LocalModel
+from hysparse.evals.run import run_tasks
+from hysparse.options import EngineOptions
+from hysparse.text.special import well_formed
+
+LOOK_UP = "ruler-style/single-2"
+TASKS = (LOOK_UP, "ruler-style/multikey-1", "ruler-style/variables")
+_ALL_SAMPLES_UP_TO = 32 * 1024  # tokens; past that, samples are fewer in proportion
+_EDITED_TOKENS = 64
+_AT_ONCE = 4
+
+
+def judge(settings: Conversion, samples: int, lengths: Sequence[int], watcher: Watcher) -> dict[str, Any]:
+    """For the teacher, and the student before and after training. `lengths` ascend."""
+    output = Path(settings.output).expanduser()
+    after = EngineOptions(model=str(output), device=settings.device)
+    models = {"teacher": dataclasses.replace(after, model=str(locate(after)))}
+    models |= {"before": dataclasses.replace(after, model=str(output / UNDISTILLED)), "after": after}
+    results = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        exam = _Exam(settings, samples, Path(temporary) / "held-out.txt")
+        for done, (name, options) in enumerate(models.items(), 1):
+            untrained = name == "after" and not settings.tokens
+            results[name] = dict(results["before"]) if untrained else exam.take(options, lengths)
+            watcher.advance("Judging", done, len(models))
+    return results
+
+
+class _Exam:
+    """The teacher takes it first, and so writes the replies that the others are compared with."""
+
+    def __init__(self, settings: Conversion, samples: int, file: Path) -> None:
+        self._settings, self._samples, self._file = settings, samples, file
+        text = joined_text(held_out_documents(settings))
+        file.write_text(well_formed(text), encoding="utf-8")
+        prompts = Prompts(random.Random(f"{settings.seed} report"), text, held_out=True)
+        self._chats = [prompts.chat() for _ in range(samples)]
+        self._requests = [prompts.tool_request() for _ in range(samples)]
+        self._replies: list[Conversation] = []
+
+    def take(self, options: EngineOptions, lengths: Sequence[int]) -> dict[str, Any]:
+        with Engine(options) as engine:
+            context, result = engine.info.max_context, self._short(engine)
+            result["long"] = [self._long(engine, length) for length in lengths if length <= context]
+        # Past its context, a model is stretched as its users would stretch it. No position limits a student.
+        for length in (length for length in lengths if length > context and not options.names_student):
+            scaling = {"rope_type": "yarn", "factor": math.ceil(length / context)}
+            scaling["original_max_position_embeddings"] = context
+            with Engine(options, rope_scaling=json.dumps(scaling)) as engine:
+                result["long"].append(self._long(engine, length) | {"rope_scaling": scaling})
+        return result
+
+    def _short(self, engine: Engine) -> dict[str, Any]:
+        rows = self._run(engine, ["perplexity", LOOK_UP], self._settings.length, 32)
+        result = dict(zip(("perplexity", "retrieval"), rows, strict=True)) | {"agreement": None, "tool_calls": None}
+        if can_chat(engine.tokenizer):
+            self._replies = self._replies or list(converse(engine, self._chats, self._settings.reply_tokens, None))
+            result |= {"agreement": _agreement(engine, self._replies), "tool_calls": _calls(engine, self._requests)}
+        return result
+
+    def _long(self, engine: Engine, length: int) -> dict[str, Any]:
+        rows = self._run(engine, TASKS, length, None)
+        return {"length": length, "tasks": rows, **_costs(engine, length)}
+
+    def _run(self, engine: Engine, tasks: Sequence[str], length: int, max_tokens: int | None) -> list[Any]:
+        samples = math.ceil(self._samples * min(1, _ALL_SAMPLES_UP_TO / length))
+        settings = Settings(lengths=[length], samples=samples, max_tokens=max_tokens, data=[self._file])
+        rows = run_tasks(tasks, LocalModel(engine, think=False), settings, Journal(None), _AT_ONCE, lambda: None)
+        return [dataclasses.asdict(row) for row in rows]
+
+
+def _agreement(engine: Engine, replies: Sequence[Conversation]) -> float | None:
+    """Of the tokens in the teacher's replies, the percentage that are this model's first choice."""
+    scored = []
+    for prompt, reply in replies:
+        asked: dict[str, Any] = {"prompt_logprobs": True, "scored_tokens": len(reply), "top_logprobs": 1}
+        scored += engine.generate(prompt + reply, max_tokens=0, **asked).prompt_logprobs
+    return 100 * sum(token.top[0].id == token.id for token in scored) / len(scored) if scored else None
+
+
+def _calls(engine: Engine, requests: Sequence[Prompt]) -> float:
+    """The percentage of requests that get a call of the right tool, with the argument that they name."""
+    right = 0
+    for messages, tools, wanted in requests:
+        assert wanted is not None
+        calls = engine.generate(messages, tools=tools, think=False, max_tokens=96, sampling=GREEDY).tool_calls
+        functions = [call["function"] for call in calls]
+        right += any(each["name"] == wanted[0] and wanted[1].lower() in each["arguments"].lower() for each in functions)
+    return 100 * right / len(requests)
+
+
+def _costs(engine: Engine, length: int) -> dict[str, float]:
+    """Of a prompt of random tokens, and of the same with a few taken out of its middle."""
+    ids = random.Random(0).choices(range(engine.tokenizer.size), k=length - 1)
+    middle, seconds = length // 2, []
+    for prompt in ids, ids[:middle] + ids[middle + _EDITED_TOKENS :]:
+        started = time.perf_counter()
+        usage = engine.generate(prompt, max_tokens=1).usage
+        seconds.append(time.perf_counter() - started)
+    cost = _native.estimate_cost(engine.options.to_native(engine.folder), length).model
+    return {
+        "first_token_seconds": seconds[0],
+        "cache_bytes": cost.cache_bytes,
+        "edit_seconds": seconds[1],
+        "edit_recomputed": 100 * (1 - usage.cached_tokens / usage.prompt_tokens),
+    }

@@ -1,0 +1,192 @@
+"""Making students."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from teachers import SETTINGS, write_teacher
+from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import hysparse
+from hysparse.cli import app
+from hysparse.conversion.conversations import find_frame
+from hysparse.conversion.curve import Curve
+from hysparse.conversion.layout import choose_layout
+from hysparse.conversion.material import ANSWER, Material
+from hysparse.conversion.prompts import Prompts
+from hysparse.conversion.run import convert, fitted_to_teacher
+from hysparse.conversion.settings import Conversion, Shape, default_stages
+from hysparse.conversion.start import fit_start
+from hysparse.conversion.student import Student
+from hysparse.conversion.teacher import Teacher
+from hysparse.options import BUNDLED_MODEL
+from hysparse.text.documents import Document, read_documents
+from hysparse.text.tokenizer import Tokenizer
+from hysparse.training.loading import find_checkpoint
+from hysparse.training.recipe import make_settings
+
+TEXT = "Pack my box with five dozen liquor jugs, and then judge my vow. " * 40
+SMALL = ["device=cpu", "conversations=4", "reply_tokens=6", "start_rows=3", "curve_rows=3", "model.sliding_window=16"]
+
+
+def material_of(tokenizer, documents):
+    return Material(tokenizer, documents, [], find_frame(tokenizer), torch.device("cpu"))
+
+
+class Watcher:
+    def __init__(self, fatal=None):
+        self.fatal, self.seen = fatal, []
+
+    def advance(self, task, *_):
+        self.log({"step": task})
+
+    def log(self, entry):
+        self.seen.append(entry["step"])
+        if entry["step"] == self.fatal:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture
+def settings(tmp_path):
+    write_teacher(tmp_path / "teacher", "smollm3", layers=4)
+    (tmp_path / "text.txt").write_text(TEXT)
+
+    def make(*overrides):
+        fields = {"teacher": str(tmp_path / "teacher"), "output": str(tmp_path / "out"), "log_every": 1}
+        fields |= {"data": [str(tmp_path / "text.txt")], "held_out": [], "stages": default_stages(10, 64, 2)}
+        return fitted_to_teacher(make_settings(Conversion, fields, [*SMALL, *overrides]))
+
+    return make
+
+
+def weights(folder):
+    return load_file(folder / "student.safetensors")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_every_answer_was_planted_in_its_row(seed):
+    tokenizer, rng = Tokenizer(BUNDLED_MODEL), random.Random(seed)
+    length = rng.randint(400, 5000)
+    (ids,), (kinds,) = material_of(tokenizer, [Document(Path(), text=TEXT)]).rows(rng, 0, 1, length)
+    edges = (kinds == ANSWER).int().diff().nonzero()[:, 0].view(-1, 2) + 1
+    assert len(ids) == length and len(edges) >= 1
+    before = tokenizer.decode(ids[: edges[0, 0]].tolist())
+    assert all(tokenizer.decode(ids[first:end].tolist()).strip() in before for first, end in edges)
+
+
+def test_held_out_prompts_share_no_tool_and_no_request_with_training():
+    def asked(held_out):
+        prompts = Prompts(random.Random(0), "ab"[held_out], held_out=held_out)
+        made = [prompts.any() for _ in range(2000)]
+        tools = {tool["function"]["name"] for each in made for tool in each.tools}
+        return tools | {each.messages[0]["content"] for each in made}
+
+    assert not asked(True) & asked(False)
+
+
+def test_smollm3_keeps_its_last_seven_unrotated_layers(tmp_path):
+    teacher = Teacher(write_teacher(tmp_path, "smollm3", layers=36, no_rope_layer_interval=4))
+    layout = choose_layout(teacher, Shape(), None)
+    assert (layout.source_layer, layout.global_layers) == (11, [*range(11, 36, 4)])
+    assert choose_layout(teacher, Shape(source_layer=14), None).global_layers == [*range(15, 36, 4)]
+    for shape in Shape(global_layers=[36]), Shape(source_layer=4, global_layers=[4]), Shape(source_layer=36):
+        with pytest.raises(hysparse.Error, match="layers"):
+            choose_layout(teacher, shape, None)
+
+
+def test_a_real_teacher_keeps_the_layers_that_look_up_and_most_of_its_perplexity(checkout):
+    folder = find_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
+    teacher, rng = Teacher(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)), random.Random(0)
+    data, held_out = (
+        material_of(Tokenizer(folder), read_documents(checkout / name)) for name in ("LICENSE", "examples/agent.py")
+    )
+    rows = data.rows(rng, 0, 3, 384)
+    layout = choose_layout(teacher, Shape(sliding_window=128), rows)
+    assert {17, 18, 23} <= set(layout.global_layers)
+    student = Student(teacher, layout)
+    list(fit_start(student, rows.ids, data.first_tokens(rng, 16)))
+    curve = Curve(teacher, held_out.rows(rng, 1, 1, 256))
+    assert curve.of_student(student)["perplexity"] < 2 * curve.of_teacher()["perplexity"]
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_each_goal_brings_the_student_nearer(settings, tmp_path, family):
+    model = write_teacher(tmp_path / "teacher", family, layers=3)
+    stages = [{"goal": goal, "steps": 12, "length": 64, "batch": 2, "lr": 0.004} for goal in ("attention", "tokens")]
+    same_text = f"held_out=[{tmp_path / 'text.txt'}]", "answer_weight=0", "conversations=0", "curve_rows=2"
+    log = convert(settings(f"stages={json.dumps(stages)}", *same_text), Watcher())
+    start, matched, _ = (sum(entry["student"]["attention_errors"]) for entry in log if "student" in entry)
+    assert matched < start
+    ids = list(TEXT.encode()[:64])
+    taught = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(63), ids[1:]]
+
+    def distance(folder):
+        with hysparse.Engine(folder, device="cpu", threads=1, memory=64 << 20) as engine:
+            scored = engine.generate(ids, max_tokens=0, prompt_logprobs=True).prompt_logprobs
+        return (torch.tensor([each.logprob for each in scored]) - taught).square().sum()
+
+    assert distance(tmp_path / "out") < distance(tmp_path / "out/undistilled")
+
+
+@pytest.mark.parametrize("fatal", ["Writing conversations", "Fitting the start", 1, 5])
+def test_a_killed_run_ends_as_an_unbroken_one(settings, tmp_path, fatal):
+    convert(settings(f"output={tmp_path / 'unbroken'}"), Watcher())
+    with pytest.raises(KeyboardInterrupt):
+        convert(settings("save_every=2"), Watcher(fatal))
+    watcher = Watcher()
+    log = convert(settings("recompute=true"), watcher)
+    assert watcher.seen[0] == (0 if fatal == 1 else fatal)
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
+    assert [entry["step"] for entry in log] == [*range(11)]
+    assert convert(settings(), None) == log
+
+
+def test_nothing_is_overwritten(settings, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        convert(settings(), Watcher(3))
+    with pytest.raises(hysparse.Error, match=r"other settings \(model\)"):
+        convert(settings("model.rank=4"), Watcher())
+    with pytest.raises(hysparse.Error, match="holds no run to resume"):
+        convert(settings(f"output={tmp_path / 'teacher'}"), Watcher())
+    (tmp_path / "text.txt").write_text("Other text.")
+    with pytest.raises(hysparse.Error, match="the data has changed"):
+        convert(settings(), Watcher())
+
+
+def test_two_processes_do_what_one_does(settings, tmp_path):
+    alone = convert(settings(f"output={tmp_path / 'alone'}", f"held_out=[{tmp_path / 'text.txt'}]"), Watcher())
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = ["--nproc-per-node=2", "-m", "hysparse", "convert", "teacher", "-o", "out", "log_every=1", *SMALL]
+    options = ["--data=text.txt", "--held-out=text.txt", "--steps=10", "--length=64", "--batch=2", "--samples=0"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        [*torchrun, *command, *options], capture_output=True, text=True, cwd=tmp_path, env=environment
+    )
+    assert done.returncode == 0, done.stderr
+    log = json.loads((tmp_path / "out/conversion.json").read_bytes())["log"]
+    assert [entry["loss"] for entry in log[1:]] == pytest.approx([entry["loss"] for entry in alone[1:]], rel=1e-3)
+
+
+def test_the_report_sets_the_student_beside_its_teacher(tmp_path):
+    model, text = write_teacher(tmp_path / "teacher", "llama", layers=5), tmp_path / "text.txt"
+    text.write_text(TEXT)
+    options = f"--data {text} --held-out {text} --steps 1 --length 512 --batch 1 --samples 1 --lengths 1k,2k".split()
+    command = ["convert", str(tmp_path / "teacher"), "-o", str(tmp_path / "out"), *options, *SMALL]
+    table = CliRunner().invoke(app, command, catch_exceptions=False)
+    assert "multikey-1 at 2k" in table.stdout and "At 2k, the teacher ran with YaRN" in table.stderr
+    report = json.loads(CliRunner().invoke(app, [*command, "--json"], catch_exceptions=False).stdout)
+    assert report == json.loads((tmp_path / "out/report.json").read_bytes())
+    teacher, before, after = report.values()
+    ids = torch.tensor([list(TEXT.encode()[:512])])
+    assert teacher["perplexity"]["value"] == pytest.approx(model(ids, labels=ids).loss.exp().item(), rel=0.02)
+    assert teacher["agreement"] == 100 and before["perplexity"] != after["perplexity"]
+    assert [entry["tokens"] for entry in after["curve"]] == [0, 512]
+    assert after["long"][1]["edit_recomputed"] < 10 < 45 < teacher["long"][1]["edit_recomputed"]
+    assert after["long"][1]["cache_bytes"] < 0.25 * teacher["long"][1]["cache_bytes"]

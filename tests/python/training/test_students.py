@@ -1,0 +1,177 @@
+"""Students in the engine, against PyTorch."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from teachers import SETTINGS, write_teacher
+from transformers import AutoModelForCausalLM
+
+import hysparse
+from hysparse import _native
+from hysparse.conversion.layout import Layout
+from hysparse.conversion.student import Student
+from hysparse.conversion.teacher import Teacher
+from hysparse.evals.models import LocalModel
+
+PROMPT = random.Random(0).choices(range(96), k=400)
+LAYOUT = Layout(sliding_window=8, source_layer=1, global_layers=[2, 4, 5], rank=3)
+SMALL = {"device": "cpu", "threads": 1, "memory": 64 << 20}
+
+
+@torch.no_grad()
+def write_student(folder, model, teacher_folder, layout=LAYOUT):
+    student = Student(Teacher(model), layout)
+    for tensor in student.state_dict().values():
+        tensor.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())
+    student.save(folder, str(teacher_folder), None, 1 << 17)
+    return student
+
+
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("students")
+    layout = Layout(sliding_window=8, source_layer=1, global_layers=[1, 2, 5], rank=3)  # each kind of layer
+    write_student(folder / "student", write_teacher(folder / "teacher", "smollm3"), folder / "teacher", layout)
+    return folder
+
+
+@torch.no_grad()
+def expected(student, ids):
+    rows = student.teacher.logits(student(torch.tensor([ids])))[0].log_softmax(-1)
+    return [rows[row, token].item() for row, token in enumerate(ids[1:])]
+
+
+def scored(model, **options):
+    with hysparse.Engine(model, **SMALL | options) as engine:
+        return [each.logprob for each in engine.generate(PROMPT, max_tokens=0, prompt_logprobs=True).prompt_logprobs]
+
+
+def reply(engine, ids):
+    output = engine.generate(ids, max_tokens=12, temperature=0, ignore_eos=True)
+    return [token.id for token in output.tokens], [token.logprob for token in output.tokens], output.usage
+
+
+@pytest.mark.parametrize("family", SETTINGS)
+def test_a_teacher_taken_apart_is_that_of_transformers(tmp_path, family):
+    model, ids = write_teacher(tmp_path, family), torch.tensor([PROMPT])
+    teacher = Teacher(model)
+    torch.testing.assert_close(teacher.logits(teacher(ids)), model(ids).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("family", SETTINGS)
+def test_the_engine_computes_what_pytorch_does(tmp_path, family, device):
+    student = write_student(tmp_path / "student", write_teacher(tmp_path / "teacher", family), tmp_path / "teacher")
+    assert scored(tmp_path / "student", device=device) == pytest.approx(expected(student, PROMPT), abs=1e-3)
+    with hysparse.Engine(tmp_path / "student", **SMALL | {"device": device}, chunk_size=37) as engine:
+        ids, logprobs, _ = reply(engine, PROMPT)
+    assert logprobs == pytest.approx(expected(student, PROMPT + ids)[-12:], abs=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_layout_has_linear_prefill_and_reuses_exactly_after_an_edit(tmp_path, seed):
+    rng = random.Random(seed)
+    family, source = rng.choice(list(SETTINGS)), rng.randrange(5)
+    model = write_teacher(tmp_path / "teacher", family, seed=seed)
+    possible = range(source + Teacher(model).layers[source].rotates, 6)
+    layout = Layout(rng.randint(1, 12), source, sorted({*rng.choices(possible, k=3)}), rng.randint(1, 4))
+    student = write_student(tmp_path / "student", model, tmp_path / "teacher", layout)
+    cut = rng.randrange(5, 100)
+    edited = PROMPT[:cut] + rng.choices(range(96), k=rng.randrange(9)) + PROMPT[cut + 20 :]
+    with hysparse.Engine(tmp_path / "student", **SMALL) as engine:
+        assert engine.info.reuse.name == "full"
+        reply(engine, PROMPT)
+        ids, logprobs, usage = reply(engine, edited)
+        options = engine.options.to_native(engine.folder)
+    assert usage.cached_tokens > 250
+    assert logprobs == pytest.approx(expected(student, edited + ids)[-12:], abs=1e-3)
+    short, long = (_native.estimate_cost(options, length).model.demand_flops for length in (1 << 16, 1 << 17))
+    assert long <= 2 * short
+
+
+def test_it_runs_on_another_copy_of_its_teacher(made, tmp_path, command):
+    command.output("quantize", made / "teacher", "--to", "int8", "-o", tmp_path / "int8", "--text-tokens", 0)
+    quantised, exact = scored(tmp_path / "int8", student=made / "student"), scored(made / "student")
+    assert quantised == pytest.approx(exact, abs=0.1)
+    assert scored(made / "student", quantize="int8") == pytest.approx(exact, abs=0.1)
+    assert scored(made / "teacher") != pytest.approx(exact, abs=0.1)
+
+
+def test_it_runs_on_a_gguf_of_its_teacher(checkout, tmp_path):
+    file = checkout / "tests/data/gguf/qwen3.gguf"
+    model = AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, head_dim=16, dtype=torch.float32)
+    student = write_student(tmp_path, model, "elsewhere", Layout(8, 0, [1], 2))
+    with hysparse.Engine(file, student=tmp_path, **SMALL) as engine:
+        ids, logprobs, _ = reply(engine, PROMPT)
+    assert logprobs == pytest.approx(expected(student, PROMPT + ids)[-12:], abs=1e-3)
+
+
+def test_a_prefill_worker_makes_its_entries(made):
+    with hysparse.Engine(made / "student", accept_pages=True, reuse="off", **SMALL) as engine:
+        worker = _native.Prefiller(engine.options.to_native(engine.folder))
+        assert worker.weight_bytes < engine.info.weight_bytes / 2
+        stream = engine.stream(PROMPT, max_tokens=1, temperature=0, awaits_pages=True)
+        worker.begin(engine.encode(PROMPT), stream.missing(60)[0].start)
+        while pages := worker.next():
+            stream.supply(pages.positions.first, bytes(pages.data))
+        assert stream.result().tokens[0].logprob == pytest.approx(reply(engine, PROMPT)[1][0], abs=1e-4)
+
+
+def test_neither_saved_contexts_nor_a_journal_take_it_for_its_teacher(made, tmp_path):
+    cached, identities = [], []
+    for name in "teacher", "student", "student":
+        with hysparse.Engine(made / name, cache_dir=tmp_path, **SMALL) as engine:
+            cached.append(reply(engine, PROMPT)[2].cached_tokens > 0)
+            identities.append(LocalModel(engine).identity)
+    assert cached == [False, False, True]
+    assert identities[0] != identities[1] == identities[2]
+
+
+def test_cost_counts_its_cache(made, command):
+    teacher, student = (command.json("cost", made / name, "--context", "64k") for name in ("teacher", "student"))
+    assert student["cache_bytes"] == pytest.approx(teacher["cache_bytes"] / 2, rel=0.01)
+
+
+def test_commands_that_rewrite_weights_do_not_take_it_for_its_teacher(made, tmp_path, refusal):
+    assert "is a student" in refusal("quantize", made / "student", "--to", "int8", "-o", tmp_path / "new")
+    assert "is a student" in refusal("convert", made / "student", "-o", tmp_path / "new")
+
+
+@pytest.mark.parametrize("other", [{"seed": 1}, {"layers": 7}, {"hidden_size": 64}])
+def test_another_teacher_is_refused(made, tmp_path, other):
+    write_teacher(tmp_path, "smollm3", **other)
+    with pytest.raises(hysparse.Error, match=r"is a student of .*teacher, and the model's weights are not"):
+        scored(tmp_path, student=made / "student")
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"version": 2}, {}, "needs a newer hysparse"),
+        ({"global_layers": [0]}, {}, "global_layers"),
+        ({"source_layer": 6}, {}, "source_layer"),
+        ({"global_layers": [1, 2, 4, 5]}, {}, "layers.4.self_attn.* is missing"),
+        ({"teacher": "/nowhere/teacher"}, {}, "is no longer in /nowhere/teacher: give it as --model, with --student"),
+        ({"teacher": 7}, {}, "names no teacher"),
+        ({}, {"revision": "main"}, "takes neither"),
+        ({}, {"rope_scaling": '{"rope_type": "linear", "factor": 2}'}, "takes no RoPE scaling"),
+    ],
+)
+def test_refusals(made, tmp_path, settings, options, message):
+    folder = shutil.copytree(made / "student", tmp_path / "student")
+    (folder / "student.json").write_text(json.dumps(json.loads((folder / "student.json").read_bytes()) | settings))
+    with pytest.raises(hysparse.Error, match=message):
+        scored(folder, **options)
+
+
+@pytest.mark.parametrize("name", ["0.self_attn.o_proj.lora_A.weight", "5.self_attn.bridge_k_proj.weight"])
+def test_a_missing_tensor_is_refused(made, tmp_path, name):
+    file = shutil.copytree(made / "student", tmp_path / "student") / "student.safetensors"
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items() if not key.endswith(name)}
+    save_file(tensors, file)
+    with pytest.raises(hysparse.Error, match=r"is missing|lacks its other half"):
+        scored(file.parent)
