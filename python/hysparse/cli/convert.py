@@ -1,7 +1,6 @@
 """`hysparse convert`: make a student with linear prefill, and say what it keeps of its teacher."""
 
 import json
-import sysconfig
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,7 +13,6 @@ from hysparse.evals.results import length_name
 from hysparse.units import scaled
 
 _MODELS = {"teacher": "teacher", "before": "student before", "after": "student after"}
-_PACKAGES = ("asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "unittest", "urllib")
 
 
 def convert(
@@ -45,12 +43,11 @@ def convert(
         from hysparse.training import processes
         from hysparse.training.recipe import make_settings
 
-        library = Path(sysconfig.get_path("stdlib"))
         fields = {
             "teacher": model,
             "output": str(output),
             "encoding": encoding or "",
-            "data": data or [str(library / package / "*.py") for package in ("", *_PACKAGES)],
+            "data": data or [],
             "held_out": held_out or [],
             "stages": default_stages(steps, length, batch),
         }

@@ -129,9 +129,5 @@ class Material:
         return list(self._tokenizer.encode(text, bos=False))
 
 
-def joined_text(documents: Iterable[Document]) -> str:
-    return "\n".join(each.text or "\n".join(turn["content"] for turn in each.messages) for each in documents)
-
-
 def _excerpt(rng: random.Random, tokens: NDArray[np.integer], length: int) -> list[int]:
     return tokens.take(rng.randrange(len(tokens)) + np.arange(length), mode="wrap").tolist()

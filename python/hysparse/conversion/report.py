@@ -13,10 +13,11 @@ from typing import Any
 from hysparse import _native
 from hysparse.checkpoint import locate
 from hysparse.conversion.conversations import can_chat, converse
-from hysparse.conversion.material import Conversation, joined_text
+from hysparse.conversion.material import Conversation
 from hysparse.conversion.prompts import Prompt, Prompts
-from hysparse.conversion.run import UNDISTILLED, Watcher, held_out_documents
+from hysparse.conversion.run import UNDISTILLED, Watcher
 from hysparse.conversion.settings import Conversion
+from hysparse.conversion.texts import held_out_documents, joined_text
 from hysparse.engine import Engine
 from hysparse.evals.cases import Settings
 from hysparse.evals.journal import Journal

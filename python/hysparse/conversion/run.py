@@ -16,19 +16,18 @@ from hysparse.conversion.conversations import can_chat, converse, find_frame
 from hysparse.conversion.curve import Curve
 from hysparse.conversion.distiller import Distiller
 from hysparse.conversion.layout import Layout, choose_layout
-from hysparse.conversion.material import Conversation, Frame, Material, joined_text
+from hysparse.conversion.material import Conversation, Frame, Material
 from hysparse.conversion.prompts import Prompts
 from hysparse.conversion.settings import FREE_TO_CHANGE, Conversion
 from hysparse.conversion.start import fit_start
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import FAMILIES, Teacher
+from hysparse.conversion.texts import held_out_documents, joined_text, training_documents
 from hysparse.engine import Engine
 from hysparse.error import Error
 from hysparse.options import EngineOptions
-from hysparse.text.documents import Document, read_documents
 from hysparse.text.tokenizer import Tokenizer
 from hysparse.training import processes
-from hysparse.training.data import find_files
 from hysparse.training.loading import find_checkpoint, load_weights
 from hysparse.training.run_folder import Entry, RunFolder
 
@@ -67,24 +66,12 @@ def _context_of(teacher: Path) -> int:
     return _native.estimate_cost(EngineOptions().to_native(teacher), 1).max_context
 
 
-def held_out_documents(settings: Conversion) -> list[Document]:
-    if settings.held_out:
-        return _read(settings.held_out, settings)
-    from pydoc_data.topics import topics
-
-    return [Document(Path("Python's language reference"), text="\n".join(topics.values()))]
-
-
-def _read(patterns: list[str], settings: Conversion) -> list[Document]:
-    return list(read_documents(find_files(patterns), settings.encoding or None))
-
-
 class _Run:
     def __init__(self, settings: Conversion, folder: RunFolder, watcher: Watcher) -> None:
         self._settings, self._folder, self._watcher = settings, folder, watcher
         self._source = source = find_checkpoint(settings.teacher, settings.revision)
         self._device, self._tokenizer = processes.join(settings.device), Tokenizer(source)
-        self._documents = {"data": _read(settings.data, settings), "held_out": held_out_documents(settings)}
+        self._documents = {"data": training_documents(settings), "held_out": held_out_documents(settings)}
         folder.begin()
         self._state = self._shared("frame", self._write_conversations)
         frame = Frame(*self._state["frame"])

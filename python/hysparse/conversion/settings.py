@@ -53,8 +53,8 @@ class Conversion:
     save_every: Count = 100
 
     def __post_init__(self) -> None:
-        if not self.stages or not self.data:
-            raise Error("a conversion needs at least one stage, and data")
+        if not self.stages:
+            raise Error("a conversion needs at least one stage")
 
     @property
     def length(self) -> int:

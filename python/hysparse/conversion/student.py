@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -150,7 +150,7 @@ class Student(nn.Module):
         }
         tensors["model.norm.weight"] = self.teacher.model.model.norm.weight.float()
         folder.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, folder / "student.safetensors")
+        (folder / "student.safetensors").write_bytes(save(tensors))  # save_file would hide it from other users
         settings = {"version": 1, "teacher": teacher, "revision": revision, "num_hidden_layers": len(self.layers)}
         settings |= {**dataclasses.asdict(self.layout), "max_context": max_context}
         (folder / STUDENT_FILE).write_text(json.dumps(settings, indent=1), encoding="utf-8")

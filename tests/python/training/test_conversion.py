@@ -26,6 +26,7 @@ from hysparse.conversion.settings import Conversion, Shape, default_stages
 from hysparse.conversion.start import fit_start
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
+from hysparse.conversion.texts import held_out_documents, joined_text, training_documents
 from hysparse.options import BUNDLED_MODEL
 from hysparse.text.documents import Document, read_documents
 from hysparse.text.tokenizer import Tokenizer
@@ -146,6 +147,13 @@ def test_a_killed_run_ends_as_an_unbroken_one(settings, tmp_path, fatal):
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
     assert [entry["step"] for entry in log] == [*range(11)]
     assert convert(settings(), None) == log
+
+
+def test_the_default_texts_are_there_and_apart(settings):
+    defaults = settings("data=[]")
+    training, held_out = joined_text(training_documents(defaults)), joined_text(held_out_documents(defaults))
+    assert len(training) > 3e6 and len(held_out) > 3e5
+    assert not any(held_out[start : start + 200] in training for start in range(0, 300_000, 10_000))
 
 
 def test_nothing_is_overwritten(settings, tmp_path):

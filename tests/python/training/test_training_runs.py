@@ -114,6 +114,16 @@ def test_a_killed_run_resumes_to_the_same_bits(recipe, tmp_path):
     assert train(recipe(), pytest.fail) == log
 
 
+def test_the_recipe_in_a_runs_record_carries_it_on(recipe, tmp_path):
+    killed_at(3, recipe())
+    (tmp_path / "saved.json").write_text(
+        json.dumps(json.loads((tmp_path / "out/training.json").read_bytes())["recipe"])
+    )
+    steps = []
+    train(read_recipe(tmp_path / "saved.json", [f"output={tmp_path / 'out'}", "log_every=1"]), steps.append)
+    assert steps[0]["step"] == 4
+
+
 def test_two_processes_carry_on_what_one_began(recipe, tmp_path):
     alone = train(recipe(f"output={tmp_path / 'alone'}", "stages.1.accumulate=4"))
     killed_at(3, recipe("stages.1.accumulate=2"))
