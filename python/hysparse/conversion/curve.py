@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from hysparse.conversion.losses import LOGIT_ROWS, attention_errors
 from hysparse.conversion.material import ANSWER, REPLY, TEXT, Rows
-from hysparse.conversion.student import Student, autocast
+from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
 
 
@@ -31,7 +31,7 @@ class Curve:
         """[rows, length - 1]: the loss of each next token, and the first choice for it."""
         losses, choices = [], []
         for ids in self._rows.ids:
-            with autocast(ids.device):
+            with self._teacher.autocast():
                 states = model(ids[None])[0, :-1]
                 for part, following in zip(states.split(LOGIT_ROWS), ids[1:].split(LOGIT_ROWS), strict=True):
                     logits = self._teacher.logits(part)

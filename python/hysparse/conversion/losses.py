@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hysparse.conversion.material import ANSWER
-from hysparse.conversion.student import Student, autocast
+from hysparse.conversion.student import Student
 
 LOGIT_ROWS = 1024  # at a time, since a row of logits is many times a row of states
 
@@ -15,10 +15,10 @@ LOGIT_ROWS = 1024  # at a time, since a row of logits is many times a row of sta
 def attention_errors(student: Student, ids: Tensor) -> Iterator[Tensor]:
     """Of each layer, given the teacher's input: each token's squared error, as a share of the output's variance."""
     teacher = student.teacher
-    with torch.no_grad(), autocast(ids.device):
+    with torch.no_grad(), teacher.autocast():
         state, source, angles = teacher.embed(ids[None]), student.source(ids[None]), teacher.angles(len(ids))
     for attention in student.layers:
-        with autocast(ids.device):
+        with teacher.autocast():
             inputs = attention.layer.norm(state)
             wanted = attention.layer.attend(inputs, angles)
             errors = (attention(inputs, source, angles)[0].float() - wanted[0]).square().mean(-1)
@@ -39,12 +39,12 @@ def match_attention(student: Student, ids: Tensor, kinds: Tensor, answer_weight:
 def match_tokens(student: Student, ids: Tensor, kinds: Tensor, answer_weight: float, *, recompute: bool) -> Tensor:
     """The divergence from the teacher's probabilities. A planted answer is known, so there the truth counts too."""
     teacher, shares = student.teacher, answer_weight * _answer_shares(kinds)
-    with autocast(ids.device):
+    with teacher.autocast():
         taught, states = teacher(ids[None])[0], student(ids[None], recompute=recompute)[0]
     cut, total = states.detach().requires_grad_(), torch.zeros((), device=ids.device)
     for first in range(0, len(ids), LOGIT_ROWS):
         rows = slice(first, first + LOGIT_ROWS)
-        with autocast(ids.device):
+        with teacher.autocast():
             own, wanted = (teacher.logits(each[rows]).log_softmax(-1) for each in (cut, taught))
         loss = functional.kl_div(own, wanted, reduction="sum", log_target=True) / len(ids)
         loss = loss + (functional.nll_loss(own, ids.roll(-1)[rows], reduction="none") * shares[rows]).sum()

@@ -53,7 +53,7 @@ _HELD_OUT_EVERY = 5
 class Prompt(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
-    call: tuple[str, str] | None = None  # the tool that it asks for, and the argument
+    call: tuple[str, str] | None = None  # the tool that it asks for, and what the argument must hold
 
 
 class Prompts:
@@ -80,6 +80,7 @@ class Prompts:
         name, _, _, request = rng.choice(offered)
         values = topic, f"src/{topic.split()[-1].lower()}_{rng.randrange(100)}.py", str(rng.randrange(10**4, 10**7))
         argument = next(value for index, value in enumerate(values) if f"{{{index}}}" in request)
+        argument = argument.removeprefix("the ")  # a right call may leave it out
         tools = [_described(*each[:3]) for each in offered]
         return Prompt([{"role": "user", "content": request.format(*values)}], tools, (name, argument))
 

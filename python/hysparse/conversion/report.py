@@ -74,20 +74,22 @@ class _Exam:
         return result
 
     def _short(self, engine: Engine) -> dict[str, Any]:
-        rows = self._run(engine, ["perplexity", LOOK_UP], self._settings.length, 32)
-        result = dict(zip(("perplexity", "retrieval"), rows, strict=True)) | {"agreement": None, "tool_calls": None}
+        (perplexity,) = self._run(engine, ["perplexity"], self._settings.length, data=[self._file])
+        (retrieval,) = self._run(engine, [LOOK_UP], self._settings.length, max_tokens=32)
+        result = {"perplexity": perplexity, "retrieval": retrieval, "agreement": None, "tool_calls": None}
         if can_chat(engine.tokenizer):
             self._replies = self._replies or list(converse(engine, self._chats, self._settings.reply_tokens, None))
             result |= {"agreement": _agreement(engine, self._replies), "tool_calls": _calls(engine, self._requests)}
         return result
 
     def _long(self, engine: Engine, length: int) -> dict[str, Any]:
-        rows = self._run(engine, TASKS, length, None)
+        rows = self._run(engine, TASKS, length)
         return {"length": length, "tasks": rows, **_costs(engine, length)}
 
-    def _run(self, engine: Engine, tasks: Sequence[str], length: int, max_tokens: int | None) -> list[Any]:
+    def _run(self, engine: Engine, tasks: Sequence[str], length: int, **more: Any) -> list[Any]:
+        """Questions keep their own filler: amid a manual on programming, teachers take "the code for" as source."""
         samples = math.ceil(self._samples * min(1, _ALL_SAMPLES_UP_TO / length))
-        settings = Settings(lengths=[length], samples=samples, max_tokens=max_tokens, data=[self._file])
+        settings = Settings(lengths=[length], samples=samples, **more)
         rows = run_tasks(tasks, LocalModel(engine, think=False), settings, Journal(None), _AT_ONCE, lambda: None)
         return [dataclasses.asdict(row) for row in rows]
 

@@ -73,27 +73,26 @@ class _Run:
         self._device, self._tokenizer = processes.join(settings.device), Tokenizer(source)
         self._documents = {"data": training_documents(settings), "held_out": held_out_documents(settings)}
         folder.begin()
-        self._state = self._shared("frame", self._write_conversations)
-        frame = Frame(*self._state["frame"])
-        self._data, self._held_out = (
-            Material(
-                self._tokenizer,
-                self._documents[part],
-                [Conversation(*each) for each in self._state[part]],
-                frame,
-                self._device,
-            )
-            for part in _PARTS
-        )
+        written = self._shared("frame", self._write_conversations)
+        self._data, self._held_out = (self._material(part, written) for part in _PARTS)
         dtype = torch.bfloat16 if self._device.type == "cuda" else torch.float32
         self._teacher = Teacher(load_weights(source, dtype).to(self._device))
 
     def finish(self) -> list[Entry]:
-        settings, state = self._settings, self._shared("layout", self._start)
+        state = self._shared("layout", self._start)
         if state["checksum"] != self._data.checksum:
             raise Error("the data has changed since the run began: put it back, or choose another output")
         student = Student(self._teacher, Layout(**state["layout"]))
         student.load_state_dict(state["student"])
+        log = self._train(student, state)
+        if processes.rank() == 0:
+            self._save(student, self._folder.path)
+        processes.meet()  # another process may still be reading the state
+        self._folder.finish(log)
+        return log
+
+    def _train(self, student: Student, state: dict[str, Any]) -> list[Entry]:
+        settings = self._settings
         distiller, log = Distiller(student, self._data, settings), state.get("log", [])
         curve = None
         if settings.curve_rows and processes.rank() == 0:
@@ -123,9 +122,6 @@ class _Run:
                 if saving:
                     self._folder.save_state(state | distiller.state() | {"student": student.state_dict(), "log": log})
                 recent, since, tokens = [], time.perf_counter(), distiller.tokens
-        if processes.rank() == 0:
-            self._save(student, self._folder.path)
-        self._folder.finish(log)
         return log
 
     def _shared(self, key: str, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -147,6 +143,10 @@ class _Run:
                         written[part].append(list(conversation))
                         self._watcher.advance("Writing conversations", sum(map(len, written.values())), sum(counts))
         return written | {"frame": list(find_frame(self._tokenizer))}
+
+    def _material(self, part: str, written: dict[str, Any]) -> Material:
+        conversations, frame = [Conversation(*each) for each in written[part]], Frame(*written["frame"])
+        return Material(self._tokenizer, self._documents[part], conversations, frame, self._device)
 
     def _start(self) -> dict[str, Any]:
         settings, rng = self._settings, self._rng("start")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hysparse.conversion.student import Attention, Read, Student, autocast
+from hysparse.conversion.student import Attention, Read, Student
 from hysparse.conversion.teacher import Angles, TeacherLayer, joined
 
 _SAMPLED_ROWS = 128  # of each row of tokens, these have their scores studied
@@ -40,7 +40,7 @@ def fit_start(student: Student, rows: Tensor, first_tokens: Tensor) -> Iterator[
     for index, attention in enumerate(student.layers):
         layer = attention.layer
         if index == boundary:
-            with autocast(rows.device):
+            with teacher.autocast():
                 sources = [student.source(ids) for ids in batches]
         _fit_layer(attention, states, sources, angles[-1])
         states = [layer(state, each) for state, each in zip(states, angles, strict=True)]
@@ -100,7 +100,7 @@ class _Scores:
         """A read's outputs, [heads, rows, dim], and the log-sum-exp of its scores, [heads, rows]."""
         outputs, sums = [], []
         for row in rows:
-            with autocast(row.inputs.device):
+            with self._layer.autocast():
                 keys, values = read.entries(row.inputs, row.source, self._angles)
             scores = self._layer.scores(read.rotate(row.queries, self._angles), keys, self._rows, read.window)
             outputs.append(scores.softmax(-1) @ values[0, :, None].float())

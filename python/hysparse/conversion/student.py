@@ -17,11 +17,6 @@ from hysparse.options import STUDENT_FILE
 from hysparse.training.fused import attend
 
 
-def autocast(device: torch.device) -> torch.autocast:
-    """On a GPU the teacher is in bf16, and the student's own weights in f32."""
-    return torch.autocast("cuda", torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False)
-
-
 class Updated(nn.Module):
     """A teacher's projection, with a low rank and a bias added."""
 

@@ -43,6 +43,9 @@ class TeacherLayer:
         self.has_head_norms = hasattr(self.attention, "k_norm")
         self._layer = layer
 
+    def autocast(self) -> torch.autocast:
+        return _autocast(self.norm.weight)
+
     def unit(self, state: Tensor) -> Tensor:
         """Normalised, without the norm's weight."""
         return functional.rms_norm(state, state.shape[-1:], eps=self.norm.variance_epsilon)
@@ -91,6 +94,9 @@ class Teacher:
         ]
         self.device = model.device
 
+    def autocast(self) -> torch.autocast:
+        return _autocast(self.model.lm_head.weight)
+
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.model.embed_tokens(ids)
 
@@ -108,6 +114,11 @@ class Teacher:
 
     def logits(self, state: Tensor) -> Tensor:
         return self.model.lm_head(self.model.model.norm(state)).float()
+
+
+def _autocast(weight: Tensor) -> torch.autocast:
+    """A student's own weights stay in f32 beside a teacher's in bf16."""
+    return torch.autocast(weight.device.type, torch.bfloat16, weight.dtype == torch.bfloat16, cache_enabled=False)
 
 
 def joined(heads: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ from hysparse.conversion.texts import held_out_documents, joined_text, training_
 from hysparse.options import BUNDLED_MODEL
 from hysparse.text.documents import Document, read_documents
 from hysparse.text.tokenizer import Tokenizer
-from hysparse.training.loading import find_checkpoint
+from hysparse.training.loading import find_checkpoint, load_weights
 from hysparse.training.recipe import make_settings
 
 TEXT = "Pack my box with five dozen liquor jugs, and then judge my vow. " * 40
@@ -92,6 +92,13 @@ def test_held_out_prompts_share_no_tool_and_no_request_with_training():
     assert not asked(True) & asked(False)
 
 
+def test_a_call_needs_only_what_its_request_spells_out():
+    prompts = Prompts(random.Random(0), "", held_out=True)
+    for (message,), tools, (name, argument) in (prompts.tool_request() for _ in range(200)):
+        assert argument in message["content"] and not argument.startswith("the ")
+        assert name in [tool["function"]["name"] for tool in tools]
+
+
 def test_smollm3_keeps_its_last_seven_unrotated_layers(tmp_path):
     teacher = Teacher(write_teacher(tmp_path, "smollm3", layers=36, no_rope_layer_interval=4))
     layout = choose_layout(teacher, Shape(), None)
@@ -147,6 +154,16 @@ def test_a_killed_run_ends_as_an_unbroken_one(settings, tmp_path, fatal):
     torch.testing.assert_close(weights(tmp_path / "out"), weights(tmp_path / "unbroken"), rtol=0, atol=0)
     assert [entry["step"] for entry in log] == [*range(11)]
     assert convert(settings(), None) == log
+
+
+@pytest.mark.parametrize("family", ["qwen3", "smollm3"])
+def test_a_teacher_in_bf16_as_on_a_gpu_teaches_the_same(settings, tmp_path, monkeypatch, family):
+    write_teacher(tmp_path / "teacher", family, layers=4)
+    layout = "model.global_layers=[1, 3]"
+    wide = convert(settings(layout, f"output={tmp_path / 'f32'}"), Watcher())
+    monkeypatch.setattr("hysparse.conversion.run.load_weights", lambda folder, _: load_weights(folder, torch.bfloat16))
+    narrow = convert(settings(layout), Watcher())
+    assert [entry["loss"] for entry in narrow[1:]] == pytest.approx([entry["loss"] for entry in wide[1:]], rel=0.1)
 
 
 def test_the_default_texts_are_there_and_apart(settings):
