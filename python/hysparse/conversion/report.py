@@ -39,7 +39,7 @@ def judge(settings: Conversion, samples: int, lengths: Sequence[int], watcher: W
     after = EngineOptions(model=str(output), device=settings.device)
     models = {"teacher": dataclasses.replace(after, model=str(locate(after)))}
     models |= {"before": dataclasses.replace(after, model=str(output / UNDISTILLED)), "after": after}
-    results = {}
+    results: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as temporary:
         exam = _Exam(settings, samples, Path(temporary) / "held-out.txt")
         for done, (name, options) in enumerate(models.items(), 1):
