@@ -13,6 +13,7 @@ from hysparse.cli.terminal import killed_by_ctrl_c, note
 from hysparse.engine import Engine
 from hysparse.error import Error
 from hysparse.options import EngineOptions
+from hysparse.text.documents import language_reference
 from hysparse.text.files import read_text
 from hysparse.text.tokenizer import Tokenizer
 from hysparse.units import scaled
@@ -52,9 +53,7 @@ def held_out_ids(folder: Path, path: Path | None, count: int, encoding: str | No
     if path is None and not (folder / "tokenizer.json").is_file():
         note(f"{folder} has no tokenizer.json, so perplexity is not measured")
         return []
-    from pydoc_data.topics import topics
-
-    ids = Tokenizer(folder).encode("\n".join(topics.values()) if path is None else read_text(path, encoding))[:count]
+    ids = Tokenizer(folder).encode(language_reference() if path is None else read_text(path, encoding))[:count]
     if len(ids) < 2:
         raise Error("perplexity needs a text of at least two tokens")
     return ids

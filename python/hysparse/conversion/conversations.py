@@ -1,6 +1,5 @@
 """Conversations that the teacher writes, through the engine."""
 
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,7 +23,7 @@ def find_frame(tokenizer: Tokenizer) -> Frame:
         plain = (list(tokenizer.encode(text, bos=False)) for text in ("\n", "\n\n"))
         return Frame(list(tokenizer.encode("")), *plain)
     turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
-    parts = re.split("@turn@", tokenizer.render_chat(turns, **thinking_variables(False)))
+    parts = tokenizer.render_chat(turns, **thinking_variables(False)).split("@turn@")
     return Frame(*(list(tokenizer.encode_rendered(parts[index])) for index in (0, -1, -2)))
 
 

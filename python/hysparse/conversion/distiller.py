@@ -18,10 +18,14 @@ from hysparse.training.recipe import Optimizer
 
 class Distiller:
     def __init__(self, student: Student, material: Material, settings: Conversion) -> None:
-        self.steps_done = self.tokens = self._rows_done = 0
+        self.steps_done = 0
         self._student, self._material, self._settings = student, material, settings
         self._steps = [(stage, place) for stage in settings.stages for place in range(stage.steps)]
         self._optimizer = make_optimizer(student)
+
+    @property
+    def tokens(self) -> int:
+        return sum(stage.batch * stage.length for stage, _ in self._steps[: self.steps_done])
 
     @property
     def finished(self) -> bool:
@@ -35,7 +39,8 @@ class Distiller:
         """Gives the loss. The rows follow from the seed and the step alone, so a resumed run sees the same."""
         (stage, place), settings, student = self._steps[self.steps_done], self._settings, self._student
         rng = random.Random(f"{settings.seed} step {self.steps_done}")
-        rows = self._material.rows(rng, self._rows_done, stage.batch, stage.length)
+        rows_done = sum(each.batch for each, _ in self._steps[: self.steps_done])
+        rows = self._material.rows(rng, rows_done, stage.batch, stage.length)
         if place == 0:  # another loss has gradients of another size
             self._optimizer.state.clear()
         weights, loss = list(student.parameters()), torch.zeros((), device=student.teacher.device)
@@ -54,13 +59,11 @@ class Distiller:
             group["lr"] = group["size"] * stage.lr * schedule(Optimizer(), place, stage.steps)
         self._optimizer.step()
         self.steps_done += 1
-        self._rows_done += stage.batch
-        self.tokens += stage.batch * stage.length
         return processes.total(loss).item() / stage.batch
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state_dict(), "progress": [self.steps_done, self._rows_done, self.tokens]}
+        return {"optimizer": self._optimizer.state_dict(), "steps_done": self.steps_done}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._optimizer.load_state_dict(state["optimizer"])
-        self.steps_done, self._rows_done, self.tokens = state["progress"]
+        self.steps_done = state["steps_done"]

@@ -12,11 +12,11 @@ _LOGIT = 10.0  # of sinks and gates
 
 def make_optimizer(student: Student) -> torch.optim.Adam:
     """Each group has a `size`, by which to multiply the schedule's rate."""
-    groups = [{"params": [weight], "size": size} for each in student.layers for weight, size in sizes_in(each)]
+    groups = [{"params": [weight], "size": size} for each in student.layers for weight, size in _sizes_in(each)]
     return torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
 
 
-def sizes_in(attention: Attention) -> Iterator[tuple[nn.Parameter, float]]:
+def _sizes_in(attention: Attention) -> Iterator[tuple[nn.Parameter, float]]:
     """A change of this much in each number would be about as large as the layer's own weights."""
     length = attention.layer.norm.weight.float().norm().item()  # of an input
     yield from _of_update(attention.query, length)

@@ -49,7 +49,8 @@ def fitted_to_teacher(settings: Conversion) -> Conversion:
     family = read_settings(source / "config.json").get("model_type")
     if family not in FAMILIES:
         raise Error(f"{source} is of type {family}, and convert takes {', '.join(FAMILIES)}", "checkpoint")
-    stages = [dataclasses.replace(stage, length=min(stage.length, _context_of(source))) for stage in settings.stages]
+    context = _context_of(source)
+    stages = [dataclasses.replace(stage, length=min(stage.length, context)) for stage in settings.stages]
     if source.parent.name == "snapshots" and not Path(settings.teacher).expanduser().exists():
         return dataclasses.replace(settings, stages=stages, revision=source.name)
     return dataclasses.replace(settings, stages=stages, teacher=str(source.resolve()))

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hysparse.training.fused import attend
+from hysparse.training.layer import rms
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
@@ -48,7 +48,7 @@ class TeacherLayer:
 
     def unit(self, state: Tensor) -> Tensor:
         """Normalised, without the norm's weight."""
-        return functional.rms_norm(state, state.shape[-1:], eps=self.norm.variance_epsilon)
+        return rms(state, self.norm.variance_epsilon)
 
     def heads(self, projected: Tensor, norm: str = "") -> Tensor:
         heads = projected.unflatten(-1, (-1, self.dim))

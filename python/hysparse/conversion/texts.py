@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from hysparse.conversion.settings import Conversion
-from hysparse.text.documents import Document, read_documents
+from hysparse.text.documents import Document, language_reference, read_documents
 from hysparse.training.data import find_files
 
 _PACKAGES = ("", "asyncio", "email", "http", "importlib", "json", "logging", "multiprocessing", "unittest", "urllib")
@@ -22,9 +22,7 @@ def training_documents(settings: Conversion) -> list[Document]:
 def held_out_documents(settings: Conversion) -> list[Document]:
     if settings.held_out:
         return list(read_documents(find_files(settings.held_out), settings.encoding or None))
-    from pydoc_data.topics import topics
-
-    return [Document(Path("Python's language reference"), text="\n".join(topics.values()))]
+    return [Document(Path("Python's language reference"), text=language_reference())]
 
 
 def joined_text(documents: Iterable[Document]) -> str:

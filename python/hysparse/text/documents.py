@@ -131,6 +131,13 @@ def read_documents(
             raise Error(f"{path} is empty")
 
 
+def language_reference() -> str:
+    """Python's own: prose that every installation has."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics.values())
+
+
 def read_messages(record: Record, messages: Any) -> list[Message]:
     """Checks OpenAI's form of messages, and gives the one that chat templates take."""
     if not isinstance(messages, list) or not messages:
