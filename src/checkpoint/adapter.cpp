@@ -52,14 +52,6 @@ bool is_of_encoder(const std::string& name) {
                              [&](const char* word) { return name.find(word) != std::string::npos; });
 }
 
-Matrix matrix_from(const StoredTensor& tensor, MatrixShape shape, bool transposed = false, float scale = 1) {
-  const std::vector<float> stored = tensor.floats();
-  std::vector<float> values(stored.size());
-  for (int64_t i = 0; i < shape.elements(); ++i)
-    values[i] = scale * stored[transposed ? i % shape.cols * shape.rows + i / shape.cols : i];
-  return encode_matrix(values, shape, {});
-}
-
 Matrix product_of(const LowRank& factors) {
   const MatrixShape shape{factors.up.shape.rows, factors.down.shape.cols};
   const int rank = factors.down.shape.rows;
@@ -89,8 +81,15 @@ Adapter::Adapter(Json settings, Safetensors files, const ModelConfig& model,
   std::map<std::string, const StoredTensor*> by_name;
   for (const auto& [name, tensor] : files_.all()) by_name[plain_name(name)] = &tensor;
   std::set<const StoredTensor*> used;
-  const auto find = [&](const std::string& name) {
-    return by_name.contains(name) ? *used.insert(by_name[name]).first : nullptr;
+  const auto find = [&](const std::string& name) -> const StoredTensor* {
+    if (!by_name.contains(name)) return nullptr;
+    const StoredTensor* tensor = *used.insert(by_name[name]).first;
+    if (const StoredTensor* scales = row_scales_of(*tensor)) {
+      scales->require_shape(
+          {tensor->dimensions.empty() ? 1 : std::max<int64_t>(1, tensor->dimensions.front())});
+      used.insert(scales);
+    }
+    return tensor;
   };
   for (const TensorSpec& tensor : tensors) {
     Change change{model.locate(tensor)};
@@ -135,7 +134,26 @@ Adapter::Adapter(Json settings, Safetensors files, const ModelConfig& model,
   }
 }
 
+const StoredTensor* Adapter::row_scales_of(const StoredTensor& tensor) const {
+  return !is_peft() && bits_of(type_of(tensor)) == 8 ? &files_.at(tensor.name + "_scale") : nullptr;
+}
+
+Matrix Adapter::matrix_from(const StoredTensor& tensor, MatrixShape shape, bool transposed,
+                            float scale) const {
+  const std::vector<float> stored = tensor.floats();
+  const StoredTensor* row_scales = row_scales_of(tensor);
+  const std::vector<float> scales = row_scales != nullptr ? row_scales->floats() : std::vector<float>{1};
+  const int64_t scaled_together = std::ssize(stored) / std::ssize(scales);
+  std::vector<float> values(stored.size());
+  for (int64_t i = 0; i < shape.elements(); ++i) {
+    const int64_t at = transposed ? i % shape.cols * shape.rows + i / shape.cols : i;
+    values[i] = scale * scales[at / scaled_together] * stored[at];
+  }
+  return encode_matrix(values, shape, {});
+}
+
 float Adapter::scale_of(const std::string& tensor_name, int64_t rank) const {
+  if (!is_peft()) return 1;
   const std::string name = replaced(tensor_name, "base_model.model.", "");
   const std::string module = name.substr(0, name.rfind(".lora_"));
   Json alpha = settings_["lora_alpha"];
@@ -153,7 +171,7 @@ float Adapter::scale_of(const std::string& tensor_name, int64_t rank) const {
                             (settings_["use_rslora"].flag_or(false) ? std::sqrt(size) : size));
 }
 
-LowRank Adapter::factors_of(const Change& change, MatrixShape stored) {
+LowRank Adapter::factors_of(const Change& change, MatrixShape stored) const {
   return {matrix_from(*change.down, {change.rank, stored.cols}, change.transposed),
           matrix_from(*change.up, {stored.rows, change.rank}, change.transposed, change.scale)};
 }

@@ -1,4 +1,4 @@
-// A LoRA adapter, as PEFT saves it.
+// A LoRA adapter, as PEFT saves it, or a student's tensors.
 #pragma once
 
 #include "checkpoint/family.h"
@@ -42,8 +42,13 @@ class Adapter {
     float scale = 1;
   };
 
+  bool is_peft() const { return settings_.has("peft_type"); }
   float scale_of(const std::string& module, int64_t rank) const;
-  static LowRank factors_of(const Change& change, MatrixShape stored);
+  // Only a student's tensors in 8 bits have them.
+  const StoredTensor* row_scales_of(const StoredTensor& tensor) const;
+  Matrix matrix_from(const StoredTensor& tensor, MatrixShape shape, bool transposed = false,
+                     float scale = 1) const;
+  LowRank factors_of(const Change& change, MatrixShape stored) const;
 
   Json settings_;
   Safetensors files_;

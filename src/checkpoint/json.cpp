@@ -144,6 +144,10 @@ std::string Json::dump(int indent) const {
   return value_->dump(indent, ' ', false, Value::error_handler_t::replace);
 }
 
+void Json::require_version(int newest) const {
+  if (size() > newest) refuse(size(), " needs a newer hysparse; this one reads version ", newest);
+}
+
 void Json::require_unset() const {
   if (value_->empty() || *value_ == false || *value_ == 0) return;
   refuse(excerpt(), " is not supported");

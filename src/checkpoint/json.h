@@ -60,6 +60,8 @@ class Json {
   }
   // Refuses a feature, unless it is absent, false, zero or empty.
   void require_unset() const;
+  // Refuses a format's version that is newer than this program's.
+  void require_version(int newest) const;
 
  private:
   static constexpr int kLargestSize = 1 << 24;

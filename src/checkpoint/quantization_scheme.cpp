@@ -84,9 +84,7 @@ QuantizationScheme read_quantization_scheme(const Json& config) {
   if (method == "gptq") return read_gptq(settings);
   if (method == "modelopt" && settings["quant_algo"])
     settings["quant_algo"].choice({"NVFP4", "W4A16_NVFP4", "FP8", "MIXED_PRECISION"});
-  if (const int version = method == kMixtureMethod ? settings["version"].size() : 0;
-      version > kMixtureVersion)
-    settings["version"].refuse(version, " needs a newer hysparse; this one reads version ", kMixtureVersion);
+  if (method == kMixtureMethod) settings["version"].require_version(kMixtureVersion);
   if (method == "fp8") {
     if (settings["fmt"]) settings["fmt"].choice({"e4m3"});
     read_block(settings["weight_block_size"], scheme);

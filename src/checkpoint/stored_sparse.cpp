@@ -27,9 +27,7 @@ int64_t width_of_rows(const StoredTensor& tensor, int64_t most) {
 
 Sparsity read_sparsity(const Json& settings) {
   if (!settings) return Sparsity::none;
-  if (const int version = settings["version"].size(); version != kSparseLayoutVersion)
-    settings["version"].refuse(version, " needs a newer hysparse; this one reads version ",
-                               kSparseLayoutVersion);
+  settings["version"].require_version(kSparseLayoutVersion);
   return static_cast<Sparsity>(1 + settings["pattern"].choice(pattern_names()));
 }
 

@@ -15,8 +15,7 @@ Json load_student_settings(const std::filesystem::path& folder) {
   if (std::error_code ignored; !exists(folder / "student.json", ignored))
     fail(ErrorKind::checkpoint, folder.string(), " is not a student: a folder with student.json");
   Json settings = Json::load(folder / "student.json");
-  if (const int version = settings["version"].size(); version != kVersion)
-    settings["version"].refuse(version, " needs a newer hysparse; this one reads version ", kVersion);
+  settings["version"].require_version(kVersion);
   return settings;
 }
 
@@ -32,9 +31,8 @@ CachePlan with_biases(CachePlan cache, int window) {
   return cache;
 }
 
-CachePlan global_cache(const CachePlan& original, int source) {
+CachePlan bridged(const CachePlan& original, int source) {
   CachePlan cache = with_biases(original, 0);
-  if (source == cache.layer) return cache;
   cache.source = source;
   cache.prefix = "bridge_";
   cache.key.norm = false;
@@ -72,10 +70,13 @@ Plan student_plan(Plan teacher, const std::filesystem::path& folder) {
                                  .gate_bias = true});
       plan.caches.push_back(cache);
     };
-    if (global.contains(original.layer)) add_read(global_cache(original, source));
-    // A layer that rotates tells near tokens apart by it, so it keeps a window too.
-    if (attention.reads.empty() || rotation != kNoRotation)
-      add_read(with_biases(original, original.grows() ? window : std::min(window, original.window)));
+    const bool is_global = global.contains(original.layer);
+    if (is_global && original.layer == source) {
+      add_read(with_biases(original, 0));
+      continue;
+    }
+    if (is_global) add_read(bridged(original, source));
+    add_read(with_biases(original, original.grows() ? window : std::min(window, original.window)));
   }
   return plan;
 }
@@ -88,8 +89,7 @@ std::unique_ptr<Adapter> open_student(const std::filesystem::path& folder, const
   const auto near = [](float one, float other) { return std::abs(one - other) <= std::abs(one) / 128; };
   if (!std::ranges::equal(files.at(kLastNormName).floats(), floats_of(last_norm), near))
     refuse_teacher(folder, settings);
-  return std::make_unique<Adapter>(settings.with("lora_alpha", settings["rank"]), std::move(files), teacher,
-                                   tensors);
+  return std::make_unique<Adapter>(settings, std::move(files), teacher, tensors);
 }
 
 }  // namespace hysparse

@@ -87,9 +87,19 @@ bool Loader::needs_extras(const std::string& name) const {
          (checkpoint_->has_low_rank(*tensor) || checkpoint_->is_reordered(*tensor));
 }
 
+// That saves three launches a product, and rounds no more than activations are rounded. Another adapter's
+// changes may be so small that it would lose them.
+bool Loader::merges_into_bf16(const TensorSpec& tensor) const {
+  return checkpoint_->is_student() && backend_.traits().activation_type == DType::bf16 &&
+         format_for(tensor, formats_, checkpoint_->format_of(tensor)) == MatrixFormat{DType::bf16};
+}
+
 const Weight* Loader::linear(const std::string& name) {
   if (matrices_.contains(name) || !needs_extras(name)) return matrix(name);
   const TensorSpec& tensor = tensors_.at(name);
+  if (merges_into_bf16(tensor))
+    return keep(
+        name, backend_.prepare(convert_matrix(checkpoint_->read(tensor), {DType::bf16}), WeightUse::product));
   const bool low_rank = checkpoint_->has_low_rank(tensor);
   Matrix stored = formatted(tensor, low_rank ? checkpoint_->read_base(tensor) : checkpoint_->read(tensor),
                             WeightUse::product);

@@ -36,6 +36,7 @@ class Loader {
 
  private:
   const TensorSpec* find(const std::string& name) const;
+  bool merges_into_bf16(const TensorSpec& tensor) const;
   Matrix formatted(const TensorSpec& tensor, Matrix stored, WeightUse use) const;
   const Weight* keep(const std::string& name, const std::shared_ptr<const Weight>& weight);
   int64_t expected_bytes(const WeightFormats& formats) const;

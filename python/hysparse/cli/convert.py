@@ -73,11 +73,14 @@ class _Watcher:
         if "loss" in entry:
             note(f"Step {entry['step']}: loss {entry['loss']:.4f}, {scaled(entry['tokens_per_second'])} tokens/s")
         for who in filter(entry.get, ("teacher", "student")):
-            quality = entry[who]
-            note(
-                f"Held out, {who}: perplexity {_shown(quality['perplexity'], '.2f')}, agreement "
-                f"{_percent(quality['agreement'])}, answers' tokens {_percent(quality['answer_tokens'])}"
-            )
+            note(f"Held out, {who}: {_quality(entry[who])}")
+            if "in_context" in entry[who]:
+                note(f"  after more text: {_quality(entry[who]['in_context'])}")
+
+
+def _quality(measured: dict[str, Any]) -> str:
+    perplexity, agreement = _shown(measured["perplexity"], ".2f"), _percent(measured["agreement"])
+    return f"perplexity {perplexity}, agreement {agreement}, answers {_percent(measured['answers'])}"
 
 
 def _print_report(results: dict[str, Any]) -> None:

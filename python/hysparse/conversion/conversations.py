@@ -1,17 +1,19 @@
 """Conversations that the teacher writes, through the engine."""
 
+import itertools
+import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from hysparse.conversion.material import Conversation, Frame
-from hysparse.conversion.prompts import Prompt
+from hysparse.conversion.prompts import Prompt, Prompts
 from hysparse.engine import Engine
 from hysparse.evals.models import GREEDY
 from hysparse.options import Sampling
 from hysparse.text.template import thinking_variables
 from hysparse.text.tokenizer import Tokenizer
 
-_AT_ONCE = 256
+AT_ONCE = 256
+_COMMON_TOKENS = 40_000  # later ones are mostly fragments
 
 
 def can_chat(tokenizer: Tokenizer) -> bool:
@@ -27,14 +29,31 @@ def find_frame(tokenizer: Tokenizer) -> Frame:
     return Frame(*(list(tokenizer.encode_rendered(parts[index])) for index in (0, -1, -2)))
 
 
-def converse(teacher: Engine, prompts: Iterable[Prompt], max_tokens: int, seed: int | None) -> Iterator[Conversation]:
+def common_words(tokenizer: Tokenizer) -> list[str]:
+    spelled = (tokenizer.decode([token]).strip() for token in range(min(tokenizer.size, _COMMON_TOKENS)))
+    return sorted({word for word in spelled if re.fullmatch(r"[A-Za-z][a-z]{6,}", word)})
+
+
+def converse(
+    teacher: Engine, prompts: Iterable[Prompt], max_tokens: int, seed: int | None
+) -> Iterator[tuple[Prompt, Conversation]]:
     """Without a seed, the replies are greedy. A prompt that leaves the teacher no room is left out."""
-    encoded = (list(teacher.encode(each.messages, think=False, tools=each.tools)) for each in prompts)
-    fitting = [ids for ids in encoded if len(ids) < teacher.info.max_context]
-    for first in range(0, len(fitting), _AT_ONCE):
-        running: list[tuple[list[int], Any]] = []
-        for index, ids in enumerate(fitting[first : first + _AT_ONCE], first):
+    numbered = enumerate(prompts)
+    while batch := list(itertools.islice(numbered, AT_ONCE)):
+        running = []
+        for index, prompt in batch:
+            ids = list(teacher.encode(prompt.messages, think=prompt.think, tools=prompt.tools))
             sampling = GREEDY if seed is None else Sampling(temperature=0.7, seed=seed + index)
-            running.append((ids, teacher.stream(ids, max_tokens=max_tokens, sampling=sampling)))
-        for ids, stream in running:
-            yield Conversation(ids, [token.id for token in stream.result().tokens])
+            if len(ids) < teacher.info.max_context:
+                running.append((prompt, ids, teacher.stream(ids, max_tokens=max_tokens, sampling=sampling)))
+        for prompt, ids, stream in running:
+            yield prompt, Conversation(ids, [token.id for token in stream.result().tokens])
+
+
+def write_conversations(
+    teacher: Engine, prompts: Prompts, count: int, max_tokens: int, seed: int
+) -> Iterator[Conversation]:
+    """Later ones build on earlier ones."""
+    for prompt, conversation in converse(teacher, (prompts.any() for _ in range(count)), max_tokens, seed):
+        prompts.remember(prompt, teacher.tokenizer.decode(conversation.reply))
+        yield conversation

@@ -1,5 +1,6 @@
 """Quality on a few held-out rows, cheap enough to measure all through training."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from hysparse.conversion.teacher import Teacher
 
 
 class Curve:
-    def __init__(self, teacher: Teacher, rows: Rows) -> None:
-        self._teacher, self._rows = teacher, rows
+    def __init__(self, teacher: Teacher, rows: Rows, haystacks: Tensor) -> None:
+        """The student is measured again `in_context`: after the haystacks."""
+        self._teacher, self._rows, self._haystacks = teacher, rows, haystacks
         self._taught = self._guesses(teacher)
 
     def of_teacher(self) -> dict[str, Any]:
@@ -22,29 +24,34 @@ class Curve:
 
     @torch.no_grad()
     def of_student(self, student: Student) -> dict[str, Any]:
-        errors = [torch.stack([*attention_errors(student, ids)]).mean(1) for ids in self._rows.ids]
+        errors = [torch.stack([*attention_errors(student, ids)]).mean(1) for ids in self._rows.ids[:3]]
         by_layer = [round(error, 4) for error in torch.stack(errors).mean(0).tolist()]
-        return self._summary(*self._guesses(student)) | {"attention_errors": by_layer}
+        context = student.context(self._haystacks)
+        in_context = self._summary(*self._guesses(lambda ids: student(ids, context)))
+        return self._summary(*self._guesses(student)) | {"in_context": in_context, "attention_errors": by_layer}
 
     @torch.no_grad()
-    def _guesses(self, model: Teacher | Student) -> tuple[Tensor, Tensor]:
+    def _guesses(self, model: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
         """[rows, length - 1]: the loss of each next token, and the first choice for it."""
         losses, choices = [], []
         for ids in self._rows.ids:
-            with self._teacher.autocast():
-                states = model(ids[None])[0, :-1]
-                for part, following in zip(states.split(LOGIT_ROWS), ids[1:].split(LOGIT_ROWS), strict=True):
-                    logits = self._teacher.logits(part)
-                    losses.append(functional.cross_entropy(logits, following, reduction="none"))
-                    choices.append(logits.argmax(-1))
+            states = model(ids[None])[0, :-1]
+            for part, following in zip(states.split(LOGIT_ROWS), ids[1:].split(LOGIT_ROWS), strict=True):
+                logits = self._teacher.logits(part).float()
+                losses.append(functional.cross_entropy(logits, following, reduction="none"))
+                choices.append(logits.argmax(-1))
         count = len(self._rows.ids)
         return torch.cat(losses).view(count, -1), torch.cat(choices).view(count, -1)
 
     def _summary(self, losses: Tensor, choices: Tensor) -> dict[str, Any]:
         ids, kinds = (each[:, 1:] for each in self._rows)
+        answering = kinds == ANSWER
+        answer = (~answering).flatten().cumsum(0).view_as(kinds)  # the same for all tokens of one
+        wrong, asked = (len(answer[each].unique()) for each in (answering & (choices != ids), answering))
+        in_chats = (kinds == REPLY) & ~answering.any(1, keepdim=True)
         values = {
             "perplexity": losses[(kinds == TEXT).all(1)].mean().exp(),
-            "agreement": 100 * (choices == self._taught[1])[kinds == REPLY].float().mean(),
-            "answer_tokens": 100 * (choices == ids)[kinds == ANSWER].float().mean(),
+            "agreement": 100 * (choices == self._taught[1])[in_chats].float().mean(),
+            "answers": 100 - 100 * torch.tensor(wrong) / asked,
         }
         return {name: value.item() if value.isfinite() else None for name, value in values.items()}

@@ -4,11 +4,10 @@ import random
 from typing import Any
 
 import torch
-from torch import nn
 
 from hysparse.conversion import losses
 from hysparse.conversion.material import Material
-from hysparse.conversion.rates import make_optimizer
+from hysparse.conversion.rates import make_optimizers
 from hysparse.conversion.settings import Conversion
 from hysparse.conversion.student import Student
 from hysparse.training import processes
@@ -21,7 +20,7 @@ class Distiller:
         self.steps_done = 0
         self._student, self._material, self._settings = student, material, settings
         self._steps = [(stage, place) for stage in settings.stages for place in range(stage.steps)]
-        self._optimizer = make_optimizer(student)
+        self._optimizers = make_optimizers(student)
 
     @property
     def tokens(self) -> int:
@@ -41,29 +40,33 @@ class Distiller:
         rng = random.Random(f"{settings.seed} step {self.steps_done}")
         rows_done = sum(each.batch for each, _ in self._steps[: self.steps_done])
         rows = self._material.rows(rng, rows_done, stage.batch, stage.length)
-        if place == 0:  # another loss has gradients of another size
-            self._optimizer.state.clear()
+        earlier = round((max(stage.context, stage.length) / stage.length) ** rng.random()) - 1
+        context = student.context(self._material.haystacks(rng, earlier, stage.length))
         weights, loss = list(student.parameters()), torch.zeros((), device=student.teacher.device)
-        for weight in weights:
-            weight.grad = torch.zeros_like(weight)
+        gradients = loss.new_zeros(sum(weight.numel() for weight in weights))  # one tensor takes few launches
+        for weight, gradient in zip(weights, gradients.split([each.numel() for each in weights]), strict=True):
+            weight.grad = gradient.view_as(weight)
         for ids, kinds in list(zip(*rows, strict=True))[processes.rank() :: processes.count()]:
+            shares = losses.token_weights(kinds, settings.answer_weight)
             if stage.goal == "attention":
-                loss += losses.match_attention(student, ids, kinds, settings.answer_weight)
+                loss += losses.match_attention(student, ids, shares)
             else:
-                recompute = settings.recompute or stage.length > settings.length
-                loss += losses.match_tokens(student, ids, kinds, settings.answer_weight, recompute=recompute)
-        for weight in weights:
-            processes.total(weight.grad).div_(stage.batch)
-        nn.utils.clip_grad_norm_(weights, Optimizer.clip)
-        for group in self._optimizer.param_groups:
-            group["lr"] = group["size"] * stage.lr * schedule(Optimizer(), place, stage.steps)
-        self._optimizer.step()
+                loss += losses.match_tokens(student, ids, kinds, shares, context, recompute=settings.recompute)
+        processes.total(gradients).div_(stage.batch)
+        gradients /= (gradients.norm() / Optimizer.clip).clamp(min=1)
+        for optimizer in self._optimizers:
+            if place == 0:  # another loss has gradients of another size
+                optimizer.state.clear()
+            for group in optimizer.param_groups:
+                group["lr"] = group["size"] * stage.lr * schedule(Optimizer(), place, stage.steps)
+            optimizer.step()
         self.steps_done += 1
         return processes.total(loss).item() / stage.batch
 
     def state(self) -> dict[str, Any]:
-        return {"optimizer": self._optimizer.state_dict(), "steps_done": self.steps_done}
+        return {"optimizers": [each.state_dict() for each in self._optimizers], "steps_done": self.steps_done}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._optimizer.load_state_dict(state["optimizer"])
+        for optimizer, saved in zip(self._optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
         self.steps_done = state["steps_done"]

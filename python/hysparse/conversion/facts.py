@@ -5,15 +5,18 @@ import string
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+NOT_GIVEN = "not given"
 _NOUNS = ("password", "port", "token", "serial number", "owner", "ticket", "checksum", "room", "version", "label")
 # A statement, a question, and an answer up to its value.
 _WORDINGS = (
     ("The {noun} of {key} is {value}.", "What is the {noun} of {key}?", "The {noun} of {key} is"),
-    ("Note that {key} has the {noun} {value}.", "Which {noun} does {key} have?", "{key} has the {noun}"),
+    ("Note that {key} has the {noun} {value}.", "Which {noun} does {key} have?", "The {noun} of {key} is"),
     ("{key}: {noun} = {value}", "Tell me the {noun} that is given for {key}.", "The {noun} for {key} is"),
-    ("We set the {noun} for {key} to {value} today.", "What was the {noun} for {key} set to?", "It was set to"),
+    ("We set the {noun} for {key} to {value} today.", "What was the {noun} for {key} set to?", "Its {noun} is"),
     ("# {noun} of {key} -> {value}", "Look up the {noun} of {key}.", "The {noun} of {key} is"),
     ("Remember: {key}'s {noun} is {value}.", "What is {key}'s {noun}?", "It is"),
+    ('{{"name": "{key}", "{noun}": "{value}"}}', "Find the {noun} of {key}.", "The {noun} is"),
+    ("{value} is the {noun} that {key} uses.", "What {noun} does {key} use?", "The {noun} that {key} uses is"),
 )
 
 
@@ -40,6 +43,9 @@ def make_facts(rng: random.Random, count: int, words: Sequence[str]) -> list[Fac
     while len(facts) < count:
         parts = {"noun": rng.choice(nouns), "key": rng.choice(spellings[:2])()}
         value = rng.choices(spellings, (1, 1, 1, 3))[0]()
-        statement, question, lead = (each.format(**parts, value=value) for each in rng.choice(_WORDINGS))
+        # Half of the questions are worded for another statement.
+        stated, asked = rng.choices(_WORDINGS, k=2)
+        wording = stated[0], *rng.choice((stated, asked))[1:]
+        statement, question, lead = (each.format(**parts, value=value) for each in wording)
         facts[parts["key"]] = Fact(statement, question, lead, value)
     return list(facts.values())

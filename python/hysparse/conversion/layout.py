@@ -15,7 +15,7 @@ _LAYERS_PER_CACHE = 5
 
 @dataclass(frozen=True)
 class Layout:
-    """As student.json has it. Every layer reads a window, but for the global ones that do not rotate."""
+    """Every layer reads a window, but for a source layer that is global."""
 
     sliding_window: int
     source_layer: int  # whose input gives the entries of every growing cache

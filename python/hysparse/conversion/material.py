@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hysparse.conversion.facts import Fact, make_facts
+from hysparse.conversion.facts import NOT_GIVEN, Fact, make_facts
 from hysparse.error import Error
 from hysparse.text.documents import Document
 from hysparse.text.tokenizer import Tokenizer
@@ -20,6 +20,7 @@ from hysparse.text.tokenizer import Tokenizer
 TEXT, REPLY, ANSWER = range(3)  # what a token is; prompts count as text
 _TOKENS_PER_FACT = 128
 _MOST_FACTS = 48
+_UNPLANTED = 0.06  # of questions, so that a student does not learn to make answers up
 
 
 class Conversation(NamedTuple):
@@ -80,6 +81,14 @@ class Material:
             *(torch.tensor([getattr(row, name)[:length] for row in rows], device=self._device) for name in Rows._fields)
         )
 
+    def haystacks(self, rng: random.Random, count: int, length: int) -> Tensor:
+        """[count, length]: text with facts that nothing asks about."""
+        rows = []
+        for _ in range(count):
+            facts = make_facts(rng, rng.randrange(_facts_in(length)), self._words)
+            rows.append((self._start + self._planted(rng, [self._statement(each) for each in facts], length))[:length])
+        return torch.from_numpy(np.array(rows, np.int64).reshape(count, length)).to(self._device)
+
     def first_tokens(self, rng: random.Random, count: int) -> Tensor:
         """[count, 1]: what a context may begin with."""
         chat = self._frame.opening[:1] * (count // 4)
@@ -102,31 +111,46 @@ class Material:
     def _questions(self, rng: random.Random, length: int) -> _Row:
         """A text with facts in it, and then a turn for each. The facts that would leave too little text are dropped."""
         room, planted, turns = length - len(self._frame.opening), list[list[int]](), _Row([], [])
-        for fact in make_facts(rng, min(1 + length // _TOKENS_PER_FACT, _MOST_FACTS), self._words):
-            statement, turn = self._encode(f"\n{fact.statement}\n"), self._turn(fact, first=not planted)
+        for fact in make_facts(rng, _facts_in(length), self._words):
+            absent = bool(planted) and rng.random() < _UNPLANTED
+            statement = [] if absent else self._statement(fact)
+            turn = self._turn(fact._replace(value=NOT_GIVEN) if absent else fact, first=not planted)
             if planted and room - len(statement) - len(turn.ids) < length // 2:
                 break
             room -= len(statement) + len(turn.ids)
             planted.append(statement)
             turns = _Row(turns.ids + turn.ids, turns.kinds + turn.kinds)
-        filler, row = _excerpt(rng, rng.choice(self._fillers), max(room, 0)), _Row([], [])
-        rng.shuffle(planted)
-        places = sorted(rng.randint(0, len(filler)) for _ in planted)
-        row.add(self._frame.opening)
-        for start, end, statement in zip([0, *places], [*places, None], [*planted, []], strict=True):
-            row.add(filler[start:end] + statement)
+        row = _Row([], [])
+        row.add(self._frame.opening + self._planted(rng, planted, max(room, 0)))
         return _Row(row.ids + turns.ids, row.kinds + turns.kinds)
+
+    def _planted(self, rng: random.Random, statements: list[list[int]], room: int) -> list[int]:
+        """The statements amid so many tokens of text."""
+        filler, ids = _excerpt(rng, rng.choice(self._fillers), room), list[int]()
+        rng.shuffle(statements)
+        places = sorted(rng.randint(0, room) for _ in statements)
+        for start, end, statement in zip([0, *places], [*places, None], [*statements, []], strict=True):
+            ids += filler[start:end] + statement
+        return ids
+
+    def _statement(self, fact: Fact) -> list[int]:
+        return self._encode(f"\n{fact.statement}\n")
 
     def _turn(self, fact: Fact, *, first: bool) -> _Row:
         turn, lead, whole = _Row([], []), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")
         turn.add(self._encode("\n\n") if first else self._frame.resuming)
-        turn.add(self._encode(fact.question) + self._frame.inviting + whole[: len(lead)])
+        turn.add(self._encode(fact.question) + self._frame.inviting)
+        turn.add(whole[: len(lead)], REPLY)
         turn.add(whole[len(lead) :], ANSWER)
         turn.add(self._encode("."))
         return turn
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, bos=False))
+
+
+def _facts_in(length: int) -> int:
+    return min(1 + length // _TOKENS_PER_FACT, _MOST_FACTS)
 
 
 def _excerpt(rng: random.Random, tokens: NDArray[np.integer], length: int) -> list[int]:

@@ -24,13 +24,13 @@ from hysparse.evals.journal import Journal
 from hysparse.evals.models import GREEDY, LocalModel
 from hysparse.evals.run import run_tasks
 from hysparse.options import EngineOptions
-from hysparse.text.special import well_formed
+from hysparse.training.data import find_files
 
 LOOK_UP = "ruler-style/single-2"
 TASKS = (LOOK_UP, "ruler-style/multikey-1", "ruler-style/variables")
 _ALL_SAMPLES_UP_TO = 32 * 1024  # tokens; past that, samples are fewer in proportion
 _EDITED_TOKENS = 64
-_AT_ONCE = 4
+_AT_ONCE = 8
 
 
 def judge(settings: Conversion, samples: int, lengths: Sequence[int], watcher: Watcher) -> dict[str, Any]:
@@ -53,9 +53,12 @@ class _Exam:
     """The teacher takes it first, and so writes the replies that the others are compared with."""
 
     def __init__(self, settings: Conversion, samples: int, file: Path) -> None:
-        self._settings, self._samples, self._file = settings, samples, file
+        self._settings, self._samples = settings, samples
         text = joined_text(held_out_documents(settings))
-        file.write_text(well_formed(text), encoding="utf-8")
+        self._files = [Path(each) for each in find_files(settings.held_out)] or [file]
+        self._encoding = (settings.held_out and settings.encoding) or None
+        if not settings.held_out:
+            file.write_text(text, encoding="utf-8")
         prompts = Prompts(random.Random(f"{settings.seed} report"), text, held_out=True)
         self._chats = [prompts.chat() for _ in range(samples)]
         self._requests = [prompts.tool_request() for _ in range(samples)]
@@ -74,11 +77,12 @@ class _Exam:
         return result
 
     def _short(self, engine: Engine) -> dict[str, Any]:
-        (perplexity,) = self._run(engine, ["perplexity"], self._settings.length, data=[self._file])
+        (perplexity,) = self._run(engine, ["perplexity"], self._settings.length, data=self._files, encoding=self._encoding)
         (retrieval,) = self._run(engine, [LOOK_UP], self._settings.length, max_tokens=32)
         result = {"perplexity": perplexity, "retrieval": retrieval, "agreement": None, "tool_calls": None}
         if can_chat(engine.tokenizer):
-            self._replies = self._replies or list(converse(engine, self._chats, self._settings.reply_tokens, None))
+            if not self._replies:
+                self._replies = [each for _, each in converse(engine, self._chats, self._settings.reply_tokens, None)]
             result |= {"agreement": _agreement(engine, self._replies), "tool_calls": _calls(engine, self._requests)}
         return result
 
@@ -103,15 +107,19 @@ def _agreement(engine: Engine, replies: Sequence[Conversation]) -> float | None:
     return 100 * sum(token.top[0].id == token.id for token in scored) / len(scored) if scored else None
 
 
-def _calls(engine: Engine, requests: Sequence[Prompt]) -> float:
+def _calls(engine: Engine, requests: Sequence[Prompt]) -> float | None:
     """The percentage of requests that get a call of the right tool, with the argument that they name."""
+    asked: dict[str, Any] = {"think": False, "max_tokens": 96, "sampling": GREEDY}
+    fitting = [
+        each for each in requests if len(engine.encode(each.messages, tools=each.tools)) < engine.info.max_context
+    ]
     right = 0
-    for messages, tools, wanted in requests:
-        assert wanted is not None
-        calls = engine.generate(messages, tools=tools, think=False, max_tokens=96, sampling=GREEDY).tool_calls
-        functions = [call["function"] for call in calls]
-        right += any(each["name"] == wanted[0] and wanted[1].lower() in each["arguments"].lower() for each in functions)
-    return 100 * right / len(requests)
+    for request, stream in [(each, engine.stream(each.messages, tools=each.tools, **asked)) for each in fitting]:
+        assert request.call is not None
+        name, argument = request.call
+        functions = [call["function"] for call in stream.result().tool_calls]
+        right += any(each["name"] == name and argument.lower() in each["arguments"].lower() for each in functions)
+    return 100 * right / len(fitting) if fitting else None
 
 
 def _costs(engine: Engine, length: int) -> dict[str, float]:

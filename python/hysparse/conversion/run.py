@@ -12,7 +12,7 @@ import torch
 
 from hysparse import _native
 from hysparse.checkpoint import read_settings
-from hysparse.conversion.conversations import can_chat, converse, find_frame
+from hysparse.conversion.conversations import AT_ONCE, can_chat, common_words, find_frame, write_conversations
 from hysparse.conversion.curve import Curve
 from hysparse.conversion.distiller import Distiller
 from hysparse.conversion.layout import Layout, choose_layout
@@ -34,6 +34,7 @@ from hysparse.training.run_folder import Entry, RunFolder
 UNDISTILLED = "undistilled"
 _SHORTEST_CONTEXT = 128 * 1024  # no position limits a student, so it takes at least this
 _FIRST_TOKENS = 64
+_CURVE_HAYSTACKS = 7
 _PARTS = "data", "held_out"
 
 
@@ -97,9 +98,9 @@ class _Run:
         distiller, log = Distiller(student, self._data, settings), state.get("log", [])
         curve = None
         if settings.curve_rows and processes.rank() == 0:
-            curve = Curve(
-                self._teacher, self._held_out.rows(self._rng("curve"), 0, settings.curve_rows, settings.length)
-            )
+            rng, held_out = self._rng("curve"), self._held_out
+            rows = held_out.rows(rng, 0, settings.curve_rows, settings.length)
+            curve = Curve(self._teacher, rows, held_out.haystacks(rng, _CURVE_HAYSTACKS, settings.length))
 
         def note(entry: Entry, measured: bool) -> None:
             quality = {"student": curve.of_student(student)} if curve and measured else {}
@@ -136,11 +137,13 @@ class _Run:
         settings, written = self._settings, {part: list[Any]() for part in _PARTS}
         if settings.conversations and can_chat(self._tokenizer):
             counts = settings.conversations, max(1, settings.conversations // 32)
-            with Engine(self._source, device=self._device.type) as teacher:
-                for part, count in zip(_PARTS, counts, strict=True):
-                    prompts = Prompts(self._rng(part), joined_text(self._documents[part]), held_out=part == "held_out")
-                    asked = [prompts.any() for _ in range(count)]
-                    for conversation in converse(teacher, asked, settings.reply_tokens, settings.seed):
+            with Engine(self._source, device=self._device.type, max_batch=AT_ONCE) as teacher:
+                for part, count, words in zip(_PARTS, counts, (common_words(self._tokenizer), []), strict=True):
+                    text = joined_text(self._documents[part])
+                    prompts = Prompts(self._rng(part), text, held_out=part == "held_out", words=words)
+                    for conversation in write_conversations(
+                        teacher, prompts, count, settings.reply_tokens, settings.seed
+                    ):
                         written[part].append(list(conversation))
                         self._watcher.advance("Writing conversations", sum(map(len, written.values())), sum(counts))
         return written | {"frame": list(find_frame(self._tokenizer))}

@@ -29,6 +29,11 @@ class Stage:
     length: Length
     batch: Count
     lr: Amount
+    context: Whole = 0  # the most tokens that global layers see, with unrelated text before the row
+
+    def __post_init__(self) -> None:
+        if self.goal == "attention" and self.context:
+            raise Error("only a stage with the goal of tokens takes a context")
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,10 @@ class Conversion:
 
 
 def default_stages(steps: int, length: int, batch: int) -> list[dict[str, Any]]:
-    matching, long = steps // 5, steps // 10
+    matching, long = steps // 8, steps // 3
+    rows = {"length": length, "batch": batch}
     return [
-        {"goal": "attention", "steps": matching, "length": length, "batch": batch, "lr": 3e-3},
-        {"goal": "tokens", "steps": steps - matching - long, "length": length, "batch": batch, "lr": 2e-3},
-        {"goal": "tokens", "steps": long, "length": 8 * length, "batch": max(1, batch // 4), "lr": 1e-3},
+        {"goal": "attention", "steps": matching, "lr": 3e-3, **rows},
+        {"goal": "tokens", "steps": steps - matching - long, "lr": 2e-3, **rows},
+        {"goal": "tokens", "steps": long, "lr": 1e-3, "context": 32 * length, **rows},
     ]

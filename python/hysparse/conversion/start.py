@@ -35,13 +35,12 @@ def fit_start(student: Student, rows: Tensor, first_tokens: Tensor) -> Iterator[
     """Yields after each layer."""
     teacher, boundary = student.teacher, student.layout.source_layer
     batches = [first_tokens, *rows.split(1)]
-    angles = [teacher.angles(ids.shape[1]) for ids in batches]
-    states = sources = [teacher.embed(ids) for ids in batches]  # no bridge reads these sources
+    angles = [teacher.angles(1), *[teacher.angles(rows.shape[1])] * len(rows)]
+    states = sources = [teacher.embed(ids) for ids in batches]  # no layer reads these sources
     for index, attention in enumerate(student.layers):
         layer = attention.layer
         if index == boundary:
-            with teacher.autocast():
-                sources = [student.source(ids) for ids in batches]
+            sources = [student.source(ids) for ids in batches]
         _fit_layer(attention, states, sources, angles[-1])
         states = [layer(state, each) for state, each in zip(states, angles, strict=True)]
         yield
@@ -100,8 +99,7 @@ class _Scores:
         """A read's outputs, [heads, rows, dim], and the log-sum-exp of its scores, [heads, rows]."""
         outputs, sums = [], []
         for row in rows:
-            with self._layer.autocast():
-                keys, values = read.entries(row.inputs, row.source, self._angles)
+            keys, values = read.entries(row.inputs, row.source, self._angles)
             scores = self._layer.scores(read.rotate(row.queries, self._angles), keys, self._rows, read.window)
             outputs.append(scores.softmax(-1) @ values[0, :, None].float())
             sums.append(scores.logsumexp(-1))

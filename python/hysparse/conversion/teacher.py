@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import PreTrainedModel
 
 from hysparse.training.fused import attend
@@ -13,14 +14,14 @@ FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")
 
 
 class Angles(NamedTuple):
-    """RoPE's tables, [rows, dim]."""
+    """RoPE's tables, [rows, dim]. The first half of `sin` is negated."""
 
     cos: Tensor
     sin: Tensor
 
     def rotate(self, heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, -1)
-        return heads * self.cos.to(heads.dtype) + torch.cat((-second, first), -1) * self.sin.to(heads.dtype)
+        swapped = heads.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+        return torch.addcmul(heads * self.cos.to(heads.dtype), swapped, self.sin.to(heads.dtype))
 
     def at(self, rows: Tensor | slice) -> "Angles":
         return Angles(self.cos[rows], self.sin[rows])
@@ -37,22 +38,24 @@ class TeacherLayer:
     """Heads are [batch, heads, rows, dim], and states [batch, rows, hidden]."""
 
     def __init__(self, layer: nn.Module, window: int) -> None:
-        self.attention, self.norm, self.window = layer.self_attn, layer.input_layernorm, window
+        self.attention, self.norm_weight, self.window = layer.self_attn, layer.input_layernorm.weight, window
         self.rotates = bool(getattr(self.attention, "use_rope", True))
         self.dim, self.scale = self.attention.head_dim, self.attention.scaling
         self.has_head_norms = hasattr(self.attention, "k_norm")
         self._layer = layer
 
-    def autocast(self) -> torch.autocast:
-        return _autocast(self.norm.weight)
+    def norm(self, state: Tensor) -> Tensor:
+        return _normed(state, self._layer.input_layernorm)
 
     def unit(self, state: Tensor) -> Tensor:
         """Normalised, without the norm's weight."""
-        return rms(state, self.norm.variance_epsilon)
+        return rms(state, self._layer.input_layernorm.variance_epsilon)
 
     def heads(self, projected: Tensor, norm: str = "") -> Tensor:
         heads = projected.unflatten(-1, (-1, self.dim))
-        return (getattr(self.attention, norm)(heads) if norm and self.has_head_norms else heads).transpose(1, 2)
+        return (_normed(heads, getattr(self.attention, norm)) if norm and self.has_head_norms else heads).transpose(
+            1, 2
+        )
 
     def project(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, before any rotation."""
@@ -77,7 +80,7 @@ class TeacherLayer:
 
     def finish(self, state: Tensor, attended: Tensor) -> Tensor:
         state = state + attended
-        return state + self._layer.mlp(self._layer.post_attention_layernorm(state))
+        return state + self._layer.mlp(_normed(state, self._layer.post_attention_layernorm))
 
     def __call__(self, state: Tensor, angles: Angles) -> Tensor:
         return self.finish(state, self.attend(self.norm(state), angles))
@@ -94,16 +97,14 @@ class Teacher:
         ]
         self.device = model.device
 
-    def autocast(self) -> torch.autocast:
-        return _autocast(self.model.lm_head.weight)
-
     def embed(self, ids: Tensor) -> Tensor:
         return self.model.model.embed_tokens(ids)
 
     def angles(self, length: int) -> Angles:
         positions = torch.arange(length, device=self.device)[None]
         cos, sin = self.model.model.rotary_emb(positions.float(), positions)
-        return Angles(cos[0], sin[0])
+        first, second = sin[0].chunk(2, -1)
+        return Angles(cos[0], torch.cat((-first, second), -1))
 
     def __call__(self, ids: Tensor) -> Tensor:
         """The last layer's states."""
@@ -113,12 +114,12 @@ class Teacher:
         return state
 
     def logits(self, state: Tensor) -> Tensor:
-        return self.model.lm_head(self.model.model.norm(state)).float()
+        return self.model.lm_head(_normed(state, self.model.model.norm))
 
 
-def _autocast(weight: Tensor) -> torch.autocast:
-    """A student's own weights stay in f32 beside a teacher's in bf16."""
-    return torch.autocast(weight.device.type, torch.bfloat16, weight.dtype == torch.bfloat16, cache_enabled=False)
+def _normed(state: Tensor, norm: nn.Module) -> Tensor:
+    """In one kernel, where Transformers takes eight."""
+    return functional.rms_norm(state, state.shape[-1:], norm.weight, norm.variance_epsilon)
 
 
 def joined(heads: Tensor) -> Tensor:

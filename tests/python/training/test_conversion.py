@@ -18,6 +18,7 @@ import hysparse
 from hysparse.cli import app
 from hysparse.conversion.conversations import find_frame
 from hysparse.conversion.curve import Curve
+from hysparse.conversion.facts import NOT_GIVEN
 from hysparse.conversion.layout import choose_layout
 from hysparse.conversion.material import ANSWER, Material
 from hysparse.conversion.prompts import Prompts
@@ -79,7 +80,7 @@ def test_every_answer_was_planted_in_its_row(seed):
     edges = (kinds == ANSWER).int().diff().nonzero()[:, 0].view(-1, 2) + 1
     assert len(ids) == length and len(edges) >= 1
     before = tokenizer.decode(ids[: edges[0, 0]].tolist())
-    assert all(tokenizer.decode(ids[first:end].tolist()).strip() in before for first, end in edges)
+    assert all(tokenizer.decode(ids[first:end].tolist()).strip() in before + NOT_GIVEN for first, end in edges)
 
 
 def test_held_out_prompts_share_no_tool_and_no_request_with_training():
@@ -87,14 +88,14 @@ def test_held_out_prompts_share_no_tool_and_no_request_with_training():
         prompts = Prompts(random.Random(0), "ab"[held_out], held_out=held_out)
         made = [prompts.any() for _ in range(2000)]
         tools = {tool["function"]["name"] for each in made for tool in each.tools}
-        return tools | {each.messages[0]["content"] for each in made}
+        return tools | {each.messages[-1]["content"] for each in made if each.messages[-1]["role"] == "user"}
 
     assert not asked(True) & asked(False)
 
 
 def test_a_call_needs_only_what_its_request_spells_out():
-    prompts = Prompts(random.Random(0), "", held_out=True)
-    for (message,), tools, (name, argument) in (prompts.tool_request() for _ in range(200)):
+    prompts = Prompts(random.Random(0), TEXT, held_out=True)
+    for (*_, message), tools, (name, argument), _ in (prompts.tool_request() for _ in range(200)):
         assert argument in message["content"] and not argument.startswith("the ")
         assert name in [tool["function"]["name"] for tool in tools]
 
@@ -120,7 +121,7 @@ def test_a_real_teacher_keeps_the_layers_that_look_up_and_most_of_its_perplexity
     assert {17, 18, 23} <= set(layout.global_layers)
     student = Student(teacher, layout)
     list(fit_start(student, rows.ids, data.first_tokens(rng, 16)))
-    curve = Curve(teacher, held_out.rows(rng, 1, 1, 256))
+    curve = Curve(teacher, held_out.rows(rng, 1, 1, 256), held_out.haystacks(rng, 0, 256))
     assert curve.of_student(student)["perplexity"] < 2 * curve.of_teacher()["perplexity"]
 
 
@@ -215,3 +216,16 @@ def test_the_report_sets_the_student_beside_its_teacher(tmp_path):
     assert [entry["tokens"] for entry in after["curve"]] == [0, 512]
     assert after["long"][1]["edit_recomputed"] < 10 < 45 < teacher["long"][1]["edit_recomputed"]
     assert after["long"][1]["cache_bytes"] < 0.25 * teacher["long"][1]["cache_bytes"]
+
+
+def test_held_out_conversations_are_scored_as_eval_scores_them(tmp_path):
+    write_teacher(tmp_path / "teacher", "llama", layers=3)
+    chats, turns = tmp_path / "chats.jsonl", [{"role": role, "content": TEXT[:99]} for role in ("user", "assistant")]
+    chats.write_text(json.dumps({"messages": turns}))
+    options = f"--data {chats} --held-out {chats} --steps 0 --length 512 --samples 1 --lengths= --json".split()
+    arguments = ["convert", str(tmp_path / "teacher"), "-o", str(tmp_path / "out"), *options, *SMALL]
+    report = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
+    with hysparse.Engine(tmp_path / "teacher", device="cpu") as engine:
+        scored = engine.generate(engine.tokenizer.encode_chat(turns, add_generation_prompt=False), max_tokens=0, prompt_logprobs=True)
+    logprobs = torch.tensor([each.logprob for each in scored.prompt_logprobs])
+    assert report["teacher"]["perplexity"]["value"] == pytest.approx((-logprobs.mean()).exp().item(), rel=1e-3)

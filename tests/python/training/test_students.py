@@ -20,13 +20,22 @@ from hysparse.evals.models import LocalModel
 PROMPT = random.Random(0).choices(range(96), k=400)
 LAYOUT = Layout(sliding_window=8, source_layer=1, global_layers=[2, 4, 5], rank=3)
 SMALL = {"device": "cpu", "threads": 1, "memory": 64 << 20}
+DEVICES = [({"device": "cpu"}, 1e-3), ({"device": "reference"}, 1e-3)]
+if torch.cuda.is_available():
+    DEVICES += [({"device": "cuda", "dtype": "f32"}, 1e-3), ({"device": "cuda"}, 0.2)]
 
 
 @torch.no_grad()
 def write_student(folder, model, teacher_folder, layout=LAYOUT):
+    """Its matrices lie on a grid that both INT8 and FP8 hold exactly."""
     student = Student(Teacher(model), layout)
-    for tensor in student.state_dict().values():
-        tensor.copy_((tensor + 0.1 * torch.randn_like(tensor)).bfloat16())
+    for name, tensor in student.state_dict().items():
+        tensor += 0.1 * torch.randn_like(tensor)
+        if tensor.ndim > 1:
+            highest = 127 if name.endswith(("key.weight", "value.weight")) else 7
+            codes = torch.randint_like(tensor, -highest, highest + 1)
+            codes[:, 0] = highest
+            tensor.copy_(codes / highest * 0.3 * torch.rand(len(tensor), 1))
     student.save(folder, str(teacher_folder), None, 1 << 17)
     return student
 
@@ -62,14 +71,37 @@ def test_a_teacher_taken_apart_is_that_of_transformers(tmp_path, family):
     torch.testing.assert_close(teacher.logits(teacher(ids)), model(ids).logits, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize(("device", "tolerance"), DEVICES)
 @pytest.mark.parametrize("family", SETTINGS)
-def test_the_engine_computes_what_pytorch_does(tmp_path, family, device):
+def test_the_engine_computes_what_pytorch_does(tmp_path, family, device, tolerance):
     student = write_student(tmp_path / "student", write_teacher(tmp_path / "teacher", family), tmp_path / "teacher")
-    assert scored(tmp_path / "student", device=device) == pytest.approx(expected(student, PROMPT), abs=1e-3)
-    with hysparse.Engine(tmp_path / "student", **SMALL | {"device": device}, chunk_size=37) as engine:
+    assert scored(tmp_path / "student", **device) == pytest.approx(expected(student, PROMPT), abs=tolerance)
+    with hysparse.Engine(tmp_path / "student", **SMALL | device, chunk_size=37) as engine:
         ids, logprobs, _ = reply(engine, PROMPT)
-    assert logprobs == pytest.approx(expected(student, PROMPT + ids)[-12:], abs=1e-3)
+    assert logprobs == pytest.approx(expected(student, PROMPT + ids)[-12:], abs=tolerance)
+
+
+@pytest.mark.parametrize(("device", "tolerance"), DEVICES)
+@torch.no_grad()
+def test_eight_bits_and_a_teacher_in_bf16_only_round(tmp_path, device, tolerance):
+    model = write_teacher(tmp_path / "teacher", "smollm3", head_dim=64, hidden_size=64)
+    model.bfloat16().save_pretrained(tmp_path / "teacher")
+    student = Student(Teacher(model.float()), Layout(8, 1, [1, 2, 5], 4))
+    for tensor in student.parameters():
+        tensor += 0.03 * torch.randn_like(tensor)
+    student.save(tmp_path / "student", str(tmp_path / "teacher"), None, 1 << 17)
+    errors = torch.tensor(scored(tmp_path / "student", **device)) - torch.tensor(expected(student, PROMPT))
+    assert errors.abs().mean() < 0.01 + tolerance / 10
+
+
+@torch.no_grad()
+def test_a_context_is_text_far_before_the_row(tmp_path):
+    student = write_student(tmp_path, write_teacher(tmp_path, "smollm3"), tmp_path, Layout(8, 1, [1, 2, 5], 3))
+    ids = torch.tensor([PROMPT])
+    # With the source of all earlier rows, only the windows are missing, and they fill within their reach.
+    late = student(ids[:, 200:], student.source(ids)[:, :200])[:, -50:]
+    whole, alone = student(ids)[:, -50:], student(ids[:, 200:])[:, -50:]
+    assert (late - whole).norm() < 0.2 * (alone - whole).norm()
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -168,10 +200,10 @@ def test_refusals(made, tmp_path, settings, options, message):
         scored(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["0.self_attn.o_proj.lora_A.weight", "5.self_attn.bridge_k_proj.weight"])
+@pytest.mark.parametrize("name", ["0.self_attn.o_proj.lora_A.weight", "bridge_k_proj.weight", "lora_B.weight_scale"])
 def test_a_missing_tensor_is_refused(made, tmp_path, name):
     file = shutil.copytree(made / "student", tmp_path / "student") / "student.safetensors"
     tensors = {key: tensor.clone() for key, tensor in load_file(file).items() if not key.endswith(name)}
     save_file(tensors, file)
-    with pytest.raises(hysparse.Error, match=r"is missing|lacks its other half"):
+    with pytest.raises(hysparse.Error, match=r"is missing|lacks its other half|fits no part"):
         scored(file.parent)
