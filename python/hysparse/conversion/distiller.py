@@ -14,6 +14,8 @@ from hysparse.training import processes
 from hysparse.training.optimizer import schedule
 from hysparse.training.recipe import Optimizer
 
+_SCHEDULE = Optimizer(warmup=0.04, decay=0.8)
+
 
 class Distiller:
     def __init__(self, student: Student, material: Material, settings: Conversion) -> None:
@@ -40,7 +42,8 @@ class Distiller:
         rng = random.Random(f"{settings.seed} step {self.steps_done}")
         rows_done = sum(each.batch for each, _ in self._steps[: self.steps_done])
         rows = self._material.rows(rng, rows_done, stage.batch, stage.length)
-        earlier = round((max(stage.context, stage.length) / stage.length) ** rng.random()) - 1
+        # Most steps have little context, which is dear.
+        earlier = round((max(stage.context, stage.length) / stage.length) ** (rng.random() ** 2)) - 1
         context = student.context(self._material.haystacks(rng, earlier, stage.length))
         weights, loss = list(student.parameters()), torch.zeros((), device=student.teacher.device)
         gradients = loss.new_zeros(sum(weight.numel() for weight in weights))  # one tensor takes few launches
@@ -53,12 +56,12 @@ class Distiller:
             else:
                 loss += losses.match_tokens(student, ids, kinds, shares, context, recompute=settings.recompute)
         processes.total(gradients).div_(stage.batch)
-        gradients /= (gradients.norm() / Optimizer.clip).clamp(min=1)
+        gradients /= (gradients.norm() / _SCHEDULE.clip).clamp(min=1)
         for optimizer in self._optimizers:
             if place == 0:  # another loss has gradients of another size
                 optimizer.state.clear()
             for group in optimizer.param_groups:
-                group["lr"] = group["size"] * stage.lr * schedule(Optimizer(), place, stage.steps)
+                group["lr"] = group["size"] * stage.lr * schedule(_SCHEDULE, place, stage.steps)
             optimizer.step()
         self.steps_done += 1
         return processes.total(loss).item() / stage.batch

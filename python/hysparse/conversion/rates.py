@@ -12,7 +12,6 @@ from hysparse.training.optimizer import Muon
 
 _LOGIT = 10.0  # of sinks and gates
 _BRIDGE = 4.0  # times a low rank's step, which goes in few directions
-_MUON = True
 
 
 def make_optimizers(student: Student) -> list[torch.optim.Optimizer]:
@@ -22,8 +21,6 @@ def make_optimizers(student: Student) -> list[torch.optim.Optimizer]:
         for weight, size in _sizes_in(attention):
             by_size[weight.ndim - 1][2.0 ** round(math.log2(size))].append(weight)
     vectors, matrices = ([{"params": each[size], "size": size} for size in each] for each in by_size)
-    if not _MUON:
-        return [torch.optim.Adam(vectors + matrices, betas=(0.9, 0.95), eps=1e-12, fused=True)]
     adam = torch.optim.Adam(vectors, betas=(0.9, 0.95), eps=1e-12, fused=True)
     return [adam, Muon(matrices, {"momentum": 0.9, "weight_decay": 0})]
 

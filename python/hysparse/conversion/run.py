@@ -98,9 +98,9 @@ class _Run:
         distiller, log = Distiller(student, self._data, settings), state.get("log", [])
         curve = None
         if settings.curve_rows and processes.rank() == 0:
-            rng, held_out = self._rng("curve"), self._held_out
-            rows = held_out.rows(rng, 0, settings.curve_rows, settings.length)
-            curve = Curve(self._teacher, rows, held_out.haystacks(rng, _CURVE_HAYSTACKS, settings.length))
+            rng = self._rng("curve")
+            rows = self._held_out.rows(rng, 0, settings.curve_rows, settings.length)
+            curve = Curve(self._teacher, rows, self._data.haystacks(rng, _CURVE_HAYSTACKS, settings.length))
 
         def note(entry: Entry, measured: bool) -> None:
             quality = {"student": curve.of_student(student)} if curve and measured else {}

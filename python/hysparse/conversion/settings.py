@@ -49,8 +49,8 @@ class Conversion:
     start_rows: Count = 32
     conversations: Whole = 2048
     reply_tokens: Count = 384
-    answer_weight: Amount = 0.5
-    curve_rows: Whole = 6
+    answer_weight: Amount = 0.3
+    curve_rows: Whole = 12
     seed: Annotated[int, 0, 2**32] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
     recompute: bool = False
@@ -72,10 +72,4 @@ class Conversion:
 
 
 def default_stages(steps: int, length: int, batch: int) -> list[dict[str, Any]]:
-    matching, long = steps // 8, steps // 3
-    rows = {"length": length, "batch": batch}
-    return [
-        {"goal": "attention", "steps": matching, "lr": 3e-3, **rows},
-        {"goal": "tokens", "steps": steps - matching - long, "lr": 2e-3, **rows},
-        {"goal": "tokens", "steps": long, "lr": 1e-3, "context": 32 * length, **rows},
-    ]
+    return [{"goal": "tokens", "steps": steps, "length": length, "batch": batch, "lr": 5e-3, "context": 32 * length}]

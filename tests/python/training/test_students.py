@@ -22,7 +22,7 @@ LAYOUT = Layout(sliding_window=8, source_layer=1, global_layers=[2, 4, 5], rank=
 SMALL = {"device": "cpu", "threads": 1, "memory": 64 << 20}
 DEVICES = [({"device": "cpu"}, 1e-3), ({"device": "reference"}, 1e-3)]
 if torch.cuda.is_available():
-    DEVICES += [({"device": "cuda", "dtype": "f32"}, 1e-3), ({"device": "cuda"}, 0.2)]
+    DEVICES += [({"device": "cuda", "dtype": "f32", "memory": 1 << 30}, 1e-3), ({"device": "cuda"}, 0.2)]
 
 
 @torch.no_grad()
