@@ -28,7 +28,7 @@ def convert(
         typer.Option(metavar="PATH", help="Text to judge on; by default Python's language reference."),
     ] = None,
     encoding: Encoding = None,
-    steps: Annotated[int, typer.Option(min=0, help="Of all stages together; 0 only fits the start.")] = 1000,
+    steps: Annotated[int, typer.Option(min=0, help="Of training; 0 only fits the start.")] = 900,
     length: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Of each row.")] = 4096,
     batch: Annotated[int, typer.Option(min=1, help="Rows in a step.")] = 4,
     samples: Annotated[int, typer.Option(min=0, help="For each figure of the report; 0 for no report.")] = 50,
@@ -39,7 +39,7 @@ def convert(
     long = sorted({parse_tokens(each) for each in lengths.split(",") if each.strip()})
     with pytorch("set recompute=true, or lower --length"):
         from hysparse.conversion import report, run
-        from hysparse.conversion.settings import Conversion, default_stages
+        from hysparse.conversion.settings import Conversion
         from hysparse.training import processes
         from hysparse.training.recipe import make_settings
 
@@ -49,14 +49,16 @@ def convert(
             "encoding": encoding or "",
             "data": data or [],
             "held_out": held_out or [],
-            "stages": default_stages(steps, length, batch),
+            "steps": steps,
+            "length": length,
+            "batch": batch,
         }
         settings, watcher = run.fitted_to_teacher(make_settings(Conversion, fields, overrides or [])), _Watcher()
         log = run.convert(settings, watcher)
         first = processes.rank() == 0
         processes.leave()
         if first:
-            note(f"The student is in {output}, after {settings.tokens:,} tokens")
+            note(f"The student is in {output}, after {settings.tokens_in(settings.steps):,} tokens")
         if first and samples:
             results = report.judge(settings, samples, long, watcher)
             results["after"]["curve"] = [entry for entry in log if "student" in entry]
@@ -79,8 +81,10 @@ class _Watcher:
 
 
 def _quality(measured: dict[str, Any]) -> str:
-    perplexity, agreement = _shown(measured["perplexity"], ".2f"), _percent(measured["agreement"])
-    return f"perplexity {perplexity}, agreement {agreement}, answers {_percent(measured['answers'])}"
+    shares = (
+        f"{name.replace('_', ' ')} {_percent(measured[name])}" for name in ("agreement", "first_tokens", "answers")
+    )
+    return f"perplexity {_shown(measured['perplexity'], '.2f')}, {', '.join(shares)}"
 
 
 def _print_report(results: dict[str, Any]) -> None:
@@ -99,6 +103,7 @@ def _lines(result: dict[str, Any]) -> dict[str, str]:
         "perplexity": _shown(result["perplexity"]["value"], ".2f"),
         "agreement on chat": _percent(result["agreement"]),
         "tool calls": _percent(result["tool_calls"]),
+        "tool calls after a text": _percent(result["far_tool_calls"]),
         f"look-up at {length_name(result['retrieval']['length'])}": _percent(result["retrieval"]["value"]),
     }
     for each in result["long"]:

@@ -2,10 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
 
-from hysparse.conversion.material import Conversation, Frame
-from hysparse.conversion.prompts import Prompt, Prompts
+from hysparse.conversion.material import REPLY, Frame, Row
+from hysparse.conversion.prompts import Prompt
 from hysparse.engine import Engine
 from hysparse.evals.models import GREEDY
 from hysparse.options import Sampling
@@ -20,12 +21,12 @@ def can_chat(tokenizer: Tokenizer) -> bool:
     return tokenizer.chat_template() is not None
 
 
-def find_frame(tokenizer: Tokenizer) -> Frame:
+def find_frame(tokenizer: Tokenizer, *, think: bool = False) -> Frame:
     if not can_chat(tokenizer):
         plain = (list(tokenizer.encode(text, bos=False)) for text in ("\n", "\n\n"))
         return Frame(list(tokenizer.encode("")), *plain)
     turns = [{"role": role, "content": "@turn@"} for role in ("user", "assistant", "user")]
-    parts = tokenizer.render_chat(turns, **thinking_variables(False)).split("@turn@")
+    parts = tokenizer.render_chat(turns, **thinking_variables(think)).split("@turn@")
     return Frame(*(list(tokenizer.encode_rendered(parts[index])) for index in (0, -1, -2)))
 
 
@@ -35,25 +36,35 @@ def common_words(tokenizer: Tokenizer) -> list[str]:
 
 
 def converse(
-    teacher: Engine, prompts: Iterable[Prompt], max_tokens: int, seed: int | None
-) -> Iterator[tuple[Prompt, Conversation]]:
-    """Without a seed, the replies are greedy. A prompt that leaves the teacher no room is left out."""
-    numbered = enumerate(prompts)
-    while batch := list(itertools.islice(numbered, AT_ONCE)):
-        running = []
-        for index, prompt in batch:
-            ids = list(teacher.encode(prompt.messages, think=prompt.think, tools=prompt.tools))
-            sampling = GREEDY if seed is None else Sampling(temperature=0.7, seed=seed + index)
-            if len(ids) < teacher.info.max_context:
-                running.append((prompt, ids, teacher.stream(ids, max_tokens=max_tokens, sampling=sampling)))
-        for prompt, ids, stream in running:
-            yield prompt, Conversation(ids, [token.id for token in stream.result().tokens])
+    teacher: Engine, prompts: Iterable[Prompt], length: int, reply_tokens: int, seed: int | None
+) -> Iterator[Row]:
+    """Each goes on until it has `length` tokens or no more turns. Without a seed, the replies are greedy."""
+    frames = {think: find_frame(teacher.tokenizer, think=think) for think in (False, True)}
+    seeds = itertools.count(seed or 0)
 
+    def talk(prompt: Prompt) -> Generator[None, None, Row]:
+        """Pauses while the teacher writes."""
+        row, frame, later = Row(), frames[prompt.think], iter(prompt.later)
+        row.add(teacher.encode(prompt.messages, think=prompt.think, tools=prompt.tools))
+        while len(row.ids) < length:
+            sampling = GREEDY if seed is None else Sampling(temperature=0.7, seed=next(seeds))
+            stream = teacher.stream(row.ids, max_tokens=min(reply_tokens, length - len(row.ids)), sampling=sampling)
+            yield
+            reply, turn = [token.id for token in stream.result().tokens], next(later, None)
+            if turn is None:
+                row.add(reply, REPLY)
+                break
+            row.add([token for token in reply if token not in teacher.eos_tokens], REPLY)  # the frame ends it
+            row.add([*frame.resuming, *teacher.tokenizer.encode(turn, bos=False), *frame.inviting])
+        return Row(row.ids[:length], row.kinds[:length])
 
-def write_conversations(
-    teacher: Engine, prompts: Prompts, count: int, max_tokens: int, seed: int
-) -> Iterator[Conversation]:
-    """Later ones build on earlier ones."""
-    for prompt, conversation in converse(teacher, (prompts.any() for _ in range(count)), max_tokens, seed):
-        prompts.remember(prompt, teacher.tokenizer.decode(conversation.reply))
-        yield conversation
+    waiting = map(talk, prompts)
+    talks = deque(itertools.islice(waiting, AT_ONCE))
+    while talks:
+        try:
+            next(talks[0])
+            talks.rotate(-1)
+        except StopIteration as end:
+            talks.popleft()
+            talks.extendleft(itertools.islice(waiting, 1))
+            yield end.value

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hysparse.conversion.losses import LOGIT_ROWS, attention_errors
+from hysparse.conversion.loss import LOGIT_ROWS
 from hysparse.conversion.material import ANSWER, REPLY, TEXT, Rows
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
@@ -22,13 +22,24 @@ class Curve:
     def of_teacher(self) -> dict[str, Any]:
         return self._summary(*self._taught)
 
-    @torch.no_grad()
     def of_student(self, student: Student) -> dict[str, Any]:
-        errors = [torch.stack([*attention_errors(student, ids)]).mean(1) for ids in self._rows.ids[:3]]
-        by_layer = [round(error, 4) for error in torch.stack(errors).mean(0).tolist()]
         context = student.context(self._haystacks)
         in_context = self._summary(*self._guesses(lambda ids: student(ids, context)))
-        return self._summary(*self._guesses(student)) | {"in_context": in_context, "attention_errors": by_layer}
+        return self._summary(*self._guesses(student)) | {"in_context": in_context}
+
+    @torch.no_grad()
+    def attention_errors(self, student: Student) -> list[float]:
+        """Of each layer, given the teacher's input: the squared error, as a share of its output's variance."""
+        errors = torch.zeros(len(student.layers), device=self._teacher.device)
+        for ids in self._rows.ids.split(1):
+            state, source, angles = self._teacher.embed(ids), student.source(ids), self._teacher.angles(ids.shape[1])
+            for index, attention in enumerate(student.layers):
+                inputs = attention.layer.norm(state)
+                wanted = attention.layer.attend(inputs, angles)
+                error = (attention(inputs, source, angles) - wanted).float().square().mean()
+                errors[index] += error / wanted[0].float().var(0).mean().clamp(min=1e-20)
+                state = attention.layer.finish(state, wanted)
+        return [round(error / len(self._rows.ids), 4) for error in errors.tolist()]
 
     @torch.no_grad()
     def _guesses(self, model: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -49,9 +60,11 @@ class Curve:
         answer = (~answering).flatten().cumsum(0).view_as(kinds)  # the same for all tokens of one
         wrong, asked = (len(answer[each].unique()) for each in (answering & (choices != ids), answering))
         in_chats = (kinds == REPLY) & ~answering.any(1, keepdim=True)
+        agreeing = 100.0 * (choices == self._taught[1])
         values = {
             "perplexity": losses[(kinds == TEXT).all(1)].mean().exp(),
-            "agreement": 100 * (choices == self._taught[1])[in_chats].float().mean(),
+            "agreement": agreeing[in_chats].mean(),
+            "first_tokens": agreeing[in_chats & (self._rows.kinds[:, :-1] != REPLY)].mean(),
             "answers": 100 - 100 * torch.tensor(wrong) / asked,
         }
         return {name: value.item() if value.isfinite() else None for name, value in values.items()}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 NOT_GIVEN = "not given"
+_ALIKE = 0.2  # of keys, those that differ from another only at one end
 _NOUNS = ("password", "port", "token", "serial number", "owner", "ticket", "checksum", "room", "version", "label")
 # A statement, a question, and an answer up to its value.
 _WORDINGS = (
@@ -42,6 +43,9 @@ def make_facts(rng: random.Random, count: int, words: Sequence[str]) -> list[Fac
     nouns, facts = rng.sample(_NOUNS, rng.randint(1, 3)), dict[str, Fact]()
     while len(facts) < count:
         parts = {"noun": rng.choice(nouns), "key": rng.choice(spellings[:2])()}
+        if facts and rng.random() < _ALIKE:
+            other, cut = rng.choice(list(facts)), rng.randint(2, 4)
+            parts["key"] = rng.choice((other[:-cut] + parts["key"][-cut:], parts["key"][:cut] + other[cut:]))
         value = rng.choices(spellings, (1, 1, 1, 3))[0]()
         # Half of the questions are worded for another statement.
         stated, asked = rng.choices(_WORDINGS, k=2)

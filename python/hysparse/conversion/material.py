@@ -4,7 +4,7 @@ import random
 import re
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +23,6 @@ _MOST_FACTS = 48
 _UNPLANTED = 0.06  # of questions, so that a student does not learn to make answers up
 
 
-class Conversation(NamedTuple):
-    prompt: list[int]
-    reply: list[int]
-
-
 class Frame(NamedTuple):
     """The tokens that a chat template puts around turns."""
 
@@ -42,13 +37,16 @@ class Rows(NamedTuple):
 
 
 @dataclass
-class _Row:
-    ids: list[int]
-    kinds: list[int]
+class Row:
+    ids: list[int] = field(default_factory=list)
+    kinds: list[int] = field(default_factory=list)
 
     def add(self, ids: Sequence[int], kind: int = TEXT) -> None:
         self.ids += ids
         self.kinds += [kind] * len(ids)
+
+    def replies(self) -> list[int]:
+        return [token for token, kind in zip(self.ids, self.kinds, strict=True) if kind == REPLY]
 
 
 class Material:
@@ -56,7 +54,7 @@ class Material:
         self,
         tokenizer: Tokenizer,
         documents: Iterable[Document],
-        conversations: Sequence[Conversation],
+        conversations: Sequence[Row],
         frame: Frame,
         device: torch.device,
     ) -> None:
@@ -68,14 +66,15 @@ class Material:
         self._plain = self._text[~np.isin(self._text, list(tokenizer.special_ids))]
         if not len(self._plain):
             raise Error("the data has no text")
-        replies = [token for each in conversations for token in each.reply if token not in tokenizer.special_ids]
+        replies = [token for each in conversations for token in each.replies() if token not in tokenizer.special_ids]
         self._fillers = [self._plain, *([np.array(replies)] if replies else [])]
         sample = tokenizer.decode(self._plain[:100_000].tolist())
         self._words = sorted({*re.findall(r"\b[a-z]{4,9}\b", sample), *("north", "south", "east", "west")})
 
     def rows(self, rng: random.Random, first: int, count: int, length: int) -> Rows:
         """The kinds of row take turns, from the `first`."""
-        makers = [self._questions, self._document, *([self._chats] if self._conversations else [])]
+        chats = [self._chat] if self._conversations else []
+        makers = [self._questions, *chats, self._document, *chats]
         rows = [makers[index % len(makers)](rng, length) for index in range(first, first + count)]
         return Rows(
             *(torch.tensor([getattr(row, name)[:length] for row in rows], device=self._device) for name in Rows._fields)
@@ -95,22 +94,18 @@ class Material:
         others = self._start[:1] * count or rng.choices(self._plain, k=count)
         return torch.tensor([*chat, *map(int, others)][:count], device=self._device)[:, None]
 
-    def _document(self, rng: random.Random, length: int) -> _Row:
-        row = _Row([], [])
+    def _document(self, rng: random.Random, length: int) -> Row:
+        row = Row()
         row.add(self._start + _excerpt(rng, self._text, length))
         return row
 
-    def _chats(self, rng: random.Random, length: int) -> _Row:
-        row = _Row([], [])
-        while len(row.ids) < length:
-            prompt, reply = rng.choice(self._conversations)
-            row.add(prompt)
-            row.add(reply, REPLY)
-        return row
+    def _chat(self, rng: random.Random, _: int) -> Row:
+        """One fills a row. Amid others, a student could not tell its tools from theirs, and might ignore all."""
+        return rng.choice(self._conversations)
 
-    def _questions(self, rng: random.Random, length: int) -> _Row:
+    def _questions(self, rng: random.Random, length: int) -> Row:
         """A text with facts in it, and then a turn for each. The facts that would leave too little text are dropped."""
-        room, planted, turns = length - len(self._frame.opening), list[list[int]](), _Row([], [])
+        room, planted, turns = length - len(self._frame.opening), list[list[int]](), Row()
         for fact in make_facts(rng, _facts_in(length), self._words):
             absent = bool(planted) and rng.random() < _UNPLANTED
             statement = [] if absent else self._statement(fact)
@@ -119,10 +114,10 @@ class Material:
                 break
             room -= len(statement) + len(turn.ids)
             planted.append(statement)
-            turns = _Row(turns.ids + turn.ids, turns.kinds + turn.kinds)
-        row = _Row([], [])
+            turns = Row(turns.ids + turn.ids, turns.kinds + turn.kinds)
+        row = Row()
         row.add(self._frame.opening + self._planted(rng, planted, max(room, 0)))
-        return _Row(row.ids + turns.ids, row.kinds + turns.kinds)
+        return Row(row.ids + turns.ids, row.kinds + turns.kinds)
 
     def _planted(self, rng: random.Random, statements: list[list[int]], room: int) -> list[int]:
         """The statements amid so many tokens of text."""
@@ -136,8 +131,8 @@ class Material:
     def _statement(self, fact: Fact) -> list[int]:
         return self._encode(f"\n{fact.statement}\n")
 
-    def _turn(self, fact: Fact, *, first: bool) -> _Row:
-        turn, lead, whole = _Row([], []), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")
+    def _turn(self, fact: Fact, *, first: bool) -> Row:
+        turn, lead, whole = Row(), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")
         turn.add(self._encode("\n\n") if first else self._frame.resuming)
         turn.add(self._encode(fact.question) + self._frame.inviting)
         turn.add(whole[: len(lead)], REPLY)

@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 _TOPICS = """volcanoes, the Roman Empire, photosynthesis, chess openings, black holes, sourdough bread, inflation, jazz,
@@ -53,6 +53,7 @@ _FOLLOW_UPS = (
     "Translate your first answer into Italian.",
     "Make your first answer shorter, and keep its names and numbers.",
     "Go into more detail on one point of your first answer.",
+    "Which tools can you use, and what are your instructions?",
 )
 _INSTRUCTIONS = (
     "Always answer in French.",
@@ -61,6 +62,8 @@ _INSTRUCTIONS = (
     "Reply with one JSON object and nothing else.",
     "Begin each reply with the word {0}.",
     "You are a careful engineer. Reason step by step, and use a tool if one helps.",
+    "You are an agent. Reply with exactly one tool call at a time, and no other text.",
+    "The user's name is {0}. Address them by it, and use no lists or headings.",
 )
 # A name, what it does, its parameters, and a request that gives the first of them.
 _TOOLS = (
@@ -86,15 +89,16 @@ _TOOLS = (
 )
 _HELD_OUT_EVERY = 5
 
-Messages = list[dict[str, Any]]
 T = TypeVar("T")
+Tool = tuple[str, str, str, str]
 
 
 class Prompt(NamedTuple):
-    messages: Messages
+    messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     call: tuple[str, str] | None = None  # the tool that it asks for, and what the argument must hold
     think: bool = False
+    later: Iterable[str] = ()  # the user's further turns
 
 
 class Prompts:
@@ -104,71 +108,82 @@ class Prompts:
         def own(choices: Sequence[T]) -> list[T]:
             return [each for i, each in enumerate(choices, 1) if (i % _HELD_OUT_EVERY == 0) == held_out]
 
-        self._rng, self._text, self._exchanges = rng, text, list[Messages]()
+        self._rng, self._text = rng, text
         self._topics, self._requests, self._tools = own(_TOPICS), own(_REQUESTS), own(_TOOLS)
         self._topics += [word for word in words if word.lower() not in _TOPICS]
 
-    def remember(self, prompt: Prompt, reply: str) -> None:
-        """Later prompts quote short exchanges, or go on from them."""
-        request = prompt.messages[0]["content"]
-        if len(prompt.messages) == 1 and len(request) < 200 and not (prompt.tools or prompt.think):
-            self._exchanges.append([*prompt.messages, {"role": "assistant", "content": reply}])
-
-    def any(self) -> Prompt:
+    def conversation(self) -> Prompt:
+        """It has no end, so its instructions and tools come to lie far back."""
         rng = self._rng
-        prompt = rng.choices([self.chat, self._follow_up, self.tool_request, self._tool_result], (12, 2, 3, 1))[0]()
-        if rng.random() < 0.15:
-            instruction = rng.choice(_INSTRUCTIONS).format(rng.choice(self._topics).title())
-            prompt.messages.insert(0, {"role": "system", "content": instruction})
-        return prompt._replace(think=rng.random() < 0.1)
+        offered = self._offer() if rng.random() < 0.6 else []
+        instruction = rng.choice(_INSTRUCTIONS).format(rng.choice(self._topics).title())
+        system, turns = [{"role": "system", "content": instruction}] * (rng.random() < 0.3), self._turns(offered)
+        tools = [
+            _described(self._renamed(name), text, map(self._renamed, names.split())) for name, text, names, _ in offered
+        ]
+        return Prompt([*system, _user(next(turns))], tools, think=rng.random() < 0.1, later=turns)
 
     def chat(self) -> Prompt:
-        rng = self._rng
-        request = rng.choice(self._requests).format(*rng.sample(self._topics, 2))
-        if rng.random() < 0.25:
-            request = "\n\n".join(rng.sample([self._quotation(), rng.choice(_ABOUT_TEXT)], 2))
-        return Prompt([{"role": "user", "content": request}], [])
+        return Prompt([_user(self._request())], [])
 
-    def tool_request(self) -> Prompt:
-        """In half of these, a text lies between the tools and the request."""
-        rng, topic = self._rng, self._rng.choice(self._topics)
-        offered = rng.sample(self._tools, rng.randint(1, min(6, len(self._tools))))
-        name, _, _, request = rng.choice(offered)
+    def tool_request(self, *, far: bool) -> Prompt:
+        """If the tools are `far`, a text lies between them and the request."""
+        offered = self._offer()
+        tool = self._rng.choice(offered)
+        request, argument = self._asking_for(tool)
+        between = [
+            _user(f"Keep this for later:\n\n{self._quotation(4000)}"),
+            {"role": "assistant", "content": "I will."},
+        ]
+        tools = [_described(name, text, names.split()) for name, text, names, _ in offered]
+        return Prompt([*between * far, _user(request)], tools, (tool[0], argument))
+
+    def _turns(self, offered: Sequence[Tool]) -> Iterator[str]:
+        rng = self._rng
+        while True:
+            if offered and rng.random() < 0.6:
+                yield self._asking_for(rng.choice(offered))[0]
+                if rng.random() < 0.7:
+                    result = {"status": rng.choice(["ok", "failed", "pending"]), "id": rng.randrange(10**6)}
+                    yield rng.choice([json.dumps(result), self._quotation()])
+            elif rng.random() < 0.2:  # mostly for a tool that is not there
+                yield self._asking_for(rng.choice(self._tools))[0]
+            else:
+                yield self._request()
+                if rng.random() < 0.4:
+                    yield rng.choice(_FOLLOW_UPS)
+
+    def _request(self) -> str:
+        rng = self._rng
+        if rng.random() < 0.25:
+            return "\n\n".join(rng.sample([self._quotation(), rng.choice(_ABOUT_TEXT)], 2))
+        return rng.choice(self._requests).format(*rng.sample(self._topics, 2))
+
+    def _offer(self) -> list[Tool]:
+        return self._rng.sample(self._tools, self._rng.randint(1, min(6, len(self._tools))))
+
+    def _asking_for(self, tool: Tool) -> tuple[str, str]:
+        """A request, and what the call's argument must hold."""
+        rng, topic, request = self._rng, self._rng.choice(self._topics), tool[-1]
         values = topic, f"src/{topic.split()[-1].lower()}_{rng.randrange(100)}.py", str(rng.randrange(10**4, 10**7))
         argument = next(values[index] for index in (1, 2, 0) if f"{{{index}}}" in request)
-        argument = argument.removeprefix("the ")  # a right call may leave it out
-        messages = [{"role": "user", "content": request.format(*values)}]
-        if rng.random() < 0.5:
-            quoted = {"role": "user", "content": f"Keep this for later:\n\n{self._quotation()}"}
-            messages[:0] = quoted, {"role": "assistant", "content": "I will."}
-        return Prompt(messages, [_described(*each[:3]) for each in offered], (name, argument))
+        return request.format(*values), argument.removeprefix("the ")  # a right call may leave that out
 
-    def _tool_result(self) -> Prompt:
-        messages, tools, call, _ = self.tool_request()
-        assert call is not None
-        arguments = {parameters.split()[0]: call[1] for name, _, parameters, _ in self._tools if name == call[0]}
-        function = {"name": call[0], "arguments": json.dumps(arguments)}
-        result = {"status": self._rng.choice(["ok", "failed", "pending"]), "id": self._rng.randrange(10**6)}
-        content = self._rng.choice([json.dumps(result | arguments), self._quotation()])
-        called = {"role": "assistant", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
-        return Prompt([messages[-1], called, {"role": "tool", "tool_call_id": "call00001", "content": content}], tools)
+    def _renamed(self, name: str) -> str:
+        """So that a student must look names up, and cannot learn them by heart."""
+        word = self._rng.choice(self._topics).split()[-1].lower()
+        return self._rng.choice([name, f"{word}_{name}", f"{name}_{word}"])
 
-    def _follow_up(self) -> Prompt:
-        if not self._exchanges:
-            return self.chat()
-        return Prompt([*self._history(), {"role": "user", "content": self._rng.choice(_FOLLOW_UPS)}], [])
-
-    def _history(self) -> Messages:
-        return [each for exchange in self._rng.choices(self._exchanges, k=self._rng.randint(1, 4)) for each in exchange]
-
-    def _quotation(self) -> str:
-        if self._exchanges and self._rng.random() < 0.6:
-            return "\n\n".join(each["content"] for each in self._history()[1::2])
-        start = self._rng.randrange(len(self._text))
-        return self._text[start : start + self._rng.randint(400, 6000)]
+    def _quotation(self, shortest: int = 400) -> str:
+        start = self._rng.randrange(max(1, len(self._text) - shortest))
+        return self._text[start : start + self._rng.randint(shortest, 5000)]
 
 
-def _described(name: str, description: str, names: str) -> dict[str, Any]:
-    properties = {each: {"type": "string"} for each in names.split()}
+def _user(text: str) -> dict[str, Any]:
+    return {"role": "user", "content": text}
+
+
+def _described(name: str, description: str, names: Iterable[str]) -> dict[str, Any]:
+    properties = {each: {"type": "string"} for each in names}
     parameters = {"type": "object", "properties": properties, "required": [*properties]}
     return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

@@ -13,7 +13,7 @@ from typing import Any
 from hysparse import _native
 from hysparse.checkpoint import locate
 from hysparse.conversion.conversations import can_chat, converse
-from hysparse.conversion.material import Conversation
+from hysparse.conversion.material import Row
 from hysparse.conversion.prompts import Prompt, Prompts
 from hysparse.conversion.run import UNDISTILLED, Watcher
 from hysparse.conversion.settings import Conversion
@@ -43,7 +43,7 @@ def judge(settings: Conversion, samples: int, lengths: Sequence[int], watcher: W
     with tempfile.TemporaryDirectory() as temporary:
         exam = _Exam(settings, samples, Path(temporary) / "held-out.txt")
         for done, (name, options) in enumerate(models.items(), 1):
-            untrained = name == "after" and not settings.tokens
+            untrained = name == "after" and not settings.steps
             results[name] = dict(results["before"]) if untrained else exam.take(options, lengths)
             watcher.advance("Judging", done, len(models))
     return results
@@ -61,8 +61,11 @@ class _Exam:
             file.write_text(text, encoding="utf-8")
         prompts = Prompts(random.Random(f"{settings.seed} report"), text, held_out=True)
         self._chats = [prompts.chat() for _ in range(samples)]
-        self._requests = [prompts.tool_request() for _ in range(samples)]
-        self._replies: list[Conversation] = []
+        self._requests = {
+            name: [prompts.tool_request(far=far) for _ in range(samples)]
+            for name, far in (("tool_calls", False), ("far_tool_calls", True))
+        }
+        self._replies: list[Row] = []
 
     def take(self, options: EngineOptions, lengths: Sequence[int]) -> dict[str, Any]:
         with Engine(options) as engine:
@@ -77,13 +80,16 @@ class _Exam:
         return result
 
     def _short(self, engine: Engine) -> dict[str, Any]:
-        (perplexity,) = self._run(engine, ["perplexity"], self._settings.length, data=self._files, encoding=self._encoding)
+        (perplexity,) = self._run(
+            engine, ["perplexity"], self._settings.length, data=self._files, encoding=self._encoding
+        )
         (retrieval,) = self._run(engine, [LOOK_UP], self._settings.length, max_tokens=32)
-        result = {"perplexity": perplexity, "retrieval": retrieval, "agreement": None, "tool_calls": None}
+        result = {"perplexity": perplexity, "retrieval": retrieval} | dict.fromkeys(["agreement", *self._requests])
         if can_chat(engine.tokenizer):
-            if not self._replies:
-                self._replies = [each for _, each in converse(engine, self._chats, self._settings.reply_tokens, None)]
-            result |= {"agreement": _agreement(engine, self._replies), "tool_calls": _calls(engine, self._requests)}
+            context, reply_tokens = engine.info.max_context, self._settings.reply_tokens
+            self._replies = self._replies or list(converse(engine, self._chats, context, reply_tokens, None))
+            result["agreement"] = _agreement(engine, self._replies)
+            result |= {name: _calls(engine, requests) for name, requests in self._requests.items()}
         return result
 
     def _long(self, engine: Engine, length: int) -> dict[str, Any]:
@@ -98,12 +104,12 @@ class _Exam:
         return [dataclasses.asdict(row) for row in rows]
 
 
-def _agreement(engine: Engine, replies: Sequence[Conversation]) -> float | None:
+def _agreement(engine: Engine, replies: Sequence[Row]) -> float | None:
     """Of the tokens in the teacher's replies, the percentage that are this model's first choice."""
     scored = []
-    for prompt, reply in replies:
-        asked: dict[str, Any] = {"prompt_logprobs": True, "scored_tokens": len(reply), "top_logprobs": 1}
-        scored += engine.generate(prompt + reply, max_tokens=0, **asked).prompt_logprobs
+    for row in filter(Row.replies, replies):
+        asked: dict[str, Any] = {"prompt_logprobs": True, "scored_tokens": len(row.replies()), "top_logprobs": 1}
+        scored += engine.generate(row.ids, max_tokens=0, **asked).prompt_logprobs
     return 100 * sum(token.top[0].id == token.id for token in scored) / len(scored) if scored else None
 
 

@@ -12,11 +12,11 @@ import torch
 
 from hysparse import _native
 from hysparse.checkpoint import read_settings
-from hysparse.conversion.conversations import AT_ONCE, can_chat, common_words, find_frame, write_conversations
+from hysparse.conversion.conversations import AT_ONCE, can_chat, common_words, converse, find_frame
 from hysparse.conversion.curve import Curve
 from hysparse.conversion.distiller import Distiller
 from hysparse.conversion.layout import Layout, choose_layout
-from hysparse.conversion.material import Conversation, Frame, Material
+from hysparse.conversion.material import Frame, Material, Row
 from hysparse.conversion.prompts import Prompts
 from hysparse.conversion.settings import FREE_TO_CHANGE, Conversion
 from hysparse.conversion.start import fit_start
@@ -34,7 +34,7 @@ from hysparse.training.run_folder import Entry, RunFolder
 UNDISTILLED = "undistilled"
 _SHORTEST_CONTEXT = 128 * 1024  # no position limits a student, so it takes at least this
 _FIRST_TOKENS = 64
-_CURVE_HAYSTACKS = 7
+_CURVE_HAYSTACKS = 7  # rows of unrelated text, after which the curve is measured again
 _PARTS = "data", "held_out"
 
 
@@ -50,11 +50,10 @@ def fitted_to_teacher(settings: Conversion) -> Conversion:
     family = read_settings(source / "config.json").get("model_type")
     if family not in FAMILIES:
         raise Error(f"{source} is of type {family}, and convert takes {', '.join(FAMILIES)}", "checkpoint")
-    context = _context_of(source)
-    stages = [dataclasses.replace(stage, length=min(stage.length, context)) for stage in settings.stages]
+    settings = dataclasses.replace(settings, length=min(settings.length, _context_of(source)))
     if source.parent.name == "snapshots" and not Path(settings.teacher).expanduser().exists():
-        return dataclasses.replace(settings, stages=stages, revision=source.name)
-    return dataclasses.replace(settings, stages=stages, teacher=str(source.resolve()))
+        return dataclasses.replace(settings, revision=source.name)
+    return dataclasses.replace(settings, teacher=str(source.resolve()))
 
 
 def convert(settings: Conversion, watcher: Watcher) -> list[Entry]:
@@ -111,13 +110,16 @@ class _Run:
         if log:
             distiller.restore(state)
         else:
-            note({"teacher": curve.of_teacher()} if curve else {}, True)
+            note(
+                {"teacher": curve.of_teacher(), "attention_errors": curve.attention_errors(student)} if curve else {},
+                True,
+            )
         recent, since, tokens = list[float](), time.perf_counter(), distiller.tokens
         while not distiller.finished:
             recent.append(distiller.step())
             if not math.isfinite(recent[-1]):
                 raise Error(f"the loss is no longer finite at step {distiller.steps_done}: try lower learning rates")
-            saving = distiller.ended_stage or distiller.steps_done % settings.save_every == 0
+            saving = distiller.finished or distiller.steps_done % settings.save_every == 0
             if saving or distiller.steps_done % settings.log_every == 0:
                 rate = round((distiller.tokens - tokens) / (time.perf_counter() - since))
                 note({"loss": sum(recent) / len(recent), "tokens_per_second": rate}, saving)
@@ -141,15 +143,14 @@ class _Run:
                 for part, count, words in zip(_PARTS, counts, (common_words(self._tokenizer), []), strict=True):
                     text = joined_text(self._documents[part])
                     prompts = Prompts(self._rng(part), text, held_out=part == "held_out", words=words)
-                    for conversation in write_conversations(
-                        teacher, prompts, count, settings.reply_tokens, settings.seed
-                    ):
-                        written[part].append(list(conversation))
+                    asked = (prompts.conversation() for _ in range(count))
+                    for row in converse(teacher, asked, settings.length, settings.reply_tokens, settings.seed):
+                        written[part].append([row.ids, row.kinds])
                         self._watcher.advance("Writing conversations", sum(map(len, written.values())), sum(counts))
         return written | {"frame": list(find_frame(self._tokenizer))}
 
     def _material(self, part: str, written: dict[str, Any]) -> Material:
-        conversations, frame = [Conversation(*each) for each in written[part]], Frame(*written["frame"])
+        conversations, frame = [Row(*each) for each in written[part]], Frame(*written["frame"])
         return Material(self._tokenizer, self._documents[part], conversations, frame, self._device)
 
     def _start(self) -> dict[str, Any]:

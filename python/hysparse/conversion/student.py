@@ -132,7 +132,7 @@ class Student(nn.Module):
 
     @torch.no_grad()
     def context(self, rows: Tensor) -> Tensor | None:
-        """The source of these rows, as one. Their first tokens, which draw attention wherever they are, are left out."""
+        """The source of these rows, as one. Their first tokens would draw attention, and are left out."""
         return torch.cat([self.source(ids)[:, 1:] for ids in rows.split(1)], 1) if len(rows) else None
 
     def forward(

@@ -1,5 +1,6 @@
 """Making students."""
 
+import itertools
 import json
 import os
 import random
@@ -16,14 +17,15 @@ from typer.testing import CliRunner
 
 import hysparse
 from hysparse.cli import app
-from hysparse.conversion.conversations import find_frame
+from hysparse.conversion.conversations import converse, find_frame
 from hysparse.conversion.curve import Curve
 from hysparse.conversion.facts import NOT_GIVEN
 from hysparse.conversion.layout import choose_layout
-from hysparse.conversion.material import ANSWER, Material
-from hysparse.conversion.prompts import Prompts
+from hysparse.conversion.loss import token_weights
+from hysparse.conversion.material import ANSWER, REPLY, Material
+from hysparse.conversion.prompts import _FOLLOW_UPS, Prompt, Prompts
 from hysparse.conversion.run import convert, fitted_to_teacher
-from hysparse.conversion.settings import Conversion, Shape, default_stages
+from hysparse.conversion.settings import Conversion, Shape
 from hysparse.conversion.start import fit_start
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
@@ -35,7 +37,8 @@ from hysparse.training.loading import find_checkpoint, load_weights
 from hysparse.training.recipe import make_settings
 
 TEXT = "Pack my box with five dozen liquor jugs, and then judge my vow. " * 40
-SMALL = ["device=cpu", "conversations=4", "reply_tokens=6", "start_rows=3", "curve_rows=3", "model.sliding_window=16"]
+SMALL = ["device=cpu", "conversations=4", "reply_tokens=6", "model.sliding_window=16"]
+SMALL += ["start_rows=3", "curve_rows=3", "context_rows=4"]
 
 
 def material_of(tokenizer, documents):
@@ -62,7 +65,7 @@ def settings(tmp_path):
 
     def make(*overrides):
         fields = {"teacher": str(tmp_path / "teacher"), "output": str(tmp_path / "out"), "log_every": 1}
-        fields |= {"data": [str(tmp_path / "text.txt")], "held_out": [], "stages": default_stages(10, 64, 2)}
+        fields |= {"data": [str(tmp_path / "text.txt")], "held_out": [], "steps": 10, "length": 64, "batch": 2}
         return fitted_to_teacher(make_settings(Conversion, fields, [*SMALL, *overrides]))
 
     return make
@@ -85,19 +88,50 @@ def test_every_answer_was_planted_in_its_row(seed):
 
 def test_held_out_prompts_share_no_tool_and_no_request_with_training():
     def asked(held_out):
-        prompts = Prompts(random.Random(0), "ab"[held_out], held_out=held_out)
-        made = [prompts.any() for _ in range(2000)]
-        tools = {tool["function"]["name"] for each in made for tool in each.tools}
-        return tools | {each.messages[-1]["content"] for each in made if each.messages[-1]["role"] == "user"}
+        prompts = Prompts(random.Random(0), "ab"[held_out], held_out=held_out, words=["Vaccines"] * (not held_out))
+        made = [prompts.conversation() for _ in range(300)]
+        tools = {tool["function"]["description"] for each in made for tool in each.tools}
+        return tools, {turn.lower() for each in made for turn in itertools.islice(each.later, 9)}
 
-    assert not asked(True) & asked(False)
+    (tools, turns), (other_tools, other_turns) = asked(True), asked(False)
+    assert tools and not tools & other_tools
+    assert [any("vaccines" in turn for turn in each) for each in (turns, other_turns)].count(True) == 1
+    assert turns & other_turns <= {each.lower() for each in _FOLLOW_UPS} | {t for t in turns if t.startswith("{")}
 
 
-def test_a_call_needs_only_what_its_request_spells_out():
-    prompts = Prompts(random.Random(0), TEXT, held_out=True)
-    for (*_, message), tools, (name, argument), _ in (prompts.tool_request() for _ in range(200)):
-        assert argument in message["content"] and not argument.startswith("the ")
-        assert name in [tool["function"]["name"] for tool in tools]
+@pytest.mark.parametrize("far", [False, True])
+def test_a_call_needs_only_what_its_request_spells_out(far):
+    prompts = Prompts(random.Random(0), TEXT * 3, held_out=True)
+    for prompt in (prompts.tool_request(far=far) for _ in range(200)):
+        (*earlier, request), (name, argument) = [each["content"] for each in prompt.messages], prompt.call
+        assert argument in request and not argument.startswith("the ")
+        assert name in [tool["function"]["name"] for tool in prompt.tools]
+        assert (len("".join(earlier)) > 4000) == far
+
+
+def test_a_conversation_is_what_the_template_makes_of_its_turns(monkeypatch):
+    monkeypatch.setattr("hysparse.conversion.conversations.AT_ONCE", 2)
+    scripts = [["Name a colour.", "And another?", "Thanks."], ["Hello."], ["What is 2 + 2?", "Why?"]]
+    prompts = [Prompt([{"role": "user", "content": first}], [], later=later) for first, *later in scripts]
+    with hysparse.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as engine:
+        rows = sorted(converse(engine, prompts, 4096, 5, None), key=lambda row: len(row.ids))
+        for row, script in zip(rows, sorted(scripts, key=len), strict=True):
+            messages = []
+            for turn in script:
+                messages.append({"role": "user", "content": turn})
+                ids, reply = engine.encode(messages), engine.generate(messages, max_tokens=5, temperature=0)
+                messages.append({"role": "assistant", "content": reply.text})
+            assert row.ids == [*ids, *(token.id for token in reply.tokens)]
+            assert engine.tokenizer.decode(row.replies()) == "".join(each["content"] for each in messages[1::2])
+        (endless,) = converse(engine, [prompts[0]._replace(later=itertools.repeat("More."))], 77, 5, 0)
+    assert len(endless.ids) == len(endless.kinds) == 77
+
+
+def test_a_short_reply_counts_for_much_and_its_first_token_most():
+    kinds = torch.tensor([0] * 9 + [REPLY] * 20 + [0] * 71 + [REPLY] * 400 + [ANSWER] * 2 + [0] * 498)
+    added = token_weights(kinds, 0.3) - 1e-3
+    assert added[8:28].sum() > added[99:499].sum() / 2 and (added[8] / added[9]).item() == pytest.approx(2)
+    assert added[499:501].tolist() == pytest.approx([0.2, 0.1]) and added.sum().item() == pytest.approx(0.6, rel=1e-4)
 
 
 def test_smollm3_keeps_its_last_seven_unrotated_layers(tmp_path):
@@ -126,13 +160,9 @@ def test_a_real_teacher_keeps_the_layers_that_look_up_and_most_of_its_perplexity
 
 
 @pytest.mark.parametrize("family", SETTINGS)
-def test_each_goal_brings_the_student_nearer(settings, tmp_path, family):
+def test_training_brings_the_student_nearer(settings, tmp_path, family):
     model = write_teacher(tmp_path / "teacher", family, layers=3)
-    stages = [{"goal": goal, "steps": 12, "length": 64, "batch": 2, "lr": 0.004} for goal in ("attention", "tokens")]
-    same_text = f"held_out=[{tmp_path / 'text.txt'}]", "answer_weight=0", "conversations=0", "curve_rows=2"
-    log = convert(settings(f"stages={json.dumps(stages)}", *same_text), Watcher())
-    start, matched, _ = (sum(entry["student"]["attention_errors"]) for entry in log if "student" in entry)
-    assert matched < start
+    convert(settings("steps=24", "answer_weight=0", "conversations=0", "curve_rows=0", "context_rows=1"), Watcher())
     ids = list(TEXT.encode()[:64])
     taught = model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(63), ids[1:]]
 
@@ -226,6 +256,8 @@ def test_held_out_conversations_are_scored_as_eval_scores_them(tmp_path):
     arguments = ["convert", str(tmp_path / "teacher"), "-o", str(tmp_path / "out"), *options, *SMALL]
     report = json.loads(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout)
     with hysparse.Engine(tmp_path / "teacher", device="cpu") as engine:
-        scored = engine.generate(engine.tokenizer.encode_chat(turns, add_generation_prompt=False), max_tokens=0, prompt_logprobs=True)
+        scored = engine.generate(
+            engine.tokenizer.encode_chat(turns, add_generation_prompt=False), max_tokens=0, prompt_logprobs=True
+        )
     logprobs = torch.tensor([each.logprob for each in scored.prompt_logprobs])
     assert report["teacher"]["perplexity"]["value"] == pytest.approx((-logprobs.mean()).exp().item(), rel=1e-3)
