@@ -56,7 +56,7 @@ std::string run(std::span<char*> arguments) {
       {"--kv-dtype", choice(engine.kv_dtype, bench::kCachePrecisionNames)},
       {"--prefill", choice(engine.prefill, bench::kPrefillNames)},
       {"--reuse", choice(engine.reuse, bench::kReuseNames)},
-      {"--speculation", choice(engine.speculation, {"on", "off", "always"})},
+      {"--speculation", choice(engine.speculation, bench::kSpeculationNames)},
       {"--quantize", choice(engine.quantize.dense, bench::kFormatNames)},
       {"--quantize-experts", choice(engine.quantize.experts, bench::kFormatNames)},
       {"--group-size", value(engine.quantize.group_size)},

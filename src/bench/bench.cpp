@@ -30,6 +30,7 @@ std::string settings_of(const Run& run) {
   return concat(
       members_of({{"dtype", name_of(run.info.dtype, kPrecisionNames)},
                   {"prefill", name_of(engine.prefill, kPrefillNames)},
+                  {"speculation", name_of(engine.speculation, kSpeculationNames)},
                   {"kv_dtype", name_of(engine.kv_dtype, kCachePrecisionNames)},
                   {"quantize", name_of(weights.dense, kFormatNames)}}),
       R"(, "quantize_experts": )",
@@ -74,6 +75,8 @@ std::string run_benchmark(EngineOptions engine, BenchOptions options) {
     fail(ErrorKind::invalid_argument, "a batch of ", options.batches.back(), " needs --max-batch ", needed);
   if (!std::filesystem::is_directory(engine.model) && !gguf::is_gguf(engine.model))
     engine.random_weights = true;
+  // Random weights or prompts can make a model repeat itself, and every guess would be right.
+  if (engine.speculation == Speculation::on) engine.speculation = Speculation::off;
 
   bench::Run run{engine, options};
   constexpr std::array kWorkloads{bench::time_lengths,  bench::time_edits,    bench::replay_trace,

@@ -12,6 +12,7 @@ inline const Names kPrecisionNames{"auto", "f32", "bf16"};
 inline const Names kCachePrecisionNames{"auto", "fp8"};
 inline const Names kPrefillNames{"demand", "exit", "all"};
 inline const Names kReuseNames{"off", "prefix", "full", "splice"};
+inline const Names kSpeculationNames{"on", "off", "always"};
 inline const Names kFormatNames{"none", "fp8", "int8", "int4"};
 
 template <typename Enum>

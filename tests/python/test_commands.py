@@ -59,6 +59,12 @@ def test_bench_measures_and_extrapolates(command, tmp_path):
     assert "random weights" in (tmp_path / "p.svg").read_text()
 
 
+def test_bench_times_no_guesses_unless_it_must(command):
+    arguments = ["bench", "--context", 16, "--decode-tokens", 2]
+    assert command.json(*arguments)["settings"]["speculation"] == "off"
+    assert command.json(*arguments, "--speculation", "always")["settings"]["speculation"] == "always"
+
+
 def test_bench_replays_a_trace_with_each_kind_of_reuse(command):
     off, prefix, full = command.json("bench", "trace", "--context", "4k", "--turns", 12)["rows"]
     assert off["prompt_tokens"] == prefix["prompt_tokens"] == full["prompt_tokens"]
