@@ -1,5 +1,6 @@
 """Conversations that the teacher writes, through the engine."""
 
+import functools
 import itertools
 import re
 from collections import deque
@@ -31,8 +32,15 @@ def find_frame(tokenizer: Tokenizer, *, think: bool = False) -> Frame:
 
 
 def common_words(tokenizer: Tokenizer) -> list[str]:
-    spelled = (tokenizer.decode([token]).strip() for token in range(min(tokenizer.size, _COMMON_TOKENS)))
-    return sorted({word for word in spelled if re.fullmatch(r"[A-Za-z][a-z]{6,}", word)})
+    """A token that starts a word gives two when it is said twice."""
+    twice = (tokenizer.decode([token] * 2).split() for token in range(min(tokenizer.size, _COMMON_TOKENS)))
+    return sorted({words[0] for words in twice if len(words) == 2 and re.fullmatch(r"[A-Za-z][a-z]{6,}", words[0])})
+
+
+def _call_opening(teacher: Engine) -> list[int]:
+    asked, tool = [{"role": "user", "content": "Go."}], {"type": "function", "function": {"name": "go"}}
+    output = teacher.generate(asked, tools=[tool], tool_choice="required", think=False, max_tokens=1, sampling=GREEDY)
+    return [token.id for token in output.tokens]
 
 
 def converse(
@@ -40,7 +48,7 @@ def converse(
 ) -> Iterator[Row]:
     """Each goes on until it has `length` tokens or no more turns. Without a seed, the replies are greedy."""
     frames = {think: find_frame(teacher.tokenizer, think=think) for think in (False, True)}
-    seeds = itertools.count(seed or 0)
+    seeds, call_opening = itertools.count(seed or 0), functools.cache(lambda: _call_opening(teacher))
 
     def talk(prompt: Prompt) -> Generator[None, None, Row]:
         """Pauses while the teacher writes."""
@@ -55,7 +63,9 @@ def converse(
                 row.add(reply, REPLY)
                 break
             row.add([token for token in reply if token not in teacher.eos_tokens], REPLY)  # the frame ends it
-            row.add([*frame.resuming, *teacher.tokenizer.encode(turn, bos=False), *frame.inviting])
+            row.add([*frame.resuming, *teacher.tokenizer.encode(turn.text, bos=False), *frame.inviting])
+            if turn.calls and not prompt.think:  # left to itself, a small teacher soon only talks about its tools
+                row.add(call_opening(), REPLY)
         return Row(row.ids[:length], row.kinds[:length])
 
     waiting = map(talk, prompts)

@@ -93,12 +93,17 @@ T = TypeVar("T")
 Tool = tuple[str, str, str, str]
 
 
+class Turn(NamedTuple):
+    text: str  # the user's
+    calls: bool = False  # whether it asks for a tool that is offered
+
+
 class Prompt(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     call: tuple[str, str] | None = None  # the tool that it asks for, and what the argument must hold
     think: bool = False
-    later: Iterable[str] = ()  # the user's further turns
+    later: Iterable[Turn] = ()
 
 
 class Prompts:
@@ -121,7 +126,7 @@ class Prompts:
         tools = [
             _described(self._renamed(name), text, map(self._renamed, names.split())) for name, text, names, _ in offered
         ]
-        return Prompt([*system, _user(next(turns))], tools, think=rng.random() < 0.1, later=turns)
+        return Prompt([*system, _user(next(turns).text)], tools, think=rng.random() < 0.1, later=turns)
 
     def chat(self) -> Prompt:
         return Prompt([_user(self._request())], [])
@@ -138,20 +143,19 @@ class Prompts:
         tools = [_described(name, text, names.split()) for name, text, names, _ in offered]
         return Prompt([*between * far, _user(request)], tools, (tool[0], argument))
 
-    def _turns(self, offered: Sequence[Tool]) -> Iterator[str]:
+    def _turns(self, offered: Sequence[Tool]) -> Iterator[Turn]:
         rng = self._rng
         while True:
             if offered and rng.random() < 0.6:
-                yield self._asking_for(rng.choice(offered))[0]
-                if rng.random() < 0.7:
-                    result = {"status": rng.choice(["ok", "failed", "pending"]), "id": rng.randrange(10**6)}
-                    yield rng.choice([json.dumps(result), self._quotation()])
+                yield Turn(self._asking_for(rng.choice(offered))[0], calls=True)
+                result = {"status": rng.choice(["ok", "failed", "pending"]), "id": rng.randrange(10**6)}
+                yield Turn(self._quotation() if rng.random() < 0.3 else json.dumps(result))
             elif rng.random() < 0.2:  # mostly for a tool that is not there
-                yield self._asking_for(rng.choice(self._tools))[0]
+                yield Turn(self._asking_for(rng.choice(self._tools))[0])
             else:
-                yield self._request()
+                yield Turn(self._request())
                 if rng.random() < 0.4:
-                    yield rng.choice(_FOLLOW_UPS)
+                    yield Turn(rng.choice(_FOLLOW_UPS))
 
     def _request(self) -> str:
         rng = self._rng
@@ -172,7 +176,7 @@ class Prompts:
     def _renamed(self, name: str) -> str:
         """So that a student must look names up, and cannot learn them by heart."""
         word = self._rng.choice(self._topics).split()[-1].lower()
-        return self._rng.choice([name, f"{word}_{name}", f"{name}_{word}"])
+        return self._rng.choices([name, f"{word}_{name}", f"{name}_{word}"], (3, 1, 1))[0]
 
     def _quotation(self, shortest: int = 400) -> str:
         start = self._rng.randrange(max(1, len(self._text) - shortest))

@@ -17,13 +17,13 @@ from typer.testing import CliRunner
 
 import hysparse
 from hysparse.cli import app
-from hysparse.conversion.conversations import converse, find_frame
+from hysparse.conversion.conversations import common_words, converse, find_frame
 from hysparse.conversion.curve import Curve
 from hysparse.conversion.facts import NOT_GIVEN
 from hysparse.conversion.layout import choose_layout
 from hysparse.conversion.loss import token_weights
 from hysparse.conversion.material import ANSWER, REPLY, Material
-from hysparse.conversion.prompts import _FOLLOW_UPS, Prompt, Prompts
+from hysparse.conversion.prompts import _FOLLOW_UPS, Prompt, Prompts, Turn
 from hysparse.conversion.run import convert, fitted_to_teacher
 from hysparse.conversion.settings import Conversion, Shape
 from hysparse.conversion.start import fit_start
@@ -91,7 +91,7 @@ def test_held_out_prompts_share_no_tool_and_no_request_with_training():
         prompts = Prompts(random.Random(0), "ab"[held_out], held_out=held_out, words=["Vaccines"] * (not held_out))
         made = [prompts.conversation() for _ in range(300)]
         tools = {tool["function"]["description"] for each in made for tool in each.tools}
-        return tools, {turn.lower() for each in made for turn in itertools.islice(each.later, 9)}
+        return tools, {turn.text.lower() for each in made for turn in itertools.islice(each.later, 9)}
 
     (tools, turns), (other_tools, other_turns) = asked(True), asked(False)
     assert tools and not tools & other_tools
@@ -112,7 +112,7 @@ def test_a_call_needs_only_what_its_request_spells_out(far):
 def test_a_conversation_is_what_the_template_makes_of_its_turns(monkeypatch):
     monkeypatch.setattr("hysparse.conversion.conversations.AT_ONCE", 2)
     scripts = [["Name a colour.", "And another?", "Thanks."], ["Hello."], ["What is 2 + 2?", "Why?"]]
-    prompts = [Prompt([{"role": "user", "content": first}], [], later=later) for first, *later in scripts]
+    prompts = [Prompt([{"role": "user", "content": first}], [], later=map(Turn, later)) for first, *later in scripts]
     with hysparse.Engine("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as engine:
         rows = sorted(converse(engine, prompts, 4096, 5, None), key=lambda row: len(row.ids))
         for row, script in zip(rows, sorted(scripts, key=len), strict=True):
@@ -123,8 +123,11 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(monkeypatch):
                 messages.append({"role": "assistant", "content": reply.text})
             assert row.ids == [*ids, *(token.id for token in reply.tokens)]
             assert engine.tokenizer.decode(row.replies()) == "".join(each["content"] for each in messages[1::2])
-        (endless,) = converse(engine, [prompts[0]._replace(later=itertools.repeat("More."))], 77, 5, 0)
-    assert len(endless.ids) == len(endless.kinds) == 77
+        (endless,) = converse(engine, [prompts[0]._replace(later=itertools.repeat(Turn("Go.", True)))], 77, 5, 0)
+        assert len(endless.ids) == len(endless.kinds) == 77
+        assert "assistant\n<" in engine.tokenizer.decode(endless.ids, keep_special=True)  # as <tool_call> begins
+        words = common_words(engine.tokenizer)
+    assert "government" in words and "ishment" not in words
 
 
 def test_a_short_reply_counts_for_much_and_its_first_token_most():
