@@ -142,6 +142,14 @@ def test_it_runs_on_a_gguf_of_its_teacher(checkout, tmp_path):
     assert logprobs == pytest.approx(expected(student, PROMPT + ids)[-12:], abs=1e-3)
 
 
+def test_a_stored_student_of_version_1_computes_what_it_did(checkout):
+    folder = checkout / "tests/data/students/version-1"
+    stored = json.loads((folder / "expected.json").read_bytes())  # by PyTorch
+    with hysparse.Engine(checkout / "tests/data/families/smollm3", student=folder, **SMALL) as engine:
+        output = engine.generate(stored["ids"], max_tokens=0, prompt_logprobs=True)
+    assert [each.logprob for each in output.prompt_logprobs] == pytest.approx(stored["logprobs"], abs=1e-3)
+
+
 def test_a_prefill_worker_makes_its_entries(made):
     with hysparse.Engine(made / "student", accept_pages=True, reuse="off", **SMALL) as engine:
         worker = _native.Prefiller(engine.options.to_native(engine.folder))
