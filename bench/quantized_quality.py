@@ -6,13 +6,13 @@ import inspect
 import math
 import statistics
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import hysparse
+from hysparse.text.documents import language_reference
 
 WINDOW = 512
 TEXTS = {
-    "manual": "\n".join(topics.values()),
+    "manual": language_reference(),
     "licence": Path("/usr/share/common-licenses/GPL-3").read_text(encoding="utf-8"),
     "argparse": inspect.getsource(argparse)[3000:],
     "difflib": inspect.getsource(difflib),

@@ -26,6 +26,7 @@ class Adapter {
   // The changed tensor, in f32.
   Matrix merged(const TensorSpec& tensor, const Matrix& base) const;
 
+  bool is_peft() const { return settings_.has("peft_type"); }
   const Json& settings() const { return settings_; }
   const StoredTensors& stored() const { return files_.all(); }
 
@@ -42,7 +43,6 @@ class Adapter {
     float scale = 1;
   };
 
-  bool is_peft() const { return settings_.has("peft_type"); }
   float scale_of(const std::string& module, int64_t rank) const;
   // Only a student's tensors in 8 bits have them.
   const StoredTensor* row_scales_of(const StoredTensor& tensor) const;

@@ -67,7 +67,6 @@ void Checkpoint::add_adapter(const std::string& folder) {
 
 void Checkpoint::add_student(const std::string& folder) {
   if (adapter_) fail(ErrorKind::invalid_argument, "an adapter cannot be applied to a student");
-  is_student_ = true;
   plan_ = student_plan(plan_, folder);
   const std::vector<TensorSpec> tensors = tensors_of(plan_);
   adapter_ = open_student(folder, files_->config(), tensors, tensors_.at(kLastNormName).read());

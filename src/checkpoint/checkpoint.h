@@ -36,7 +36,7 @@ class Checkpoint {
   Matrix read(const TensorSpec& tensor) const;
   // If an adapter only adds a low rank to a projection, the two can be kept apart.
   bool has_low_rank(const TensorSpec& tensor) const { return adapter_ && adapter_->adds_low_rank(tensor); }
-  bool is_student() const { return is_student_; }
+  bool is_student() const { return adapter_ && !adapter_->is_peft(); }
   LowRank low_rank(const TensorSpec& tensor) const { return adapter_->low_rank(tensor); }
   Matrix read_base(const TensorSpec& tensor) const;
   // As far as that can be told without reading it, and with any low rank kept apart.
@@ -60,7 +60,6 @@ class Checkpoint {
   std::unique_ptr<TensorReader> files_;
   std::map<std::string, StoredMatrix> tensors_;
   std::unique_ptr<Adapter> adapter_;
-  bool is_student_ = false;
 };
 
 }  // namespace hysparse

@@ -145,12 +145,13 @@ class _Run:
                     prompts = Prompts(self._rng(part), text, held_out=part == "held_out", words=words)
                     asked = (prompts.conversation() for _ in range(count))
                     for row in converse(teacher, asked, settings.length, settings.reply_tokens, settings.seed):
-                        written[part].append([row.ids, row.kinds])
+                        # As lists, they would take seconds at each save and load.
+                        written[part].append(torch.tensor([row.ids, row.kinds], dtype=torch.int32))
                         self._watcher.advance("Writing conversations", sum(map(len, written.values())), sum(counts))
         return written | {"frame": list(find_frame(self._tokenizer))}
 
     def _material(self, part: str, written: dict[str, Any]) -> Material:
-        conversations, frame = [Row(*each) for each in written[part]], Frame(*written["frame"])
+        conversations, frame = [Row(*each.tolist()) for each in written[part]], Frame(*written["frame"])
         return Material(self._tokenizer, self._documents[part], conversations, frame, self._device)
 
     def _start(self) -> dict[str, Any]:

@@ -83,7 +83,8 @@ def test_every_answer_was_planted_in_its_row(seed):
     edges = (kinds == ANSWER).int().diff().nonzero()[:, 0].view(-1, 2) + 1
     assert len(ids) == length and len(edges) >= 1
     before = tokenizer.decode(ids[: edges[0, 0]].tolist())
-    assert all(tokenizer.decode(ids[first:end].tolist()).strip() in before + NOT_GIVEN for first, end in edges)
+    answers = {tokenizer.decode(ids[first:end].tolist()).strip() for first, end in edges} - {NOT_GIVEN}
+    assert answers and all(each in before for each in answers)
 
 
 def test_held_out_prompts_share_no_tool_and_no_request_with_training():

@@ -208,10 +208,17 @@ def test_refusals(made, tmp_path, settings, options, message):
         scored(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["0.self_attn.o_proj.lora_A.weight", "bridge_k_proj.weight", "lora_B.weight_scale"])
-def test_a_missing_tensor_is_refused(made, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("0.self_attn.o_proj.lora_A.weight", "lacks its other half"),
+        ("5.self_attn.bridge_k_proj.weight", "bridge_k_proj.weight is missing"),
+        ("5.self_attn.bridge_k_proj.weight_scale", "bridge_k_proj.weight_scale is missing"),
+    ],
+)
+def test_a_missing_tensor_is_refused(made, tmp_path, name, message):
     file = shutil.copytree(made / "student", tmp_path / "student") / "student.safetensors"
-    tensors = {key: tensor.clone() for key, tensor in load_file(file).items() if not key.endswith(name)}
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items() if name not in key}
     save_file(tensors, file)
-    with pytest.raises(hysparse.Error, match=r"is missing|lacks its other half|fits no part"):
+    with pytest.raises(hysparse.Error, match=message):
         scored(file.parent)
