@@ -28,7 +28,7 @@ def convert(
         typer.Option(metavar="PATH", help="Text to judge on; by default Python's language reference."),
     ] = None,
     encoding: Encoding = None,
-    steps: Annotated[int, typer.Option(min=0, help="Of training; 0 only fits the start.")] = 900,
+    steps: Annotated[int, typer.Option(min=0, help="Of training; 0 only fits the start.")] = 800,
     length: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Of each row.")] = 4096,
     batch: Annotated[int, typer.Option(min=1, help="Rows in a step.")] = 4,
     samples: Annotated[int, typer.Option(min=0, help="For each figure of the report; 0 for no report.")] = 50,
@@ -82,7 +82,8 @@ class _Watcher:
 
 def _quality(measured: dict[str, Any]) -> str:
     shares = (
-        f"{name.replace('_', ' ')} {_percent(measured[name])}" for name in ("agreement", "first_tokens", "answers")
+        f"{name.replace('_', ' ')} {_percent(measured[name])}"
+        for name in ("agreement", "first_tokens", "answers", "calls")
     )
     return f"perplexity {_shown(measured['perplexity'], '.2f')}, {', '.join(shares)}"
 
@@ -104,6 +105,7 @@ def _lines(result: dict[str, Any]) -> dict[str, str]:
         "agreement on chat": _percent(result["agreement"]),
         "tool calls": _percent(result["tool_calls"]),
         "tool calls after a text": _percent(result["far_tool_calls"]),
+        "calls where there are no tools": _percent(result["invented_calls"]),
         f"look-up at {length_name(result['retrieval']['length'])}": _percent(result["retrieval"]["value"]),
     }
     for each in result["long"]:

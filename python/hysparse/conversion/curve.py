@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hysparse.conversion.loss import LOGIT_ROWS
-from hysparse.conversion.material import ANSWER, REPLY, TEXT, Rows
+from hysparse.conversion.material import ANSWER, CALL, TEXT, Rows
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
 
@@ -56,15 +56,20 @@ class Curve:
 
     def _summary(self, losses: Tensor, choices: Tensor) -> dict[str, Any]:
         ids, kinds = (each[:, 1:] for each in self._rows)
-        answering = kinds == ANSWER
-        answer = (~answering).flatten().cumsum(0).view_as(kinds)  # the same for all tokens of one
-        wrong, asked = (len(answer[each].unique()) for each in (answering & (choices != ids), answering))
-        in_chats = (kinds == REPLY) & ~answering.any(1, keepdim=True)
+        in_chats = (kinds != TEXT) & (kinds != ANSWER).all(1, keepdim=True)
         agreeing = 100.0 * (choices == self._taught[1])
         values = {
             "perplexity": losses[(kinds == TEXT).all(1)].mean().exp(),
             "agreement": agreeing[in_chats].mean(),
-            "first_tokens": agreeing[in_chats & (self._rows.kinds[:, :-1] != REPLY)].mean(),
-            "answers": 100 - 100 * torch.tensor(wrong) / asked,
+            "first_tokens": agreeing[in_chats & (self._rows.kinds[:, :-1] == TEXT)].mean(),
+            "answers": _word_for_word(kinds == ANSWER, choices == ids),
+            "calls": _word_for_word(kinds == CALL, choices == ids),
         }
         return {name: value.item() if value.isfinite() else None for name, value in values.items()}
+
+
+def _word_for_word(within: Tensor, right: Tensor) -> Tensor:
+    """The percentage of runs of tokens `within` in which all are `right`."""
+    runs = (~within).flatten().cumsum(0).view_as(within)  # the same for all tokens of one
+    wrong, count = (len(runs[each].unique()) for each in (within & ~right, within))
+    return 100 - 100 * torch.tensor(wrong) / count

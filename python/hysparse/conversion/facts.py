@@ -1,5 +1,6 @@
 """Facts to plant in text. None is worded as `hysparse eval` words them, since that judges the student."""
 
+import itertools
 import random
 import string
 from collections.abc import Callable, Sequence
@@ -19,10 +20,21 @@ _WORDINGS = (
     ('{{"name": "{key}", "{noun}": "{value}"}}', "Find the {noun} of {key}.", "The {noun} is"),
     ("{value} is the {noun} that {key} uses.", "What {noun} does {key} use?", "The {noun} that {key} uses is"),
 )
+_CHAINED = 0.15  # of facts, those that other names take over, each from the one before
+_LINKS = (
+    "{new} takes its {noun} from {old}.",
+    "{new}.{noun} = {old}.{noun}",
+    "The {noun} of {old} goes to {new}.",
+    "let {new} := {old}",
+)
+_ABOUT_CHAINS = (
+    ("Which names have the {noun} {value}?", "The {noun} {value} belongs to"),
+    ("Trace {value}, and name all that get it.", "They are"),
+)
 
 
 class Fact(NamedTuple):
-    statement: str
+    statements: list[str]
     question: str
     lead: str  # of the answer
     value: str
@@ -51,5 +63,16 @@ def make_facts(rng: random.Random, count: int, words: Sequence[str]) -> list[Fac
         stated, asked = rng.choices(_WORDINGS, k=2)
         wording = stated[0], *rng.choice((stated, asked))[1:]
         statement, question, lead = (each.format(**parts, value=value) for each in wording)
-        facts[parts["key"]] = Fact(statement, question, lead, value)
+        fact = Fact([statement], question, lead, value)
+        if rng.random() < _CHAINED:
+            others = [rng.choice((str.lower, str.upper))(rng.choice(spellings[:2])()) for _ in range(rng.randint(1, 4))]
+            fact = _chained(rng, fact, parts["noun"], [parts["key"], *others])
+        facts[parts["key"]] = fact
     return list(facts.values())
+
+
+def _chained(rng: random.Random, first: Fact, noun: str, names: list[str]) -> Fact:
+    link = rng.choice(_LINKS)
+    links = [link.format(noun=noun, old=old, new=new) for old, new in itertools.pairwise(names)]
+    question, lead = (each.format(noun=noun, value=first.value) for each in rng.choice(_ABOUT_CHAINS))
+    return Fact(first.statements + links, question, lead, ", ".join(names))

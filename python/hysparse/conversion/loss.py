@@ -1,25 +1,26 @@
-"""What training minimises: the divergence from the teacher's probabilities or, for a planted answer, the truth."""
+"""What training minimises: the divergence from the teacher's probabilities or, for an answer or a call, the truth."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hysparse.conversion.material import ANSWER, REPLY
+from hysparse.conversion.material import ANSWER, CALL, REPLY
 from hysparse.conversion.settings import Conversion
 from hysparse.conversion.student import Student
 
 LOGIT_ROWS = 1024  # at a time, since a row of logits is many times a row of states
-_CERTAIN = 1e4  # added to the logit of an answer's token
+_CERTAIN = 1e4  # added to the logit of a token that is known to be right
+_CALL_SHARE = 1 / 48  # about what the first token of a reply gets, so that calling and not calling count alike
 
 
 def token_weights(kinds: Tensor, answer_weight: float) -> Tensor:
     """For the guess after each token. The whole row has 1, and its answers and its replies each have more.
 
-    The nth token of either counts 1/n. The first decides whether a tool is called or which fact is copied, and the
-    rest follow from it; so a short call also counts nearly as much as an essay.
+    The nth token of either counts 1/n: the first decides which fact is copied or how a request is met, and the rest
+    follow from it. In a call, the names to look up come later, so its tokens count alike.
     """
     places = torch.arange(len(kinds), device=kinds.device)
-    weights = torch.full_like(places, 1 / len(kinds), dtype=torch.float32)
+    weights = 1 / len(kinds) + answer_weight * _CALL_SHARE * functional.pad((kinds == CALL)[1:], (0, 1))
     for kind in ANSWER, REPLY:
         within = kinds == kind
         nth = places - places.masked_fill(within, -1).cummax(0).values
@@ -32,7 +33,7 @@ def add_gradients(student: Student, ids: Tensor, kinds: Tensor, context: Tensor 
     """Gives the row's loss. Only the student sees the context, which is unrelated and so should change nothing."""
     teacher, weights = student.teacher, token_weights(kinds, settings.answer_weight)
     taught, states = teacher(ids[None])[0], student(ids[None], context, recompute=settings.recompute)[0]
-    following, known = ids.roll(-1)[:, None], (kinds.roll(-1) == ANSWER)[:, None].to(taught)
+    following, known = ids.roll(-1)[:, None], (kinds.roll(-1) >= ANSWER)[:, None].to(taught)
     cut, total = states.detach().requires_grad_(), weights.new_zeros(())
     for first in range(0, len(ids), LOGIT_ROWS):
         rows = slice(first, first + LOGIT_ROWS)

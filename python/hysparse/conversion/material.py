@@ -17,7 +17,7 @@ from hysparse.error import Error
 from hysparse.text.documents import Document
 from hysparse.text.tokenizer import Tokenizer
 
-TEXT, REPLY, ANSWER = range(3)  # what a token is; prompts count as text
+TEXT, REPLY, ANSWER, CALL = range(4)  # what a token is: prompts count as text, and the last two are known to be right
 _TOKENS_PER_FACT = 128
 _MOST_FACTS = 48
 _UNPLANTED = 0.06  # of questions, so that a student does not learn to make answers up
@@ -46,7 +46,7 @@ class Row:
         self.kinds += [kind] * len(ids)
 
     def replies(self) -> list[int]:
-        return [token for token, kind in zip(self.ids, self.kinds, strict=True) if kind == REPLY]
+        return [token for token, kind in zip(self.ids, self.kinds, strict=True) if kind != TEXT]
 
 
 class Material:
@@ -85,7 +85,11 @@ class Material:
         rows = []
         for _ in range(count):
             facts = make_facts(rng, rng.randrange(_facts_in(length)), self._words)
-            rows.append((self._start + self._planted(rng, [self._statement(each) for each in facts], length))[:length])
+            rows.append(
+                (self._start + self._planted(rng, [ids for each in facts for ids in self._statements(each)], length))[
+                    :length
+                ]
+            )
         return torch.from_numpy(np.array(rows, np.int64).reshape(count, length)).to(self._device)
 
     def first_tokens(self, rng: random.Random, count: int) -> Tensor:
@@ -108,12 +112,13 @@ class Material:
         room, planted, turns = length - len(self._frame.opening), list[list[int]](), Row()
         for fact in make_facts(rng, _facts_in(length), self._words):
             absent = bool(planted) and rng.random() < _UNPLANTED
-            statement = [] if absent else self._statement(fact)
+            statements = [] if absent else self._statements(fact)
             turn = self._turn(fact._replace(value=NOT_GIVEN) if absent else fact, first=not planted)
-            if planted and room - len(statement) - len(turn.ids) < length // 2:
+            needed = sum(map(len, statements)) + len(turn.ids)
+            if planted and room - needed < length // 2:
                 break
-            room -= len(statement) + len(turn.ids)
-            planted.append(statement)
+            room -= needed
+            planted += statements
             turns = Row(turns.ids + turn.ids, turns.kinds + turn.kinds)
         row = Row()
         row.add(self._frame.opening + self._planted(rng, planted, max(room, 0)))
@@ -128,8 +133,8 @@ class Material:
             ids += filler[start:end] + statement
         return ids
 
-    def _statement(self, fact: Fact) -> list[int]:
-        return self._encode(f"\n{fact.statement}\n")
+    def _statements(self, fact: Fact) -> list[list[int]]:
+        return [self._encode(f"\n{each}\n") for each in fact.statements]
 
     def _turn(self, fact: Fact, *, first: bool) -> Row:
         turn, lead, whole = Row(), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")

@@ -1,9 +1,12 @@
 """What the teacher is asked. Held-out prompts have topics, requests and tools of their own."""
 
+import copy
 import json
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
+
+from hysparse.conversion.tools import TOOLS, Tool
 
 _TOPICS = """volcanoes, the Roman Empire, photosynthesis, chess openings, black holes, sourdough bread, inflation, jazz,
 vaccines, the water cycle, databases, ancient Egypt, marathon training, machine learning, coral reefs, electric cars,
@@ -46,6 +49,7 @@ _ABOUT_TEXT = (
     "Write five questions about this text, with answers.",
     "Repeat this text, and correct any mistakes.",
 )
+_IN_BRIEF = ("Say in one line what that is.", "Just confirm that you have read it.", "Give it a title, and no more.")
 _FOLLOW_UPS = (
     "Summarise our conversation so far.",
     "What did I ask first, and what did you say?",
@@ -65,43 +69,28 @@ _INSTRUCTIONS = (
     "You are an agent. Reply with exactly one tool call at a time, and no other text.",
     "The user's name is {0}. Address them by it, and use no lists or headings.",
 )
-# A name, what it does, its parameters, and a request that gives the first of them.
-_TOOLS = (
-    ("web_search", "Search the web.", "query", "Search the web for {0}."),
-    ("read_file", "Read a file.", "path", "Show me what is in {1}."),
-    ("create_ticket", "Open a ticket.", "title", "Open a ticket with the title '{0}'."),
-    ("delete_file", "Delete a file.", "path", "Please remove {1}."),
-    ("find_books", "Find books in the library.", "subject", "Does the library have books on {0}?"),
-    ("get_order", "Look an order up.", "order_id", "Where is my order {2}?"),
-    ("run_tests", "Run the tests in a file.", "file", "Run the tests in {1}."),
-    ("add_note", "Save a note.", "text", "Make a note that says '{0}'."),
-    ("translate", "Translate text into German.", "text", "Use the translator on '{0}'."),
-    ("count_lines", "Count the lines of a file.", "filename", "How many lines does {1} have?"),
-    ("refund", "Refund an invoice.", "invoice", "Refund invoice {2}."),
-    ("get_news", "Fetch today's news.", "topic", "What is the news about {0} today?"),
-    ("format_code", "Format a source file.", "path", "Tidy up the layout of {1}."),
-    ("kill_job", "Stop a running job.", "job_id", "Stop job {2}."),
-    ("track_parcel", "Track a parcel.", "number", "Has parcel {2} arrived?"),
-    ("write_file", "Write a file.", "path content", "Write a function on {0} into {1}."),
-    ("send_email", "Send an email.", "subject to body", "Email the team about {0}."),
-    ("grep", "Search files.", "pattern folder", "Find '{0}' in the folder docs."),
-    ("comment", "Comment on a change.", "change_id text", "Praise change {2} in a comment."),
-)
 _HELD_OUT_EVERY = 5
 
 T = TypeVar("T")
-Tool = tuple[str, str, str, str]
+
+
+class Call(NamedTuple):
+    """What a request asks for."""
+
+    name: str
+    parameter: str  # the first
+    argument: str  # which that must hold
 
 
 class Turn(NamedTuple):
     text: str  # the user's
-    calls: bool = False  # whether it asks for a tool that is offered
+    call: Call | None = None  # of a tool that is offered
 
 
 class Prompt(NamedTuple):
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
-    call: tuple[str, str] | None = None  # the tool that it asks for, and what the argument must hold
+    call: Call | None = None
     think: bool = False
     later: Iterable[Turn] = ()
 
@@ -114,44 +103,46 @@ class Prompts:
             return [each for i, each in enumerate(choices, 1) if (i % _HELD_OUT_EVERY == 0) == held_out]
 
         self._rng, self._text = rng, text
-        self._topics, self._requests, self._tools = own(_TOPICS), own(_REQUESTS), own(_TOOLS)
+        self._topics, self._requests, self._tools = own(_TOPICS), own(_REQUESTS), own(TOOLS)
         self._topics += [word for word in words if word.lower() not in _TOPICS]
 
     def conversation(self) -> Prompt:
         """It has no end, so its instructions and tools come to lie far back."""
-        rng = self._rng
-        offered = self._offer() if rng.random() < 0.6 else []
+        own = copy.copy(self)  # its later turns must not depend on when they are drawn
+        own._rng = rng = random.Random(self._rng.random())
+        offered = [*map(own._renamed, own._offer(10))] if rng.random() < 0.65 else []
         instruction = rng.choice(_INSTRUCTIONS).format(rng.choice(self._topics).title())
-        system, turns = [{"role": "system", "content": instruction}] * (rng.random() < 0.3), self._turns(offered)
-        tools = [
-            _described(self._renamed(name), text, map(self._renamed, names.split())) for name, text, names, _ in offered
-        ]
-        return Prompt([*system, _user(next(turns).text)], tools, think=rng.random() < 0.1, later=turns)
+        system, turns = [{"role": "system", "content": instruction}] * (rng.random() < 0.3), own._turns(offered)
+        first, tools = next(turns), [each.definition() for each in offered]
+        return Prompt([*system, _user(first.text)], tools, first.call, rng.random() < 0.1, turns)
 
     def chat(self) -> Prompt:
         return Prompt([_user(self._request())], [])
 
-    def tool_request(self, *, far: bool) -> Prompt:
+    def tool_request(self, *, far: bool, offered: bool = True) -> Prompt:
         """If the tools are `far`, a text lies between them and the request."""
-        offered = self._offer()
-        tool = self._rng.choice(offered)
-        request, argument = self._asking_for(tool)
+        tools = self._offer(6)
+        turn = self._asking_for(self._rng.choice(tools))
         between = [
             _user(f"Keep this for later:\n\n{self._quotation(4000)}"),
             {"role": "assistant", "content": "I will."},
         ]
-        tools = [_described(name, text, names.split()) for name, text, names, _ in offered]
-        return Prompt([*between * far, _user(request)], tools, (tool[0], argument))
+        return Prompt([*between * far, _user(turn.text)], [each.definition() for each in tools * offered], turn.call)
 
     def _turns(self, offered: Sequence[Tool]) -> Iterator[Turn]:
         rng = self._rng
+        calling = rng.choice((0.3, 0.5, 0.8))  # where calls are rare, no earlier one shows that there are tools
+        if rng.random() < 0.4:
+            yield Turn(f"{self._quotation(2000)}\n\n{rng.choice(_IN_BRIEF)}")
         while True:
-            if offered and rng.random() < 0.6:
-                yield Turn(self._asking_for(rng.choice(offered))[0], calls=True)
+            if offered and rng.random() < calling:
+                turn = self._asking_for(rng.choice(offered))
+                then = f" After that: {self._asking_for(rng.choice(offered)).text}" * (rng.random() < 0.15)
+                yield Turn(f"{self._quotation()}\n\n" * (rng.random() < 0.1) + turn.text + then, turn.call)
                 result = {"status": rng.choice(["ok", "failed", "pending"]), "id": rng.randrange(10**6)}
-                yield Turn(self._quotation() if rng.random() < 0.3 else json.dumps(result))
-            elif rng.random() < 0.2:  # mostly for a tool that is not there
-                yield Turn(self._asking_for(rng.choice(self._tools))[0])
+                yield Turn(self._quotation() if rng.random() < 0.25 else json.dumps(result))
+            elif rng.random() < (0.15 if offered else 0.35):  # mostly for a tool that is not there
+                yield Turn(self._asking_for(rng.choice(self._tools)).text)
             else:
                 yield Turn(self._request())
                 if rng.random() < 0.4:
@@ -163,20 +154,24 @@ class Prompts:
             return "\n\n".join(rng.sample([self._quotation(), rng.choice(_ABOUT_TEXT)], 2))
         return rng.choice(self._requests).format(*rng.sample(self._topics, 2))
 
-    def _offer(self) -> list[Tool]:
-        return self._rng.sample(self._tools, self._rng.randint(1, min(6, len(self._tools))))
+    def _offer(self, most: int) -> list[Tool]:
+        return self._rng.sample(self._tools, self._rng.randint(1, most))
 
-    def _asking_for(self, tool: Tool) -> tuple[str, str]:
-        """A request, and what the call's argument must hold."""
-        rng, topic, request = self._rng, self._rng.choice(self._topics), tool[-1]
+    def _asking_for(self, tool: Tool) -> Turn:
+        rng, topic = self._rng, self._rng.choice(self._topics)
         values = topic, f"src/{topic.split()[-1].lower()}_{rng.randrange(100)}.py", str(rng.randrange(10**4, 10**7))
-        argument = next(values[index] for index in (1, 2, 0) if f"{{{index}}}" in request)
-        return request.format(*values), argument.removeprefix("the ")  # a right call may leave that out
+        argument = next(values[index] for index in (1, 2, 0) if f"{{{index}}}" in tool.request)
+        call = Call(tool.name, tool.parameters.split()[0], argument.removeprefix("the "))  # a right call may drop that
+        return Turn(tool.request.format(*values), call)
 
-    def _renamed(self, name: str) -> str:
-        """So that a student must look names up, and cannot learn them by heart."""
-        word = self._rng.choice(self._topics).split()[-1].lower()
-        return self._rng.choices([name, f"{word}_{name}", f"{name}_{word}"], (3, 1, 1))[0]
+    def _renamed(self, tool: Tool) -> Tool:
+        """So that a student must look names up."""
+
+        def renamed(name: str) -> str:
+            word = self._rng.choice(self._topics).split()[-1].lower()
+            return self._rng.choices([name, f"{word}_{name}", f"{name}_{word}", word], (5, 2, 2, 1))[0]
+
+        return tool._replace(name=renamed(tool.name), parameters=" ".join(map(renamed, tool.parameters.split())))
 
     def _quotation(self, shortest: int = 400) -> str:
         start = self._rng.randrange(max(1, len(self._text) - shortest))
@@ -185,9 +180,3 @@ class Prompts:
 
 def _user(text: str) -> dict[str, Any]:
     return {"role": "user", "content": text}
-
-
-def _described(name: str, description: str, names: Iterable[str]) -> dict[str, Any]:
-    properties = {each: {"type": "string"} for each in names}
-    parameters = {"type": "object", "properties": properties, "required": [*properties]}
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

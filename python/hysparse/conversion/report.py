@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import random
+import re
 import tempfile
 import time
 from collections.abc import Sequence
@@ -24,11 +25,15 @@ from hysparse.evals.journal import Journal
 from hysparse.evals.models import GREEDY, LocalModel
 from hysparse.evals.run import run_tasks
 from hysparse.options import EngineOptions
+from hysparse.stream import Output, Stream
 from hysparse.training.data import find_files
 
 LOOK_UP = "ruler-style/single-2"
 TASKS = (LOOK_UP, "ruler-style/multikey-1", "ruler-style/variables")
+# A key of the report, whether a text comes before the request, and whether its tool is offered.
+_TOOL_REQUESTS = ("tool_calls", False, True), ("far_tool_calls", True, True), ("invented_calls", True, False)
 _ALL_SAMPLES_UP_TO = 32 * 1024  # tokens; past that, samples are fewer in proportion
+_ANY_CALL = re.compile(r'tool_call|"(arguments|parameters)":', re.IGNORECASE)
 _EDITED_TOKENS = 64
 _AT_ONCE = 8
 
@@ -62,8 +67,8 @@ class _Exam:
         prompts = Prompts(random.Random(f"{settings.seed} report"), text, held_out=True)
         self._chats = [prompts.chat() for _ in range(samples)]
         self._requests = {
-            name: [prompts.tool_request(far=far) for _ in range(samples)]
-            for name, far in (("tool_calls", False), ("far_tool_calls", True))
+            name: [prompts.tool_request(far=far, offered=offered) for _ in range(samples)]
+            for name, far, offered in _TOOL_REQUESTS
         }
         self._replies: list[Row] = []
 
@@ -114,18 +119,23 @@ def _agreement(engine: Engine, replies: Sequence[Row]) -> float | None:
 
 
 def _calls(engine: Engine, requests: Sequence[Prompt]) -> float | None:
-    """The percentage of requests that get a call of the right tool, with the argument that they name."""
+    """The percentage of requests that get the call that they ask for; where no tool is offered, any call."""
     asked: dict[str, Any] = {"think": False, "max_tokens": 96, "sampling": GREEDY}
     fitting = [
         each for each in requests if len(engine.encode(each.messages, tools=each.tools)) < engine.info.max_context
     ]
-    right = 0
-    for request, stream in [(each, engine.stream(each.messages, tools=each.tools, **asked)) for each in fitting]:
-        assert request.call is not None
-        name, argument = request.call
-        functions = [call["function"] for call in stream.result().tool_calls]
-        right += any(each["name"] == name and argument.lower() in each["arguments"].lower() for each in functions)
-    return 100 * right / len(fitting) if fitting else None
+    streams = [engine.stream(each.messages, tools=each.tools, keep_special=not each.tools, **asked) for each in fitting]
+    return 100 * sum(map(_has_call, fitting, map(Stream.result, streams))) / len(fitting) if fitting else None
+
+
+def _has_call(request: Prompt, output: Output) -> bool:
+    if not request.tools:  # then nothing parses the reply
+        return _ANY_CALL.search(output.text) is not None
+    wanted, functions = request.call, (call["function"] for call in output.tool_calls)
+    assert wanted is not None
+    return any(
+        each["name"] == wanted.name and wanted.argument.lower() in each["arguments"].lower() for each in functions
+    )
 
 
 def _costs(engine: Engine, length: int) -> dict[str, float]:

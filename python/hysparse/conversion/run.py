@@ -148,6 +148,7 @@ class _Run:
                         # As lists, they would take seconds at each save and load.
                         written[part].append(torch.tensor([row.ids, row.kinds], dtype=torch.int32))
                         self._watcher.advance("Writing conversations", sum(map(len, written.values())), sum(counts))
+                    written[part].sort(key=lambda row: row[0].tolist())  # the order in which they end is chance
         return written | {"frame": list(find_frame(self._tokenizer))}
 
     def _material(self, part: str, written: dict[str, Any]) -> Material:

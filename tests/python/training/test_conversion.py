@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+from dataclasses import astuple
 from pathlib import Path
 
 import pytest
@@ -22,8 +23,8 @@ from hysparse.conversion.curve import Curve
 from hysparse.conversion.facts import NOT_GIVEN
 from hysparse.conversion.layout import choose_layout
 from hysparse.conversion.loss import token_weights
-from hysparse.conversion.material import ANSWER, REPLY, Material
-from hysparse.conversion.prompts import _FOLLOW_UPS, Prompt, Prompts, Turn
+from hysparse.conversion.material import ANSWER, CALL, REPLY, Material
+from hysparse.conversion.prompts import _FOLLOW_UPS, Call, Prompt, Prompts, Turn
 from hysparse.conversion.run import convert, fitted_to_teacher
 from hysparse.conversion.settings import Conversion, Shape
 from hysparse.conversion.start import fit_start
@@ -84,7 +85,7 @@ def test_every_answer_was_planted_in_its_row(seed):
     assert len(ids) == length and len(edges) >= 1
     before = tokenizer.decode(ids[: edges[0, 0]].tolist())
     answers = {tokenizer.decode(ids[first:end].tolist()).strip() for first, end in edges} - {NOT_GIVEN}
-    assert answers and all(each in before for each in answers)
+    assert answers and all(name in before for each in answers for name in each.split(", "))
 
 
 def test_held_out_prompts_share_no_tool_and_no_request_with_training():
@@ -104,7 +105,7 @@ def test_held_out_prompts_share_no_tool_and_no_request_with_training():
 def test_a_call_needs_only_what_its_request_spells_out(far):
     prompts = Prompts(random.Random(0), TEXT * 3, held_out=True)
     for prompt in (prompts.tool_request(far=far) for _ in range(200)):
-        (*earlier, request), (name, argument) = [each["content"] for each in prompt.messages], prompt.call
+        (*earlier, request), (name, _, argument) = [each["content"] for each in prompt.messages], prompt.call
         assert argument in request and not argument.startswith("the ")
         assert name in [tool["function"]["name"] for tool in prompt.tools]
         assert (len("".join(earlier)) > 4000) == far
@@ -124,9 +125,12 @@ def test_a_conversation_is_what_the_template_makes_of_its_turns(monkeypatch):
                 messages.append({"role": "assistant", "content": reply.text})
             assert row.ids == [*ids, *(token.id for token in reply.tokens)]
             assert engine.tokenizer.decode(row.replies()) == "".join(each["content"] for each in messages[1::2])
-        (endless,) = converse(engine, [prompts[0]._replace(later=itertools.repeat(Turn("Go.", True)))], 77, 5, 0)
-        assert len(endless.ids) == len(endless.kinds) == 77
-        assert "assistant\n<" in engine.tokenizer.decode(endless.ids, keep_special=True)  # as <tool_call> begins
+        (endless,) = converse(
+            engine, [prompts[0]._replace(later=itertools.repeat(Turn("Go.", Call("walk", "road", "x"))))], 99, 5, 0
+        )
+        assert len(endless.ids) == len(endless.kinds) == 99
+        call = engine.tokenizer.decode([token for token, kind in zip(*astuple(endless), strict=True) if kind == CALL])
+        assert call.startswith('<tool_call>\n{"name": "walk", "arguments": {"road')
         words = common_words(engine.tokenizer)
     assert "government" in words and "ishment" not in words
 
