@@ -13,7 +13,7 @@ endforeach()
 target_compile_features(hysparse INTERFACE cxx_std_20)
 install(TARGETS hysparse EXPORT hysparse INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/hysparse TYPE INCLUDE)
-install(DIRECTORY python/hysparse/models/needle-4m python/hysparse/policies DESTINATION ${CMAKE_INSTALL_DATADIR}/hysparse)
+install(DIRECTORY python/hysparse/models/ python/hysparse/policies DESTINATION ${CMAKE_INSTALL_DATADIR}/hysparse)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/hysparse)
 install(EXPORT hysparse NAMESPACE hysparse:: FILE hysparseConfig.cmake DESTINATION ${package_folder})

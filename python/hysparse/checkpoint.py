@@ -9,7 +9,7 @@ from typing import Any
 
 from hysparse import gguf
 from hysparse.error import Error
-from hysparse.options import BUNDLED_MODEL, BUNDLED_NAME, STUDENT_FILE, EngineOptions
+from hysparse.options import BUNDLED_MODEL, BUNDLED_STUDENT, STUDENT_FILE, EngineOptions, local_model
 
 SETTINGS_FILES = [
     "config.json",
@@ -20,12 +20,14 @@ SETTINGS_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-BUNDLED_LIMITS = (
-    f"{BUNDLED_NAME} is a demonstration that can only look facts up. It knows one form of sentence, "
-    '"The port for billing is 48213.", asked for as "What is the port for billing?", with the nouns code, password, '
-    "port, key, token, id, owner and version. It reads ASCII only, often cuts a value at a dot, and says "
-    '"not found" to all else.'
-)
+BUNDLED_LIMITS = {
+    BUNDLED_MODEL: f"{BUNDLED_MODEL.name} is a demonstration that can only look facts up. It knows one form of "
+    'sentence, "The port for billing is 48213.", asked for as "What is the port for billing?", with the nouns code, '
+    "password, port, key, token, id, owner and version. It reads ASCII only, often cuts a value at a dot, and says "
+    '"not found" to all else.',
+    BUNDLED_STUDENT: f"{BUNDLED_STUDENT.name} has 8% more perplexity than its teacher. It finds far facts and tools, "
+    "but confuses similar facts more often, and mostly fails to follow a chain of them.",
+}
 
 
 def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False) -> Path:
@@ -37,7 +39,7 @@ def locate(options: EngineOptions, *, weights: bool = True, to_run: bool = False
     if options.names_student:
         options = _with_teacher(options)
     name, tag = _split_tag(options.model_name)
-    path = _local(name)
+    path = local_model(name)
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.endswith(".gguf"):
         if options.revision:
             raise Error(f"--revision is for a Hub id, and {options.model_name} is none")
@@ -61,17 +63,19 @@ def locate_tokenizer(model: str) -> Path:
     """A model's folder or GGUF. Of a Hub id, the weights are not downloaded."""
     options = EngineOptions(model=model)
     options = _with_teacher(options) if options.names_student else options
-    if _local(options.model_name).exists() or _split_tag(options.model_name)[1]:
+    if local_model(options.model_name).exists() or _split_tag(options.model_name)[1]:
         return locate(options, weights=False)
     from hysparse import hub
 
     return hub.fetch_settings(options)
 
 
-def state_limits(folder: Path) -> None:
-    """Of the bundled model, whose wrong answers would else look like the engine's."""
-    if folder.resolve() == BUNDLED_MODEL.resolve():
-        logging.getLogger(__name__).warning(BUNDLED_LIMITS)
+def state_limits(options: EngineOptions) -> None:
+    """Of a bundled model, whose wrong answers would else look like the engine's."""
+    folder = options.student_folder or local_model(options.model_name)
+    for bundled, limits in BUNDLED_LIMITS.items():
+        if folder.resolve() == bundled.resolve():
+            logging.getLogger(__name__).warning(limits)
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -88,7 +92,7 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def _with_teacher(options: EngineOptions) -> EngineOptions:
-    folder = _local(options.model_name)
+    folder = local_model(options.model_name)
     settings = read_settings(folder / STUDENT_FILE)
     teacher, revision = settings.get("teacher"), settings.get("revision")
     if options.student or options.revision:
@@ -103,7 +107,7 @@ def _with_teacher(options: EngineOptions) -> EngineOptions:
 
 def _split_tag(model: str) -> tuple[str, str]:
     """ID:Q4_K_M. Other programs put the Hub's address before it."""
-    if _local(model).exists():
+    if local_model(model).exists():
         return model, ""
     name, _, tag = re.sub(r"^(hf\.co|huggingface\.co)/", "", model).partition(":")
     return name, tag
@@ -116,9 +120,3 @@ def _choose_gguf(folder: Path, tag: str) -> Path:
     files = [*folder.glob("*.gguf"), *(folder.glob("*/*.gguf") if tag else [])]
     models = gguf.models_among(str(file.relative_to(folder)) for file in files)
     return folder / gguf.choose(str(folder), models, tag)[0] if models or tag else folder
-
-
-def _local(model: str) -> Path:
-    """A folder of the user's own comes before the bundled model of that name."""
-    path = Path(model).expanduser()
-    return BUNDLED_MODEL if model == BUNDLED_NAME and not path.exists() else path

@@ -45,7 +45,7 @@ class Engine:
         token_count = self._tokenizer.size if self._tokenizer else 0
         self._engine = _native.Engine(self.options.to_native(self.folder, token_count))
         self.info = self._engine.info()
-        state_limits(self.folder)
+        state_limits(self.options)
         # SmolLM3's template reasons unless told not to, which on a CPU takes minutes before a plain answer.
         self._think = False if family == "smollm3" else None
         self.eos_tokens = set(self.info.eos_tokens)

@@ -11,6 +11,7 @@ from hysparse.error import Error
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 BUNDLED_NAME = "needle-4m"
 BUNDLED_MODEL = Path(__file__).parent / "models" / BUNDLED_NAME
+BUNDLED_STUDENT = BUNDLED_MODEL.with_name("smollm3-3b-student")
 BUNDLED_POLICIES = Path(__file__).parent / "policies"
 STUDENT_FILE = "student.json"
 
@@ -20,6 +21,12 @@ T = TypeVar("T")
 
 def setting(default: T, description: str, metavar: str | None = None) -> T:
     return field(default=default, metadata={"help": description, "metavar": metavar})
+
+
+def local_model(name: str | Path) -> Path:
+    """A folder of the user's own comes before the bundled model of that name."""
+    path, bundled = Path(name).expanduser(), {each.name: each for each in (BUNDLED_MODEL, BUNDLED_STUDENT)}
+    return path if path.exists() else bundled.get(str(name), path)
 
 
 def locate_policy(policy: str | Path) -> Path:
@@ -45,8 +52,8 @@ def assign(target: object, **values: Any) -> None:
 class EngineOptions:
     model: str | None = setting(
         None,
-        f"A folder, a student, a GGUF, a Hub id, or ID:Q4_K_M for a GGUF on the Hub. By default, {DEFAULT_MODEL} "
-        f"for run, serve and eval, and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
+        f"A folder, a GGUF, a Hub id, ID:Q4_K_M for a GGUF on the Hub, or a student such as {BUNDLED_STUDENT.name}. "
+        f"By default, {DEFAULT_MODEL} for run, serve and eval, and elsewhere {BUNDLED_NAME}, a bundled demonstration.",
         "PATH_OR_HUB_ID",
     )
     revision: str | None = setting(None, "Of a Hub id: a branch, a tag or a commit.", "NAME")
@@ -92,11 +99,12 @@ class EngineOptions:
 
     @property
     def names_student(self) -> bool:
-        return (Path(self.model_name).expanduser() / STUDENT_FILE).is_file()
+        return (local_model(self.model_name) / STUDENT_FILE).is_file()
 
     @property
     def student_folder(self) -> Path | None:
-        return Path(self.model_name).expanduser() if self.names_student else self.student
+        name = self.model_name if self.names_student else self.student
+        return local_model(name) if name else None
 
     def or_bundled(self) -> "EngineOptions":
         """For the commands that download nothing unless they are given a model."""

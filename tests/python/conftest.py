@@ -22,7 +22,7 @@ def with_a_model(arguments):
 
 
 def only_line(errors):
-    (line,) = (line for line in errors.splitlines() if line != BUNDLED_LIMITS)
+    (line,) = (line for line in errors.splitlines() if line not in BUNDLED_LIMITS.values())
     return line
 
 

@@ -80,7 +80,7 @@ def calibrate(
         f"settings on and to check on. Speed-ups are of the longest one's first token and a reply of "
         f"{reply_tokens} tokens."
     )
-    state_limits(folder)
+    state_limits(options)
     if Path(f"{output}.progress").exists():
         note("An earlier run was cut off. Its measurements are used again, if the model and the data are the same.")
     note(f"{method}\nFitting")

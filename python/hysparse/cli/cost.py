@@ -16,7 +16,7 @@ from hysparse.units import scaled
 
 def cost(
     options: Annotated[
-        EngineOptions, only("dtype", "kv_dtype", "quantize", "quantize_experts", "group_size", "policy")
+        EngineOptions, only("dtype", "kv_dtype", "quantize", "quantize_experts", "group_size", "policy", "student")
     ],
     model: Annotated[str | None, typer.Argument(help="A folder, a GGUF, a config.json, a Hub id or a preset.")] = None,
     context: Annotated[int, typer.Option(parser=parse_tokens, metavar="TOKENS", help="Such as 4096 or 1M.")] = 1 << 20,

@@ -50,7 +50,7 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
         except RuntimeError as error:
             raise Error(f"a worker did not start: {_cause(name) or error}", "device") from None
         prefill = serve.get_deployment_handle(PrefillWorker.__name__, name) if cluster.prefill_workers else None
-        state_limits(folder)
+        state_limits(options)
         yield ClusterRunner(replicas, prefill, tokenizer, options)
 
 

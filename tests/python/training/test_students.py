@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +13,12 @@ from transformers import AutoModelForCausalLM
 
 import hysparse
 from hysparse import _native
+from hysparse.checkpoint import state_limits
 from hysparse.conversion.layout import Layout
 from hysparse.conversion.student import Student
 from hysparse.conversion.teacher import Teacher
 from hysparse.evals.models import LocalModel
+from hysparse.options import BUNDLED_STUDENT, DEFAULT_MODEL
 
 PROMPT = random.Random(0).choices(range(96), k=400)
 LAYOUT = Layout(sliding_window=8, source_layer=1, global_layers=[2, 4, 5], rank=3)
@@ -174,6 +177,35 @@ def test_neither_saved_contexts_nor_a_journal_take_it_for_its_teacher(made, tmp_
 def test_cost_counts_its_cache(made, command):
     teacher, student = (command.json("cost", made / name, "--context", "64k") for name in ("teacher", "student"))
     assert student["cache_bytes"] == pytest.approx(teacher["cache_bytes"] / 2, rel=0.01)
+
+
+def test_the_bundled_student_is_found_by_name_and_fits_its_teacher(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    teacher, named, laid_on = (
+        command.json("cost", *model, "--context", "128k")
+        for model in ([DEFAULT_MODEL], [BUNDLED_STUDENT.name], [DEFAULT_MODEL, "--student", BUNDLED_STUDENT.name])
+    )
+    assert named["cache_bytes"] == laid_on["cache_bytes"] < teacher["cache_bytes"] / 5
+    assert named["prefill_flops"]["demand"] < teacher["prefill_flops"]["demand"] / 5
+    assert sum(each.stat().st_size for each in BUNDLED_STUDENT.iterdir()) < 30e6
+
+
+def test_the_bundled_student_has_the_tensors_that_its_layout_needs(tmp_path):
+    settings = json.loads((BUNDLED_STUDENT / "student.json").read_bytes())
+    layout = Layout(8, settings["source_layer"], settings["global_layers"], 1)
+    write_student(tmp_path, write_teacher(tmp_path, "smollm3", layers=36, no_rope_layer_interval=4), tmp_path, layout)
+    small, bundled = (load_file(each / "student.safetensors") for each in (tmp_path, BUNDLED_STUDENT))
+    assert {name: each.dtype for name, each in small.items()} == {name: each.dtype for name, each in bundled.items()}
+    assert all(each.float().isfinite().all() for each in bundled.values())
+
+
+def test_a_folder_of_the_users_comes_before_the_bundled_student(made, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    state_limits(hysparse.EngineOptions(student=Path(BUNDLED_STUDENT.name)))
+    assert "more perplexity than its teacher" in caplog.text
+    caplog.clear()
+    shutil.copytree(made / "student", BUNDLED_STUDENT.name)
+    assert scored(BUNDLED_STUDENT.name) == scored(made / "student") and not caplog.text
 
 
 def test_commands_that_rewrite_weights_do_not_take_it_for_its_teacher(made, tmp_path, refusal):
