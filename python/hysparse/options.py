@@ -110,6 +110,15 @@ class EngineOptions:
         """For the commands that download nothing unless they are given a model."""
         return replace(self, model=self.model or BUNDLED_NAME)
 
+    def with_whole_paths(self) -> "EngineOptions":
+        """For a process in another folder. An input that is not here is a Hub id or a bundled name."""
+        paths: dict[str, Any] = {}
+        for name in "model", "lora", "student", "policy", "cache_dir", "trace":
+            given = getattr(self, name)
+            if given and ((path := Path(given).expanduser()).exists() or name in ("cache_dir", "trace")):
+                paths[name] = type(given)(path.absolute())
+        return replace(self, **paths)
+
     def to_native(self, model: Path, token_count: int = 0) -> _native.EngineOptions:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         del values["revision"]

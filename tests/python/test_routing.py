@@ -4,11 +4,14 @@ import random
 import subprocess
 import sys
 from array import array
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from hysparse.cluster.pieces import LONGEST_PIECE, SHORTEST_PIECE, pieces_of
 from hysparse.cluster.placements import Placements, Route, blocks_of
+from hysparse.options import EngineOptions
 
 
 def tokens(seed, length, vocabulary=50_000):
@@ -100,6 +103,14 @@ def test_workers_get_equal_shares_unless_the_model_allows_no_pieces():
     assert [len(piece) for piece in pieces_of([range(300_000)], 254, 2)] == [75_000] * 4
     assert pieces_of([range(100, 9000)], None, 4) == [range(100, 9000)]
     assert pieces_of([range(6000, 9000)], None, 4) == [], "a worker would repeat more than it adds"
+
+
+def test_workers_get_whole_paths_but_bundled_names(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    named = EngineOptions(student=Path("smollm3-3b-student"), policy=Path("smollm3-3b"))
+    shared = replace(named, model="mine", lora=Path("mine"), cache_dir=Path("new")).with_whole_paths()
+    assert shared == replace(named, model=f"{tmp_path}/mine", lora=tmp_path / "mine", cache_dir=tmp_path / "new")
 
 
 def test_without_ray_the_command_names_the_extra():

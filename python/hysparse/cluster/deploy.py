@@ -7,7 +7,6 @@ import re
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -41,7 +40,7 @@ def deploy(options: EngineOptions, cluster: ClusterOptions, name: str) -> Iterat
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(ray.shutdown)
         _connect(cluster)
-        shared, resources = _share(_with_whole_paths(options), cluster)
+        shared, resources = _share(options.with_whole_paths(), cluster)
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
         if cluster.address:
             cleanup.callback(serve.delete, name)
@@ -72,15 +71,6 @@ def _knock(address: str) -> None:
     if not parts.hostname or not parts.port:
         raise ValueError("an address is HOST:PORT, or auto")
     socket.create_connection((parts.hostname, parts.port), _KNOCK_SECONDS).close()
-
-
-def _with_whole_paths(options: EngineOptions) -> EngineOptions:
-    """Workers may start in another folder."""
-    model = options.model
-    if model is not None and Path(model).expanduser().exists():
-        model = str(Path(model).expanduser().absolute())
-    paths: dict[str, Any] = {name: path.absolute() for name, path in vars(options).items() if isinstance(path, Path)}
-    return replace(options, model=model, **paths)
 
 
 def _share(options: EngineOptions, cluster: ClusterOptions) -> tuple[EngineOptions, dict[str, int]]:
