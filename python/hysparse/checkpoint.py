@@ -25,8 +25,8 @@ BUNDLED_LIMITS = {
     'sentence, "The port for billing is 48213.", asked for as "What is the port for billing?", with the nouns code, '
     "password, port, key, token, id, owner and version. It reads ASCII only, often cuts a value at a dot, and says "
     '"not found" to all else.',
-    BUNDLED_STUDENT: f"{BUNDLED_STUDENT.name} has 8% more perplexity than its teacher. It finds far facts and tools, "
-    "but confuses similar facts more often, and mostly fails to follow a chain of them.",
+    BUNDLED_STUDENT: f"{BUNDLED_STUDENT.name} has 8% more perplexity than its teacher. It looks far facts up, "
+    "but can miscopy far text, invent details about it or choose the wrong tool, and mostly loses chains of facts.",
 }
 
 

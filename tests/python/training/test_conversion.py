@@ -20,11 +20,12 @@ import hysparse
 from hysparse.cli import app
 from hysparse.conversion.conversations import common_words, converse, find_frame
 from hysparse.conversion.curve import Curve
-from hysparse.conversion.facts import NOT_GIVEN
+from hysparse.conversion.facts import NOT_GIVEN, make_facts
 from hysparse.conversion.layout import choose_layout
 from hysparse.conversion.loss import token_weights
 from hysparse.conversion.material import ANSWER, CALL, REPLY, Material
 from hysparse.conversion.prompts import _FOLLOW_UPS, Call, Prompt, Prompts, Turn
+from hysparse.conversion.report import _has_call
 from hysparse.conversion.run import convert, fitted_to_teacher
 from hysparse.conversion.settings import Conversion, Shape
 from hysparse.conversion.start import fit_start
@@ -111,6 +112,34 @@ def test_a_call_needs_only_what_its_request_spells_out(far):
         assert (len("".join(earlier)) > 4000) == far
 
 
+@pytest.mark.parametrize(
+    ("offered", "text", "function", "counted"),
+    [
+        (True, "", {"name": "walk", "arguments": '{"road": "High Street"}'}, True),
+        (True, "", {"name": "run", "arguments": '{"road": "high street"}'}, False),
+        (True, "", {"name": "walk", "arguments": '{"road": "low street"}'}, False),
+        (True, "I would walk down high street.", None, False),
+        (False, '<tool_call>\n{"name": "run"', None, True),
+        (False, '{"name": "run", "parameters": {}}', None, True),
+        (False, "I have no tool to call.", None, False),
+    ],
+)
+def test_which_replies_count_as_calls(offered, text, function, counted):
+    request = Prompt([], [{"type": "function"}] * offered, Call("walk", "road", "high street"))
+    assert _has_call(request, hysparse.Output(text, tool_calls=[{"function": function}] * bool(function))) == counted
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_chain_is_answered_in_the_order_of_its_links(seed):
+    chains = [fact for fact in make_facts(random.Random(seed), 100, ["north", "south"]) if len(fact.statements) > 1]
+    assert chains
+    for (first, *links), names in ((fact.statements, fact.value.split(", ")) for fact in chains):
+        assert names[0] in first
+        assert all(
+            old in link and new in link for link, (old, new) in zip(links, itertools.pairwise(names), strict=True)
+        )
+
+
 def test_a_conversation_is_what_the_template_makes_of_its_turns(monkeypatch):
     monkeypatch.setattr("hysparse.conversion.conversations.AT_ONCE", 2)
     scripts = [["Name a colour.", "And another?", "Thanks."], ["Hello."], ["What is 2 + 2?", "Why?"]]
@@ -142,6 +171,11 @@ def test_a_short_reply_counts_for_much_and_its_first_token_most():
     assert added[499:501].tolist() == pytest.approx([0.2, 0.1]) and added.sum().item() == pytest.approx(0.6, rel=1e-4)
 
 
+def test_the_tokens_of_a_call_count_alike_and_only_they():
+    added = token_weights(torch.tensor([0] * 50 + [CALL] * 10 + [0] * 40), 0.48) - 0.01
+    assert added.tolist() == pytest.approx([0] * 49 + [0.01] * 10 + [0] * 41, abs=1e-7)
+
+
 def test_smollm3_keeps_its_last_seven_unrotated_layers(tmp_path):
     teacher = Teacher(write_teacher(tmp_path, "smollm3", layers=36, no_rope_layer_interval=4))
     layout = choose_layout(teacher, Shape(), None)
@@ -165,6 +199,7 @@ def test_a_real_teacher_keeps_the_layers_that_look_up_and_most_of_its_perplexity
     list(fit_start(student, rows.ids, data.first_tokens(rng, 16)))
     curve = Curve(teacher, held_out.rows(rng, 1, 1, 256), held_out.haystacks(rng, 0, 256))
     assert curve.of_student(student)["perplexity"] < 2 * curve.of_teacher()["perplexity"]
+    assert 0 < sorted(curve.attention_errors(student))[15] < 0.2
 
 
 @pytest.mark.parametrize("family", SETTINGS)
