@@ -14,6 +14,8 @@ BUNDLED_MODEL = Path(__file__).parent / "models" / BUNDLED_NAME
 BUNDLED_STUDENT = BUNDLED_MODEL.with_name("smollm3-3b-student")
 BUNDLED_POLICIES = Path(__file__).parent / "policies"
 STUDENT_FILE = "student.json"
+_WRITTEN_PATHS = "cache_dir", "trace"
+_PATHS = "lora", "student", "policy", *_WRITTEN_PATHS
 
 WeightFormat = Literal["none", "fp8", "int8", "int4"]
 T = TypeVar("T")
@@ -113,9 +115,9 @@ class EngineOptions:
     def with_whole_paths(self) -> "EngineOptions":
         """For a process in another folder. An input that is not here is a Hub id or a bundled name."""
         paths: dict[str, Any] = {}
-        for name in "model", "lora", "student", "policy", "cache_dir", "trace":
+        for name in "model", *_PATHS:
             given = getattr(self, name)
-            if given and ((path := Path(given).expanduser()).exists() or name in ("cache_dir", "trace")):
+            if given and ((path := Path(given).expanduser()).exists() or name in _WRITTEN_PATHS):
                 paths[name] = type(given)(path.absolute())
         return replace(self, **paths)
 
@@ -133,8 +135,7 @@ class EngineOptions:
         values["cache_dir_bytes"] = values.pop("cache_dir_size")
         values["policy"] = self.policy and locate_policy(self.policy)
         values["student"] = self.student_folder
-        paths = "cache_dir", "lora", "student", "policy", "trace"
-        values |= {name: values[name] and str(values[name]) for name in paths}
+        values |= {name: values[name] and str(values[name]) for name in _PATHS}
         assign(options, **values | {"model": str(model), "token_count": token_count})
         return options
 

@@ -68,11 +68,12 @@ def converse(
         row, frame, later, call = Row(), frames[prompt.think], iter(prompt.later), prompt.call
         row.add(teacher.encode(prompt.messages, think=prompt.think, tools=prompt.tools))
         while len(row.ids) < length:
-            sampling = Sampling(temperature=0.7, seed=(seed or 0) + index * length + len(row.ids))
+            place = index * length + len(row.ids)
+            sampling = GREEDY if seed is None else Sampling(temperature=0.7, seed=seed + place)
             if call and not prompt.think:  # a small teacher soon makes names up, or only talks about its tools
                 before, between = call_opening()
                 row.add(teacher.tokenizer.encode_rendered(before + call.name + between + call.parameter), CALL)
-            reply = yield from write(row.ids, GREEDY if seed is None else sampling)
+            reply = yield from write(row.ids, sampling)
             if turn := next(later, None):
                 reply = [token for token in reply if token not in teacher.eos_tokens]  # the frame ends it
             row.add(reply, REPLY)

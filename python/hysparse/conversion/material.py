@@ -85,11 +85,7 @@ class Material:
         rows = []
         for _ in range(count):
             facts = make_facts(rng, rng.randrange(_facts_in(length)), self._words)
-            rows.append(
-                (self._start + self._planted(rng, [ids for each in facts for ids in self._statements(each)], length))[
-                    :length
-                ]
-            )
+            rows.append((self._start + self._planted(rng, self._statements(facts), length))[:length])
         return torch.from_numpy(np.array(rows, np.int64).reshape(count, length)).to(self._device)
 
     def first_tokens(self, rng: random.Random, count: int) -> Tensor:
@@ -112,7 +108,7 @@ class Material:
         room, planted, turns = length - len(self._frame.opening), list[list[int]](), Row()
         for fact in make_facts(rng, _facts_in(length), self._words):
             absent = bool(planted) and rng.random() < _UNPLANTED
-            statements = [] if absent else self._statements(fact)
+            statements = [] if absent else self._statements([fact])
             turn = self._turn(fact._replace(value=NOT_GIVEN) if absent else fact, first=not planted)
             needed = sum(map(len, statements)) + len(turn.ids)
             if planted and room - needed < length // 2:
@@ -133,8 +129,8 @@ class Material:
             ids += filler[start:end] + statement
         return ids
 
-    def _statements(self, fact: Fact) -> list[list[int]]:
-        return [self._encode(f"\n{each}\n") for each in fact.statements]
+    def _statements(self, facts: Iterable[Fact]) -> list[list[int]]:
+        return [self._encode(f"\n{each}\n") for fact in facts for each in fact.statements]
 
     def _turn(self, fact: Fact, *, first: bool) -> Row:
         turn, lead, whole = Row(), self._encode(fact.lead), self._encode(f"{fact.lead} {fact.value}")
